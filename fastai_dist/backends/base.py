@@ -1,0 +1,77 @@
+"""What a back end provides. The defaults suit any device on which torch runs eagerly."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A rank's place among those that see the same devices."""
+
+    index: int = 0
+    sharers: int = 1
+    world_size: int = 1
+    over_gloo: bool = False  # the script made a gloo group of its own
+
+
+class Backend:
+    name: str
+    device: torch.device
+    group = "gloo"  # the c10d back end of the default process group
+    lazy = False  # operations are traced and compiled, so DDP, FSDP2 and fused optimizer steps do not apply
+    hosts_model = False  # fastai does not know the device, so we move the model there for each fit
+
+    def visible(self) -> str:
+        """Equal for the ranks of a machine that choose among the same devices."""
+        return ""
+
+    def runtime_seat(self) -> dict[str, str]:
+        """RANK and its kin, if the device's own launcher started this process without setting them."""
+        return {}
+
+    def claim(self, claim: Claim) -> None:
+        """Take this rank's device."""
+
+    def start(self) -> None:
+        """Make the device ready, if `claim` has put that off."""
+
+    def check(self, world_size: int) -> None:
+        """Prove, once the process group stands, that reductions work."""
+
+    @property
+    def wire(self) -> torch.device:
+        """Where a tensor must be for the default process group to carry it."""
+        return self.device
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Sum a tensor on `device` over the ranks, in place."""
+        dist.all_reduce(tensor)
+
+    def flush(self) -> None:
+        """Start the work that has been traced so far."""
+
+    def move(self, module: nn.Module, device: torch.device) -> None:
+        """Move a module, and keep its Parameter objects."""
+        module.to(device)
+
+    def put(self, tensor: Tensor) -> Tensor:
+        """Move one tensor of a batch to the device."""
+        return tensor.to(self.device)
+
+    def autocast(self, half: bool) -> AbstractContextManager[Any] | None:
+        """What replaces fastai's autocast, which is CUDA's. None keeps it."""
+        return None
+
+    def seed(self, seed: int) -> None:
+        """Seed the device's own generator."""
+
+    def rng_state(self) -> Any:
+        return None
+
+    def set_rng_state(self, state: Any) -> None:
+        """Restore what `rng_state` gave."""

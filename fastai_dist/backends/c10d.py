@@ -1,0 +1,52 @@
+"""CPU processes over gloo and GPUs over NCCL. They differ only in how the device is chosen and seeded."""
+
+import os
+from typing import Any
+
+import torch
+
+from ..errors import DistributedError
+from .base import Backend, Claim
+
+
+class CpuBackend(Backend):
+    name = "gloo"
+    device = torch.device("cpu")
+
+
+class CudaBackend(Backend):
+    name = group = "nccl"
+
+    def __init__(self) -> None:
+        if not torch.cuda.device_count():
+            raise DistributedError(
+                "The device 'cuda' was asked for, but torch sees no GPU. "
+                "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use FASTAI_DIST_DEVICE=cpu (--device cpu)."
+            )
+        self.device = torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+
+    def visible(self) -> str:
+        return os.environ.get("CUDA_VISIBLE_DEVICES", "")
+
+    def claim(self, claim: Claim) -> None:
+        if claim.world_size == 1:
+            return  # alone, the user's own choice of card stands
+        cards = torch.cuda.device_count()
+        if claim.over_gloo:
+            self.name = self.group = "gloo"  # unlike NCCL, it lets ranks share a card
+        elif claim.sharers > cards:
+            raise DistributedError(
+                f"{claim.sharers} ranks were started on a machine with {cards} GPU(s), and each needs its own. "
+                f"Start at most {cards}, or train on the CPU with FASTAI_DIST_DEVICE=cpu (--device cpu)."
+            )
+        self.device = torch.device("cuda", claim.index % cards)
+        torch.cuda.set_device(self.device)
+
+    def seed(self, seed: int) -> None:
+        torch.cuda.manual_seed(seed)
+
+    def rng_state(self) -> Any:
+        return torch.cuda.get_rng_state().numpy().tobytes()
+
+    def set_rng_state(self, state: Any) -> None:
+        torch.cuda.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))

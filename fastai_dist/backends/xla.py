@@ -1,0 +1,152 @@
+"""XLA devices through torch-xla: a process per chip, or one process that spreads batches over several (SPMD)."""
+
+import os
+import threading
+import warnings
+from contextlib import AbstractContextManager
+from importlib import metadata
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..errors import DistributedError
+from .base import Backend, Claim
+
+_INSTALL = "pip install 'torch==2.9.*' 'torch-xla[tpu]==2.9.*' torchvision"
+
+
+def _require_torch_xla() -> None:
+    """torch-xla declares no torch requirement, and beside the wrong one it dies on an undefined symbol."""
+    try:
+        version = metadata.version("torch-xla")
+    except metadata.PackageNotFoundError:
+        raise DistributedError(f"The device 'xla' needs torch-xla, which is not installed. Run: {_INSTALL}") from None
+    if version.split(".")[:2] != torch.__version__.split(".")[:2]:
+        raise DistributedError(f"torch-xla {version} does not work with torch {torch.__version__}. Run: {_INSTALL}")
+
+
+_require_torch_xla()
+
+import torch_xla  # noqa: E402
+import torch_xla.core.xla_model as xm  # noqa: E402
+import torch_xla.distributed.spmd as xs  # noqa: E402
+import torch_xla.runtime as xr  # noqa: E402
+from torch_xla._internal import pjrt  # noqa: E402
+
+
+def _is_replica() -> bool:
+    """Whether `torch_xla.launch` has set this process up. Asking the runtime too early would start it."""
+    return "PJRT_LOCAL_PROCESS_RANK" in os.environ and torch_xla._XLAC._xla_runtime_is_initialized()
+
+
+def _refuse_threads() -> None:
+    if xr.addressable_device_count() > 1:
+        raise DistributedError(
+            f"This process has {xr.addressable_device_count()} XLA devices, so its replicas would be threads, which "
+            "fastai cannot run. Start one plain process (python train.py, with no launcher): it uses every device "
+            "through SPMD."
+        )
+
+
+class XlaBackend(Backend):
+    name = "xla"
+    device = torch.device("xla", 0)
+    lazy = hosts_model = True
+
+    def __init__(self) -> None:
+        self.native = False  # XLA's own all-reduce joins the processes; its CPU device has none
+        self._alone = True
+        self._mesh: Any = None
+        self._started = False
+
+    def runtime_seat(self) -> dict[str, str]:
+        if not _is_replica():
+            return {}
+        if threading.current_thread() is not threading.main_thread():
+            _refuse_threads()
+        seat = {"RANK": xr.global_ordinal(), "WORLD_SIZE": xr.world_size(), "LOCAL_RANK": xr.local_ordinal()}
+        return {name: str(value) for name, value in seat.items()}
+
+    def claim(self, claim: Claim) -> None:
+        self._alone = claim.world_size == 1
+        if self._alone:
+            return  # the runtime stays unstarted, in case the script calls torch_xla.launch next
+        self.native = xr.device_type() != "CPU"
+        if self.native:
+            if not _is_replica():
+                pjrt.initialize_multiprocess(claim.index, claim.sharers)
+            _refuse_threads()
+            if xr.world_size() != claim.world_size:
+                raise DistributedError(
+                    f"{claim.world_size} ranks were started, but the XLA runtime has {xr.world_size()} devices. "
+                    "Start one rank for each chip: leave out -n."
+                )
+        self.start()
+
+    def start(self) -> None:
+        if self._started:
+            return
+        self._started = True
+        if self._alone and not _is_replica() and xr.addressable_runtime_device_count() > 1:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # that tensors made earlier are replicated: there are none of ours
+                xr.use_spmd()
+            count = xr.global_runtime_device_count()
+            self._mesh = xs.Mesh(list(range(count)), (count,), ("data",))
+        self.device = torch_xla.device()
+
+    def check(self, world_size: int) -> None:
+        ones = torch.ones(2, device=self.device)
+        self.all_reduce(ones)
+        if ones.tolist() != [world_size] * 2:
+            raise DistributedError(
+                f"An all-reduce of ones over {world_size} ranks gave {ones.tolist()[0]:g}, so they would not train "
+                "together. Start them with `fastai-dist launch --device xla`, one for each chip."
+            )
+
+    @property
+    def wire(self) -> torch.device:
+        return torch.device("cpu")
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        if self.native:
+            xm.all_reduce(xm.REDUCE_SUM, [tensor])
+        else:  # gloo accepts an XLA tensor, and silently does nothing with it
+            self.flush()
+            host = tensor.cpu()
+            dist.all_reduce(host)
+            tensor.copy_(host)
+
+    def flush(self) -> None:
+        torch_xla.sync()
+
+    def move(self, module: nn.Module, device: torch.device) -> None:
+        # By default a move to XLA makes new Parameters, which the optimizer does not hold and which untie weights.
+        before = torch.__future__.get_swap_module_params_on_conversion()
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        try:
+            module.to(device)
+        finally:
+            torch.__future__.set_swap_module_params_on_conversion(before)
+
+    def put(self, tensor: Tensor) -> Tensor:
+        moved = tensor.as_subclass(Tensor).to(self.device)
+        if self._mesh is not None and moved.ndim and len(moved) % self._mesh.size() == 0:
+            xs.mark_sharding(moved, self._mesh, ("data",) + (None,) * (moved.ndim - 1))
+        return moved
+
+    def autocast(self, half: bool) -> AbstractContextManager[Any]:
+        if half:
+            warnings.warn("XLA has no float16 autocast: to_fp16() trains in bfloat16, with no loss scaling.", stacklevel=2)
+        return torch.autocast("xla", dtype=torch.bfloat16)
+
+    def seed(self, seed: int) -> None:
+        xm.set_rng_state(seed)
+
+    def rng_state(self) -> Any:
+        return xm.get_rng_state() if self._started else None
+
+    def set_rng_state(self, state: Any) -> None:
+        xm.set_rng_state(state)

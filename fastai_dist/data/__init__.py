@@ -1,0 +1,1 @@
+"""Giving each rank its slice of every global batch. A new kind of loader gets a `Source` here."""

@@ -1,0 +1,192 @@
+"""fastai's indexed loaders. An epoch is laid out by the loader's own `get_idxs`, at the global batch size."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import tee
+from typing import Any
+
+import torch
+from fastai.data.load import DataLoader
+from fastai.text.data import LMDataLoader, SortedDL
+from fastai.torch_core import to_device
+from fastcore.foundation import L
+
+from ..errors import DistributedError
+from ..nested import take_rows
+from ..process.rng import Streams, seed_host
+from ..shares import batch_count, share
+from .source import Piece, Source, Start, Task, draw_base_seed, outlast_sigterm
+
+
+def is_plain(dl: Any) -> bool:
+    """Whether `dl` turns indices into batches as fastai's DataLoader does, so that we may load a part of them."""
+    stages = ("__iter__", "sample", "create_batches", "chunkify")
+    return (
+        isinstance(dl, DataLoader)
+        and dl.indexed
+        and dl.n is not None
+        and all(getattr(getattr(dl, stage), "__func__", None) is getattr(DataLoader, stage) for stage in stages)
+    )
+
+
+@contextmanager
+def resized(dl: Any, size: int | None) -> Iterator[None]:
+    """Give `dl` another batch size for a while. `dl.new` would drop a subclass's state, and draw random numbers."""
+    changes = {"bs": size}
+    if isinstance(dl, LMDataLoader) and size:  # it lays its text out in `bs` rows when it is made
+        row = (int(dl.chunks.totlen) - 1) // size
+        batches = batch_count(row, dl.seq_len)
+        changes.update(bl=row, n_batches=batches, last_len=row - (batches - 1) * dl.seq_len, n=batches * size)
+    before = {name: vars(dl)[name] for name in changes}
+    vars(dl).update(changes)
+    try:
+        yield
+    finally:
+        vars(dl).update(before)
+
+
+class FastaiSource(Source):
+    def __init__(self, dl: Any, rank: int, world_size: int, split_batches: bool) -> None:
+        super().__init__(dl, rank, world_size, split_batches, dl.bs)
+        if isinstance(dl, LMDataLoader) and (self.size or 0) < world_size:
+            raise DistributedError(
+                f"A language model's {self.size} rows cannot be split among {world_size} ranks. Raise bs."
+            )
+        self._order: list[Any] = []
+
+    def __len__(self) -> int:
+        with resized(self.dl, self.size):
+            return len(self.dl) if self.size else batch_count(len(self.dl), self._step_size(None))
+
+    def _step_size(self, laid_out: int | None) -> int:
+        """Indices in one step. With bs=None an index stands for a whole batch."""
+        if self.size is None:
+            return self.world_size
+        return laid_out if laid_out and isinstance(self.dl, LMDataLoader) else self.size  # its rows must go on
+
+    def open(self, streams: Streams, start: Start, training: bool) -> Iterator[Piece]:
+        dl, self._streams, self._training = self.dl, streams, training
+        self._laid_out = start.size or self.size
+        with streams.shared(), resized(dl, self._laid_out):
+            dl.randomize()
+            dl.before_iter()
+            order = dl.get_idxs()
+            self._order = order if isinstance(order, list) else list(order)
+            self._base_seed = draw_base_seed()
+        self._stop = len(self._order)
+        if dl.drop_last and self._laid_out:
+            self._stop -= self._stop % self._laid_out
+        order = self._order if self._stop == len(self._order) else self._order[: self._stop]
+        tasks = self.cut(order, self._step_size(self._laid_out), start.position, training)
+        return (Piece(*fields) for fields in self._run(tasks, self._load))
+
+    def remaining(self, start: Start) -> int:
+        return batch_count(self._stop - start.position, self._step_size(self._laid_out))
+
+    def _items(self, task: Task) -> list[Any]:
+        """None stands for an item that the dataset skipped."""
+        with resized(self.dl, self._laid_out):
+            return [self.dl.do_item(index) for index in task.indices]
+
+    def _load(self, task: Task) -> list[Any]:
+        """The fields of a Piece, in a list so that torch can pin them."""
+        items = [item for item in self._items(task) if item is not None]
+        short = task.real and len(items) < len(task.indices) and self.size is not None
+        batch = self._collate(items, self._order[task.span.start : task.span.stop], task.indices) if items else None
+        return [batch, task.real and bool(items), task.span.stop, short]
+
+    def _collate(self, items: list[Any], whole: list[Any], mine: Any) -> Any:
+        dl = self.dl
+        if self.size is None:
+            return dl.do_batch(items[0])
+        if isinstance(dl, SortedDL):  # pad as one process would, to the longest item of the global batch
+            longest = max(whole, key=dl.res.__getitem__)
+            if all(dl.res[index] != dl.res[longest] for index in mine) and (item := dl.do_item(longest)) is not None:
+                return take_rows(dl.do_batch([*items, item]), range(len(items)), len(items) + 1)
+        return dl.do_batch(items)
+
+    def _run(self, tasks: Iterable[Task], load: Callable[[Task], Any]) -> Iterator[Any]:
+        """`load` for each task, here or in the loader's workers."""
+        fake = self.dl.fake_l
+        if not fake.num_workers:
+            for task in tasks:
+                self._streams.private("items", task.span.start)
+                yield load(task)
+            return
+        yield from torch.utils.data.DataLoader(
+            _Worker(self, load),  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=tasks,
+            collate_fn=_as_is,
+            num_workers=fake.num_workers,
+            timeout=fake.timeout,
+            pin_memory=fake.pin_memory,
+            worker_init_fn=_start_worker,
+            generator=torch.Generator().manual_seed(self._base_seed + 1000 * self.rank),
+        )
+
+    def refill(self, position: int, exchange: Callable[[Any], list[Any]]) -> Iterator[Piece]:
+        """One process fills a batch up from the next items. Ranks do so by telling each other which items they got."""
+        size = self._step_size(self._laid_out)
+        tasks, to_load = tee(self.cut(self._order, size, position, self._training))
+        queue: deque[tuple[int, Any]] = deque()  # the surviving positions, with their item if it is ours
+
+        def piece(count: int) -> Piece:
+            taken = [queue.popleft() for _ in range(count)]
+            mine = [(self._order[at], item) for at, item in taken if item is not None]
+            whole = [self._order[at] for at, _ in taken]
+            batch = self._collate([item for _, item in mine], whole, [i for i, _ in mine]) if mine else None
+            return Piece(batch, bool(mine), taken[-1][0] + 1)
+
+        for task, items in zip(tasks, self._run(to_load, self._items)):
+            first = task.span.start + share(len(task.span), self.rank, self.world_size).start
+            got = {first + i: item for i, item in enumerate(items) if item is not None and task.real}
+            queue.extend((at, got.get(at)) for positions in exchange(list(got)) for at in positions)
+            if len(queue) >= size:
+                yield piece(size)
+        if queue and not self.dl.drop_last:
+            yield piece(len(queue))
+
+    def finish(self, batch: Any) -> Any:
+        dl = self.dl
+        if dl.pin_memory and type(batch) is list:
+            batch = tuple(batch)
+        return dl.after_batch(batch if dl.device is None else to_device(batch, dl.device))
+
+    def close(self) -> None:
+        self.dl.after_iter()
+
+    def get_state(self) -> dict[str, Any]:
+        shuffled = isinstance(self.dl, LMDataLoader) and self.dl.shuffle
+        return {**super().get_state(), "documents": list(self.dl.items.idxs) if shuffled else None}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        if state.get("documents") is not None:  # in place: the lengths are indexed by the same list
+            idxs = self.dl.items.idxs
+            (idxs.items if isinstance(idxs, L) else idxs)[:] = state["documents"]
+
+
+class _Worker:
+    """A dataset whose indices are tasks. Each has its own seed, so a resumed run repeats what the workers drew."""
+
+    def __init__(self, source: FastaiSource, load: Callable[[Task], Any]) -> None:
+        self.source, self.load = source, load
+        self.d = source.dl  # where fastai's own workers keep the loader
+
+    def __getitem__(self, task: Task) -> Any:
+        seed_host(self.source._base_seed, self.source.rank, task.span.start)
+        return self.load(task)
+
+
+def _start_worker(_: int) -> None:
+    outlast_sigterm()
+    info: Any = torch.utils.data.get_worker_info()
+    dl = info.dataset.d
+    dl.num_workers, dl.offs = info.num_workers, info.id
+    dl.wif()
+
+
+def _as_is(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,123 @@
+"""A cheap summary of data and models, to tell whether two processes have the same."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from fastcore.foundation import L
+from torch import Tensor, nn
+
+from ..nested import tensors_in
+from .loader import source_for, unwrap
+
+Fingerprint = dict[str, Any]  # by a name that can stand in a sentence
+
+_MOST_NAMES, _MOST_ROWS, _MOST_OBJECTS = 100_000, 4096, 128  # beyond these, evenly spaced samples
+# Where datasets keep what they hold. No item is loaded: that is slow, and may be random.
+_CONTENTS = (
+    *("items", "tls", "indices", "dataset", "datasets", "tensors", "samples", "imgs", "files", "paths"),
+    *("data", "targets", "labels", "df", "x", "y", "X", "xs", "ys"),
+)
+
+
+def _sample(items: Any, most: int) -> Any:
+    return items[:: max(1, len(items) // most)]
+
+
+def _feed(digest: Any, obj: Any, depth: int = 0) -> None:
+    if isinstance(obj, Tensor | np.ndarray) and obj.dtype != object:
+        digest.update(repr(tuple(obj.shape)).encode())
+        # A few numbers from many rows tell an order best. Strides take them without copying the rest.
+        most = [_MOST_NAMES if obj.ndim == 1 else _MOST_ROWS, *[3] * obj.ndim]
+        some = obj[tuple(slice(None, None, max(1, size // n)) for size, n in zip(obj.shape, most))]
+        digest.update((some.detach().cpu().double().numpy() if isinstance(some, Tensor) else some).tobytes())
+    elif isinstance(obj, pd.DataFrame):
+        rows = obj.iloc[:: max(1, len(obj) // _MOST_ROWS)]
+        for column in (rows.index, *(rows.iloc[:, i] for i in range(rows.shape[1]))):
+            _feed(digest, column.to_numpy(), depth)
+    elif isinstance(obj, str | PurePath | int | float | np.generic):
+        digest.update((obj.name if isinstance(obj, PurePath) else str(obj)).encode(errors="replace"))
+    elif depth > 5:
+        return
+    elif isinstance(obj, Mapping):
+        _feed(digest, list(obj.values()), depth + 1)
+    elif isinstance(obj, list | tuple | range | np.ndarray) or type(obj) is L:
+        items = obj.items if isinstance(obj, L) else obj
+        digest.update(str(len(items)).encode())
+        if len(items) and isinstance(items[0], str | PurePath | int | np.integer) and not isinstance(obj, tuple):
+            names = [str(item) for item in _sample(items, _MOST_NAMES)]
+            root = os.path.commonprefix(names).rfind(os.sep) + 1  # machines may keep the data in different folders
+            digest.update("\0".join(name[root:] for name in names).encode(errors="replace"))
+        else:
+            for item in _sample(items, _MOST_OBJECTS if depth < 3 else 8):
+                _feed(digest, item, depth + 1)
+    else:
+        for name in _CONTENTS:
+            if name in getattr(obj, "__dict__", ()):
+                _feed(digest, vars(obj)[name], depth + 1)
+
+
+def _digest(obj: Any) -> str:
+    digest = hashlib.blake2b(digest_size=6)
+    _feed(digest, obj)
+    return digest.hexdigest()
+
+
+def _exact(values: Iterable[Any]) -> str:
+    return hashlib.blake2b("\0".join(map(str, values)).encode(errors="replace"), digest_size=6).hexdigest()
+
+
+def _vocab(dl: Any) -> str | None:
+    try:
+        vocab, classes = getattr(dl, "vocab", None), getattr(dl, "classes", None)
+    except Exception:  # these are looked up through every transform, the user's too
+        return None
+    parts = [*(vocab if isinstance(vocab, Iterable) else ()), *(classes.values() if isinstance(classes, dict) else ())]
+    words = [word for part in parts for word in ([part] if isinstance(part, str) or not isinstance(part, Iterable) else part)]
+    return f"{len(words)} words, {_exact(words)}" if words else None
+
+
+def _statistics(dl: Any) -> list[float]:
+    transforms = getattr(getattr(dl, "__dict__", {}).get("after_batch"), "fs", ())
+    held = [vars(transform).get(name) for transform in transforms for name in ("mean", "std")]
+    return [value for tensor in tensors_in(held) for value in _sample(tensor.flatten(), 8).tolist()]
+
+
+def of_loader(dl: Any, name: str) -> Fingerprint:
+    dl = unwrap(dl)
+    source = source_for(dl, 0, 1, False, True)
+    found: Fingerprint = {f"the vocab of the {name}": _vocab(dl), f"the Normalize statistics of the {name}": _statistics(dl)}
+    if not source.presharded:
+        dataset = getattr(dl, "dataset", dl)
+        found[f"the size of the {name}"] = _size(dataset)
+        found[f"the items of the {name}, or their order"] = _digest(dataset)
+    return found
+
+
+def _size(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except TypeError:
+        return None
+
+
+def of_model(model: nn.Module) -> Fingerprint:
+    shapes = [f"{name.replace('_orig_mod.', '')} {tuple(t.shape)}" for name, t in model.state_dict().items() if isinstance(t, Tensor)]
+    return {"the model's layers": shapes}
+
+
+def difference(one: Fingerprint, other: Fingerprint) -> tuple[str, str, str] | None:
+    """The first thing that differs, and what each side has."""
+    for name in {**one, **other}:
+        a, b = one.get(name), other.get(name)
+        if isinstance(a, list) and isinstance(b, list):
+            if a and isinstance(a[0], float) and len(a) == len(b) and np.allclose(a, b, 1e-4, 1e-6, equal_nan=True):
+                continue  # computed on different devices
+            a, b = next(((x, y) for x, y in zip([*a, "nothing more"], [*b, "nothing more"]) if x != y), (0, 0))
+        if a != b:
+            return name, str(a), str(b)
+    return None

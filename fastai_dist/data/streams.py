@@ -1,0 +1,105 @@
+"""Loaders that can only be read from end to end: iterable datasets, and loaders that make their own batches."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from copy import copy
+from itertools import count, islice
+from typing import Any
+
+from fastai.data.load import DataLoader as FastaiLoader
+from torch.utils.data import BatchSampler, DataLoader
+
+from ..nested import count_rows, take_rows
+from ..process.rng import Streams
+from ..shares import batch_count, share
+from .fastai_loaders import resized
+from .source import Piece, Source, Start, draw_base_seed
+from .torch_loaders import distributed_sampler
+
+
+class StreamSource(Source):
+    """Every rank reads all of the stream, from the shared random state, and keeps its part of each step."""
+
+    def __init__(self, dl: Any, rank: int, world_size: int, split_batches: bool) -> None:
+        bs = dl.bs if isinstance(dl, FastaiLoader) else dl.batch_size if isinstance(dl, DataLoader) else None
+        super().__init__(dl, rank, world_size, split_batches, bs)
+        self._dealt = bs is None and not split_batches  # a step is one whole batch for each rank
+
+    def _at(self, size: int | None) -> tuple[Any, Any]:
+        """The loader at batch size `size`, and a maker of the context in which it must be used."""
+        dl = self.dl
+        if size and isinstance(dl, DataLoader):
+            dl = copy(dl)
+            vars(dl).update(batch_size=size, batch_sampler=BatchSampler(dl.sampler, size, dl.drop_last), _iterator=None)
+
+        def context() -> AbstractContextManager[None]:
+            return resized(dl, size) if isinstance(dl, FastaiLoader) else nullcontext()
+
+        return dl, context
+
+    def __len__(self) -> int:
+        dl, context = self._at(self.size)
+        with context():
+            return batch_count(len(dl), self.world_size if self._dealt else 1)
+
+    def open(self, streams: Streams, start: Start, training: bool) -> Iterator[Piece]:
+        self._laid_out = start.size or self.size
+        dl, context = self._at(self._laid_out)
+        with streams.shared(), context():
+            batches = iter(dl)
+            next(islice(batches, start.position, start.position), None)
+        return self._read(batches, context, streams, start.position, training)
+
+    def remaining(self, start: Start) -> int:
+        dl, context = self._at(self._laid_out)
+        with context():
+            return batch_count(len(dl) - start.position, self.world_size if self._dealt else 1)
+
+    def _read(self, batches: Any, context: Any, streams: Streams, position: int, training: bool) -> Iterator[Piece]:
+        while True:
+            with streams.shared(), context():
+                group = list(islice(batches, self.world_size if self._dealt else 1))
+            if not group:
+                return
+            position += len(group)
+            if self._dealt:
+                yield Piece(group[self.rank % len(group)], self.rank < len(group), position)
+            else:
+                rows = count_rows(group[0])
+                mine = share(rows, self.rank, self.world_size)
+                yield Piece(take_rows(group[0], mine or range(1 + training), rows), bool(mine), position)
+
+
+class PreshardedSource(Source):
+    """The loader gives this rank's data only. The ranks may run out at different times."""
+
+    presharded = True
+
+    def __len__(self) -> int:
+        return len(self.dl)
+
+    def open(self, streams: Streams, start: Start, training: bool) -> Iterator[Piece]:
+        with streams.shared():
+            draw_base_seed()  # so that the next epoch's private seeds are new
+        return self._read(streams, start.position)
+
+    def _read(self, streams: Streams, start: int) -> Iterator[Piece]:
+        streams.private("loader", 0)
+        batches = iter(self.dl)
+        for position in count():
+            streams.private("items", position)
+            batch = next(batches, None)
+            if batch is None:
+                break
+            if position >= start:
+                yield Piece(batch, True, position + 1)
+        if (sampler := distributed_sampler(self.dl)) is not None:  # fastai never does, so each epoch would have the same order
+            sampler.set_epoch(sampler.epoch + 1)
+
+    def get_state(self) -> dict[str, Any]:
+        """Not the generators: they are this rank's own."""
+        return {"epoch": getattr(distributed_sampler(self.dl), "epoch", 0)}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        if (sampler := distributed_sampler(self.dl)) is not None:
+            sampler.set_epoch(state["epoch"])

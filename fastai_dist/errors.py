@@ -1,0 +1,63 @@
+"""The exceptions that this package raises, and the carrying of other exceptions between processes."""
+
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+
+class DistributedError(RuntimeError):
+    """The job cannot go on. The message names the cause and the fix."""
+
+
+class PeerError(DistributedError):
+    """This rank is sound, but one that it waited for has gone."""
+
+
+class OutOfStepError(DistributedError):
+    """The ranks have reached different collective calls. `calls` holds each rank's call, and what it brought."""
+
+    def __init__(self, message: str, calls: tuple[tuple[str, Any], ...] = ()) -> None:
+        super().__init__(message)
+        self.calls = calls
+
+
+class RemoteTraceback(Exception):
+    """Stands as the cause of an exception that was first raised in another process."""
+
+
+@dataclass
+class Raised:
+    """An exception, packed so that it survives the trip even if it cannot be pickled."""
+
+    rank: int
+    text: str
+    message: str
+    whole: bytes | None
+    kind: bytes | None
+
+    @classmethod
+    def pack(cls, error: BaseException, rank: int, dumps: Callable[[Any], bytes] = cloudpickle.dumps) -> "Raised":
+        def attempt(obj: object) -> bytes | None:
+            try:
+                return dumps(obj)
+            except Exception:
+                return None
+
+        text = "".join(traceback.format_exception(error)).rstrip()
+        return cls(rank, text, str(error), attempt(error), attempt(type(error)))
+
+    def unpack(self, loads: Callable[[bytes], Any] = cloudpickle.loads) -> BaseException:
+        """The exception itself if possible, else one of its type with its message."""
+        error: BaseException = DistributedError(self.text.splitlines()[-1])
+        with suppress(Exception):
+            kind = loads(self.kind or b"")
+            error = kind.__new__(kind, self.message)  # its __init__ may want arguments that were not kept
+            whole = loads(self.whole or b"")
+            if str(whole) == self.message:
+                error = whole
+        error.__cause__ = RemoteTraceback(f"raised on rank {self.rank}:\n{self.text}")
+        return error

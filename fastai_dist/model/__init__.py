@@ -1,0 +1,1 @@
+"""Keeping the copies of a model the same: its loss, gradients, batch norm, optimizer and weights."""

@@ -1,0 +1,81 @@
+"""Where a model lives for the length of a fit. Before and after, it is an ordinary model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..backends.base import Backend
+from ..nested import map_tensors, tensors_in
+from . import optimizers
+
+
+class Placement:
+    """Every rank has the whole model and optimizer, where fastai puts them."""
+
+    sharded = False  # some state is on one rank only, so `whole` needs every rank
+    owns_gradients = False  # the model communicates by itself, in its forward and backward passes
+    device: torch.device | None = None  # where batches go, if not where fastai would send them
+
+    def __init__(self, learn: Any) -> None:
+        self.learn = learn
+
+    def enter(self) -> None:
+        pass
+
+    def leave(self, final: bool = True) -> None:
+        """Undo `enter`. Unless `final`, the caller only reads or writes state, so the host will do."""
+
+    def abandon(self) -> None:
+        """Leave after an exception that the other ranks may not share."""
+        self.leave()
+
+    def step(self, step: Callable[[], None]) -> None:
+        step()
+
+    @contextmanager
+    def whole(self) -> Iterator[None]:
+        """An ordinary model and optimizer for a moment, to save or load."""
+        self.leave(final=False)
+        try:
+            yield
+        finally:
+            self.enter()
+
+
+class OnBackend(Placement):
+    """For a device that fastai does not know. The loaders stay on the host."""
+
+    def __init__(self, learn: Any, backend: Backend) -> None:
+        super().__init__(learn)
+        self.backend = backend
+
+    def enter(self) -> None:
+        self.backend.start()
+        self.device = self.backend.device
+        move(self.learn, self.backend, self.device)
+
+    def leave(self, final: bool = True) -> None:
+        self.backend.flush()
+        move(self.learn, self.backend, torch.device("cpu"))
+
+
+def move(learn: Any, backend: Backend, device: torch.device) -> None:
+    """Move the model, its loss function and its optimizer's state."""
+
+    def moved(tensor: Tensor) -> Tensor:
+        return tensor if isinstance(tensor, nn.Parameter) else tensor.detach().to(device)
+
+    for name in ("pred", "loss_grad", "loss", "xb", "yb"):  # their graphs would hold on to the parameters
+        if name in vars(learn):
+            setattr(learn, name, map_tensors(Tensor.detach, getattr(learn, name)))
+    for module in learn.model.modules():  # an RNN's hidden state, for one, is no buffer
+        for name, value in vars(module).items():
+            if name not in ("_parameters", "_buffers", "_modules") and tensors_in(value):
+                vars(module)[name] = map_tensors(moved, value)
+    for module in (learn.model, learn.loss_func, getattr(learn.loss_func, "func", None)):
+        if isinstance(module, nn.Module):
+            backend.move(module, device)
+    optimizers.state_to_device(learn.opt)

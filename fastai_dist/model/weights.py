@@ -1,0 +1,57 @@
+"""Checking that the ranks' copies of a model are the same, and making them so."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..nested import to_host
+from ..process.job import Job
+from . import optimizers
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _replicated(tensors: Any) -> list[Tensor]:
+    return [t.detach() for t in tensors if not hasattr(t, "placements") and not torch.nn.parameter.is_lazy(t)]
+
+
+def checksum(tensors: Any, job: Job) -> int:
+    """Sums bit patterns, so that it is the same on any device and with any number of threads."""
+    total: dict[torch.device, Any] = {}
+    for tensor in _replicated(tensors):
+        if tensor.element_size() in _BITS and not tensor.is_sparse:
+            bits = (tensor.cpu() if job.backend.lazy else tensor).view(_BITS[tensor.element_size()])
+            total[bits.device] = total.get(bits.device, 0) * 31 + bits.sum(dtype=bits.dtype).long()
+    return sum(int(part) for part in total.values())
+
+
+def broadcast(tensors: Sequence[Tensor], job: Job) -> None:
+    with job.waiting("rank 0's weights"):
+        for tensor in _replicated(tensors):
+            carried = tensor.to(job.backend.wire).contiguous()
+            dist.broadcast(carried.view(torch.uint8) if carried.dtype is torch.bool else carried, 0)
+            if job.rank and carried is not tensor:
+                tensor.copy_(carried)
+
+
+def adopt_rank0(learn: Any, job: Job) -> None:
+    """Take rank 0's weights, optimizer state and leftover gradients: it may have trained, or loaded, alone."""
+    params = optimizers.all_parameters(learn)
+    broadcast([*params, *learn.model.buffers()], job)
+    mine = None
+    if job.rank == 0:
+        grads = [p.grad is not None and (p.grad.cpu() if p.grad.any() else True) for p in params]
+        mine = to_host(learn.opt.state_dict()) if learn.opt else None, grads
+    state, grads = job.broadcast("rank 0's optimizer", mine)
+    if job.rank == 0:
+        return
+    for param, grad in zip(params, grads):
+        param.grad = grad.to(param.device) if isinstance(grad, Tensor) else torch.zeros_like(param) if grad else None
+    if state is not None:
+        if learn.opt is None:
+            learn.create_opt()
+        learn.opt.load_state_dict(state)
+        optimizers.state_to_device(learn.opt)

@@ -1,0 +1,1 @@
+"""Ranks, groups, the store, seeds and teardown. Nothing here knows of fastai."""

@@ -1,0 +1,85 @@
+"""How a rank leaves its job: with one report if it failed, and in silence if it did not."""
+
+import atexit
+import multiprocessing.util
+import os
+import sys
+import time
+import traceback
+from types import TracebackType
+
+import torch.distributed as dist
+
+from ..errors import DistributedError, PeerError, RemoteTraceback
+from .files import offers, stop_serving
+from .job import Job
+from .verdict import ended_early
+
+
+def format_error(error: BaseException) -> str:
+    """A traceback, except for our own errors, whose message says it all."""
+    if isinstance(error, DistributedError):
+        frames = traceback.extract_tb(error.__traceback__)
+        script = [f for f in frames if "site-packages" not in f.filename and "fastai_dist/" not in f.filename]
+        where = "".join(traceback.format_list([f for f in script if not f.filename.startswith("<")][-1:]))
+        return f"{where}{type(error).__name__}: {error}"
+    return "".join(traceback.format_exception(error)).rstrip()
+
+
+def _is_echo(error: BaseException) -> bool:
+    """Whether the error probably only shows that another rank has failed."""
+    lost = isinstance(error, RuntimeError) and any(word in str(error) for word in ("gloo", "NCCL"))
+    return lost or isinstance(error, PeerError | dist.DistError) or isinstance(error.__cause__, RemoteTraceback)
+
+
+class Ending:
+    def __init__(self, job: Job) -> None:
+        self.job, self._done, self._failed = job, False, False
+        self._hook, sys.excepthook = sys.excepthook, self._on_error
+        atexit.register(self.leave)
+        multiprocessing.util.Finalize(None, self._leave_child, exitpriority=-100)
+
+    def _on_error(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if os.getpid() != self.job.pid or self._done:
+            self._hook(kind, error, trace)
+            return
+        self.report(error)
+        if self._hook is not sys.__excepthook__ and not self._hook.__module__.startswith(("torch.", "fastai_dist.")):
+            self._hook(kind, error, trace)
+
+    def report(self, error: BaseException) -> None:
+        monitor, rank = self.job.monitor, self.job.rank
+        self._failed = True
+        text = f"rank {rank} failed:\n{format_error(error)}"
+        if isinstance(error, KeyboardInterrupt):
+            text = f"rank {rank} was interrupted."
+        elif _is_echo(error):
+            if monitor.over.wait(1.5):
+                time.sleep(5)  # the watchdog is ending this process
+            if monitor.ended and not isinstance(error, PeerError) and error.__cause__ is None:
+                text = ended_early(min(monitor.ended), rank, monitor.status.doing)
+        monitor.fail(text, "".join(traceback.format_exception_only(error)).strip())
+
+    def _leave_child(self) -> None:
+        """A rank that multiprocessing started runs no atexit handlers."""
+        if multiprocessing.parent_process() is not None:
+            self.leave()
+
+    def leave(self) -> None:
+        if self._done or os.getpid() != self.job.pid:
+            return
+        self._done = True
+        job, monitor = self.job, self.job.monitor
+        error = getattr(sys, "last_value", None)
+        if not self._failed and error is not None and sys.excepthook != self._on_error and not hasattr(sys, "ps1"):
+            self.report(error)  # the script put an excepthook of its own in place of ours
+        if not self._failed:
+            monitor.goodbye()
+            job.close_groups()
+            if job.hosts_store or offers(job):
+                job.poll(lambda: len(monitor.ended - {0}) == job.world_size - 1 or monitor.over.is_set())
+            monitor.close()
+        stop_serving()
+        # A gloo thread that lets go of its last tensor needs the GIL for that, and aborts the process if it asks
+        # once the interpreter is shutting down. Let it have its turn first.
+        time.sleep(0.02)

@@ -1,0 +1,154 @@
+"""This process's membership of a job of several ranks, and the messages that pass between them."""
+
+import os
+import pickle
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import settings
+from ..backends.base import Backend, Claim
+from ..errors import OutOfStepError, PeerError
+from ..network import interface_of, is_loopback
+from . import pickling, rng
+from .groups import DefaultGroup
+from .monitor import Monitor
+from .rendezvous import meet
+from .seat import Seat
+from .stacks import Handle
+from .verdict import ended_early, name_ranks
+
+_INLINE = 1 << 17  # larger messages go over gloo: the store has one server, and a limit of 8 MiB
+
+
+class Job:
+    def __init__(self, seat: Seat, backend: Backend) -> None:
+        self.seat, self.backend = seat, backend
+        self.rank, self.world_size = seat.rank, seat.world_size
+        self.pid, self.timeout = os.getpid(), settings.timeout()
+        self.exchanges = 0
+        adopted = dist.is_initialized()
+        meeting = meet(seat, self.timeout, dist.distributed_c10d._get_default_store() if adopted else None)
+        self.store, self._address = meeting.store, meeting.address
+        self.hosts_store = self.rank == 0 and not seat.hosted
+        self.monitor = Monitor(self.rank, meeting.lines, self.timeout)
+        self.group = DefaultGroup(self.store, self.rank, self.world_size, backend, self._group_setting)
+        self._bulk: Any = None
+
+    def start(self) -> None:
+        """Learn who is where, take a device and rank 0's random state, and make the process group."""
+        machine, visible = (socket.gethostname(), self.seat.node), self.backend.visible()
+        machines, views, handles = zip(*self.exchange("the start of the job", (machine, visible, Handle.own())))
+        self.nodes = [list(dict.fromkeys(machines)).index(m) for m in machines]
+        here = [rank for rank in range(self.world_size) if machines[rank] == machine]
+        self.local_rank, self.node_rank = here.index(self.rank), self.nodes[self.rank]
+        self.monitor.neighbours = {r: handles[r] for r in range(self.world_size) if machines[r][0] == machine[0]}
+        sharers = [rank for rank in here if views[rank] == visible]
+        over_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
+        self.backend.claim(Claim(sharers.index(self.rank), len(sharers), self.world_size, over_gloo))
+        rng.set_state(self.broadcast("the start of the job", rng.get_state(self.backend)), self.backend)
+        with self.waiting("the process group"):
+            self.group.ensure()
+            self.backend.check(self.world_size)
+
+    @contextmanager
+    def _group_setting(self) -> Iterator[timedelta]:
+        """Has gloo use the interface that leads to rank 0, and gives a timeout that lets the watchdog speak first."""
+        interface = os.environ.get("GLOO_SOCKET_IFNAME") or interface_of(self._address)
+        names = {"GLOO_SOCKET_IFNAME": interface} if interface else {}
+        if interface and is_loopback(self._address) and "NCCL_SOCKET_IFNAME" not in os.environ:
+            names["NCCL_SOCKET_IFNAME"] = interface
+        with settings.variables(**names):
+            yield timedelta(seconds=self.timeout + 120)
+
+    @contextmanager
+    def waiting(self, what: str, patient: bool = False) -> Iterator[None]:
+        """Tell the watchdog that this rank depends on the others now. A patient wait has no time limit."""
+        status = self.monitor.status
+        before = status.waiting, status.patient
+        status.call += 1
+        status.waiting, status.patient = what, patient
+        try:
+            yield
+        finally:
+            status.waiting, status.patient = before
+
+    def poll(self, done: Callable[[], Any]) -> None:
+        """Wait by polling: a blocking call on the store could not be interrupted."""
+        start = time.monotonic()
+        while not done():
+            time.sleep(min(0.02, 1e-4 + (time.monotonic() - start) / 20))
+
+    def exchange(self, what: str, value: Any = None, patient: bool = False) -> list[Any]:
+        """Every rank's `value`, by rank. Ranks that have come here for another `what` all get an OutOfStepError."""
+        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        self.exchanges += 1
+        keys = [f"{self.exchanges}/{rank}" for rank in range(self.world_size)]
+        self.store.set(keys[self.rank], pickle.dumps((what, data if len(data) <= _INLINE else len(data))))  # type: ignore[arg-type]
+
+        def arrived() -> bool:
+            ended = list(self.monitor.ended)  # read first: a rank posts before it ends
+            if self.store.check(keys):
+                return True
+            for rank in ended:
+                if not self.store.check([keys[rank]]):
+                    raise PeerError(ended_early(rank, self.rank, what))
+            return False
+
+        with self.waiting(what, patient):
+            self.poll(arrived)
+            calls, bodies = zip(*map(pickle.loads, self.store.multi_get(keys)))
+            self.store.delete_key(f"{self.exchanges - 1}/{self.rank}")  # all have read it, or they would not be here
+        if len(set(calls)) > 1:
+            raise _out_of_step(calls, [None if isinstance(body, int) else pickle.loads(body) for body in bodies])
+        self.monitor.status.failed_run = 0  # the ranks are in step again
+        with self.waiting(what):
+            bodies = tuple(self._carry(data, b, rank) if isinstance(b, int) else b for rank, b in enumerate(bodies))
+        return [value if rank == self.rank else pickle.loads(body) for rank, body in enumerate(bodies)]
+
+    def _carry(self, data: bytes, size: int, sender: int) -> Any:
+        if self._bulk is None:  # a group of its own: the script may destroy the default one, and NCCL's is for GPUs
+            with self._group_setting() as timeout:
+                store = dist.PrefixStore("bulk", self.store)
+                self._bulk = dist.ProcessGroupGloo(store, self.rank, self.world_size, timeout)
+        buffer = bytearray(data) if sender == self.rank else bytearray(size)
+        self._bulk.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), sender).wait()
+        return buffer
+
+    def broadcast(self, what: str, value: Any) -> Any:
+        """Rank 0's `value`."""
+        return self.exchange(what, value if self.rank == 0 else None)[0]
+
+    def gather(self, what: str, obj: Any) -> list[Any]:
+        """Like `exchange`, for objects of the user's: they may hold lambdas, or tensors on a GPU."""
+        try:
+            data: bytes | str = pickling.dumps(obj)
+        except Exception as error:
+            data = f"{type(error).__name__}: {error}"
+        received = self.exchange(what, data)
+        for rank, body in enumerate(received):
+            if isinstance(body, str):
+                raise TypeError(f"{what}: the object of rank {rank} cannot be pickled ({body}). Send plain data.")
+        return [obj if r == self.rank else pickling.loads(body, self.backend.device) for r, body in enumerate(received)]
+
+    def close_groups(self) -> None:
+        self._bulk = None
+        self.group.destroy()
+
+
+def _out_of_step(calls: tuple[str, ...], values: list[Any]) -> OutOfStepError:
+    places = "; ".join(
+        f"{name_ranks(rank for rank, call in enumerate(calls) if call == place)} reached {place}"
+        for place in dict.fromkeys(calls)
+    )
+    return OutOfStepError(
+        f"The ranks have taken different paths: {places}. Make such calls on every rank, "
+        "or leave distrib_ctx first and make them on rank 0 alone.",
+        tuple(zip(calls, values)),
+    )

@@ -1,0 +1,149 @@
+"""Running code once, or on one rank first."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any, TypeVar
+
+from ..errors import Raised
+from . import pickling, rng
+from .job import Job
+from .state import alone, current_job
+from .verdict import name_ranks
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Outcome:
+    result: bytes | None = None
+    raised: Raised | None = None
+    unsent: str = ""  # why there is no result
+    random: rng.State | None = None
+    path_exists: bool = False
+
+
+def rank0_first(func: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call `func(*args, **kwargs)` once in the job, on rank 0. Every rank gets the result, or the exception.
+
+    The function runs in a world of one, so it may fit, save and load, and it may take any time.
+    """
+    return _once("rank0_first", lambda: func(*args, **kwargs), func, local=False)
+
+
+def once_per_node(func: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Like `rank0_first`, but once on each machine: for what writes to a machine's own disk."""
+    return _once("once_per_node", lambda: func(*args, **kwargs), func, local=True)
+
+
+@contextmanager
+def main_process_first(local: bool = False) -> Iterator[None]:
+    """Rank 0 (with `local`, the first rank of each machine) runs the body, and then the others do.
+
+    If it raises, the others raise the same exception in place of running the body.
+    """
+    job = current_job()
+    if job is None:
+        yield
+        return
+    what, raised = "main_process_first", None
+    leads = job.rank == _leader(job, local)
+    job.exchange(what, patient=not leads)
+    try:
+        if leads:
+            yield
+    except BaseException as error:
+        raised = Raised.pack(error, job.rank, pickling.dumps)
+        raise
+    finally:
+        failures = job.exchange(f"the end of {what}", raised, patient=True)
+    _raise_first(job, failures)
+    if not leads:
+        yield
+
+
+def gather_objects(obj: T) -> list[T]:
+    """Every rank's `obj`, in a list by rank, on every rank."""
+    job = current_job()
+    return job.gather("gather_objects", obj) if job else [obj]
+
+
+def _leader(job: Job, local: bool) -> int:
+    return job.nodes.index(job.node_rank) if local else 0
+
+
+def _raise_first(job: Job, failures: list[Raised | None]) -> None:
+    for raised in filter(None, failures):
+        raise raised.unpack(lambda data: pickling.loads(data, job.backend.device))
+
+
+def _once(caller: str, call: Callable[[], T], func: Any, local: bool) -> T:
+    job = current_job()
+    if job is None:
+        return call()
+    leader = _leader(job, local)
+    leads = job.rank == leader
+    before = rng.get_state(job.backend)
+    leader_before = job.exchange(caller, before if leads else None, patient=not leads)[leader]
+    result: Any = None
+    outcome = _Outcome()
+    try:
+        if leads:
+            with alone():
+                result = call()
+            _pack(outcome, result)
+    except BaseException as error:
+        outcome.raised = Raised.pack(error, job.rank, pickling.dumps)
+        raise
+    finally:
+        outcome.random = rng.get_state(job.backend) if leads else None
+        outcomes = job.exchange(f"the result of {caller}", outcome, patient=True)
+    outcome = outcomes[leader]
+    after = rng.follow(before, leader_before, outcome.random or {})
+    rng.set_state(after, job.backend)
+    _raise_first(job, [o.raised for o in outcomes])
+
+    trouble, missing = outcome.unsent, False
+    if not leads and outcome.result is not None:
+        try:
+            result = pickling.loads(outcome.result, job.backend.device)
+        except Exception as error:
+            trouble = f"{type(error).__name__}: {error}"
+        missing = outcome.path_exists and not trouble and not os.path.exists(result)
+    troubles, lacking = zip(*job.exchange(f"the end of {caller}", (trouble, missing), patient=True))
+    if job.rank == 0:
+        _warn(caller, getattr(func, "__name__", repr(func)), troubles, lacking, result)
+    if trouble and not leads:
+        rng.set_state(before, job.backend)  # so that the second call draws what the first did
+        with alone():
+            result = call()
+    rng.set_state(after, job.backend)
+    return result
+
+
+def _pack(outcome: _Outcome, result: Any) -> None:
+    try:
+        outcome.result = pickling.dumps(result)
+    except Exception as error:
+        outcome.unsent = f"{type(error).__name__}: {error}"
+    is_path = isinstance(result, PurePath) or (isinstance(result, str) and os.sep in result)
+    outcome.path_exists = is_path and os.path.exists(result)
+
+
+def _warn(caller: str, name: str, troubles: tuple[str, ...], lacking: tuple[bool, ...], result: Any) -> None:
+    if any(troubles):
+        warnings.warn(
+            f"{caller}: the result of {name} cannot be sent to the other ranks ({next(filter(None, troubles))}), "
+            "so they call it themselves now. Return something that can be pickled, and it runs only once.",
+            stacklevel=4,
+        )
+    if any(lacking):
+        warnings.warn(
+            f"{caller}: {name} returned the path {result}, which does not exist for "
+            f"{name_ranks(rank for rank, lacks in enumerate(lacking) if lacks)}. "
+            "If the machines do not share a disk, use once_per_node.",
+            stacklevel=4,
+        )

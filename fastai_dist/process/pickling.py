@@ -1,0 +1,57 @@
+"""Turning users' objects into bytes for another process of the same job."""
+
+import io
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import cloudpickle
+import torch
+
+_device = torch.device("cpu")  # of the process that is loading
+
+
+def _from_main(name: str) -> Any:
+    return reduce(getattr, name.split("."), sys.modules["__main__"])
+
+
+def _own_device(index: int | None) -> torch.device:
+    return _device if _device.type == "cuda" else torch.device("cuda", index)
+
+
+def _is_in_main(obj: Any) -> bool:
+    try:
+        return _from_main(obj.__qualname__) is obj
+    except AttributeError:
+        return False
+
+
+def dumps(obj: Any, receiver_has: Callable[[Any], bool] = _is_in_main) -> bytes:
+    """Like cloudpickle, but what the receiver's `__main__` has too goes by name, so that `isinstance` holds there."""
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, obj: Any) -> Any:
+            if isinstance(obj, type | types.FunctionType) and obj.__module__ == "__main__" and receiver_has(obj):
+                return _from_main, (obj.__qualname__,)
+            if isinstance(obj, torch.device) and obj.type == "cuda":
+                return _own_device, (obj.index,)
+            return super().reducer_override(obj)
+
+    module = types.SimpleNamespace(Pickler=Pickler, __name__=__name__)
+    buffer = io.BytesIO()
+    torch.save(obj, buffer, pickle_module=module, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    return buffer.getvalue()
+
+
+def loads(data: bytes, device: torch.device) -> Any:
+    """What was on the sender's GPU arrives on `device`; what was on the host stays there."""
+    global _device
+    _device = device
+
+    def place(storage: Any, location: str) -> Any:
+        return storage.to(device=device) if location.startswith("cuda") and device.type == "cuda" else None
+
+    return torch.load(io.BytesIO(data), map_location=place, weights_only=False)

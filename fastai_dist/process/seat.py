@@ -1,0 +1,124 @@
+"""Which rank of which job this process is, read from the variables that launchers set."""
+
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import psutil
+
+from ..errors import DistributedError
+
+Environment = Mapping[str, str]
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Seat:
+    launcher: str
+    rank: int
+    world_size: int
+    address: str = LOOPBACK  # where rank 0 and the store are
+    port: int = 29500
+    local_rank: int | None = None  # None: counted among the ranks of this machine
+    node: str = ""  # tells apart machines that have one host name
+    hosted: bool = False  # the launcher runs the store, not rank 0
+
+    @property
+    def key(self) -> str:
+        return f"{self.port}/{self.rank}/{self.world_size}"
+
+
+def find_seat(env: Environment) -> Seat | None:
+    """None under plain python. Inner launchers inherit the variables of outer ones, so the innermost is tried first."""
+    seat = _torchrun(env) or _open_mpi(env) or _mpich(env) or _srun(env)
+    if seat is None and "WORLD_SIZE" in env and "SLURM_JOB_ID" not in env and _number(env, "WORLD_SIZE") > 1:
+        raise DistributedError(
+            f"WORLD_SIZE={env['WORLD_SIZE']} is set but RANK is not. Set both, or unset WORLD_SIZE to run one process."
+        )
+    return seat
+
+
+def _number(env: Environment, name: str) -> int:
+    if name not in env:
+        raise DistributedError(f"{name} is not set, though this process was started as a rank. Set it, or unset RANK.")
+    if not env[name].strip().isdecimal():
+        raise DistributedError(f"{name}={env[name]!r} is not a whole number from 0 up. Correct it, or unset it.")
+    return int(env[name])
+
+
+def _seat(env: Environment, launcher: str, names: tuple[str, str, str], host: str | None, job: str = "") -> Seat:
+    """`names` are the variables for the rank, the world size and the local rank; `host` and `job` are fallbacks."""
+    rank, world_size = _number(env, names[0]), _number(env, names[1])
+    local_rank = _number(env, names[2]) if names[2] in env else None
+    for name, value in ((names[0], rank), (names[2], local_rank or 0)):
+        if value >= world_size:
+            raise DistributedError(
+                f"{name}={value} does not fit {names[1]}={world_size}. Ranks count from 0 and stay below the world size."
+            )
+    address = env.get("MASTER_ADDR") or host
+    if not address:
+        raise DistributedError(
+            f"{launcher} does not say which machine has rank 0. Export MASTER_ADDR=<that machine> to every rank."
+        )
+    port = 20000 + zlib.crc32(job.encode()) % 10000 if job else 29500  # below the range of ephemeral ports
+    if env.get("MASTER_PORT"):
+        port = _number(env, "MASTER_PORT")
+        if not 0 < port < 65536:
+            raise DistributedError(f"MASTER_PORT={port} is not a port. Choose a free one from 1024 to 65535.")
+    hosted = launcher == "torchrun" and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    node = str(rank - local_rank) if names[0] == "RANK" and local_rank is not None else ""
+    return Seat(launcher, rank, world_size, address, port, local_rank, node, hosted)
+
+
+def _torchrun(env: Environment) -> Seat | None:
+    if "RANK" not in env:
+        return None
+    launcher = "torchrun" if "TORCHELASTIC_RUN_ID" in env else "RANK and WORLD_SIZE"
+    return _seat(env, launcher, ("RANK", "WORLD_SIZE", "LOCAL_RANK"), LOOPBACK)
+
+
+def _open_mpi(env: Environment) -> Seat | None:
+    if "OMPI_COMM_WORLD_RANK" not in env:
+        return None
+    host: str | None = LOOPBACK
+    if env.get("OMPI_COMM_WORLD_LOCAL_SIZE") != env.get("OMPI_COMM_WORLD_SIZE"):
+        mpirun = re.search(r"tcp://([^,:]+)", env.get("OMPI_MCA_orte_hnp_uri", ""))
+        host = mpirun[1] if mpirun else None
+    names = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK")
+    return _seat(env, "Open MPI", names, host, env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid", ""))
+
+
+def _mpich(env: Environment) -> Seat | None:
+    if "PMI_RANK" not in env or "MPI_LOCALRANKID" not in env:  # srun can set PMI_RANK too
+        return None
+    mpiexec = _hydra_endpoint()
+    host = LOOPBACK if env.get("MPI_LOCALNRANKS") == env.get("PMI_SIZE") else mpiexec.rpartition(":")[0]
+    return _seat(env, "MPICH", ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"), host, mpiexec)
+
+
+def _hydra_endpoint() -> str:
+    """MPICH names its job in no variable, but the proxy that started us has mpiexec's host:port as an argument."""
+    for parent in psutil.Process(os.getpid()).parents():
+        try:
+            words = parent.cmdline()
+        except psutil.Error:
+            break
+        if "--control-port" in words:
+            return str(words[words.index("--control-port") + 1])
+    return ""
+
+
+def _srun(env: Environment) -> Seat | None:
+    if "SLURM_STEP_NUM_TASKS" not in env:  # a plain sbatch shell has SLURM_PROCID, but is no step
+        return None
+    one_node = env.get("SLURM_STEP_NUM_NODES") == "1"
+    host = LOOPBACK if one_node else first_host(env.get("SLURM_STEP_NODELIST", ""))
+    job = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
+    return _seat(env, "srun", ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"), host, job)
+
+
+def first_host(node_list: str) -> str:
+    """The first name in a SLURM node list: 'gpu[07-09,12],cpu1' gives 'gpu07'."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]

@@ -1,0 +1,73 @@
+"""Sharing a collection out among the ranks."""
+
+import dis
+import sys
+from collections.abc import Mapping
+from contextlib import nullcontext
+from copy import copy
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from fastcore.foundation import L
+
+from ..shares import share
+from .state import process_state
+
+_SLICEABLE = (list, tuple, range, L, torch.Tensor, np.ndarray, pd.DataFrame, pd.Series)
+
+
+def split_between_processes(inputs: Any, apply_padding: bool = False) -> Any:
+    """This rank's part of `inputs`, of the same type. The parts are contiguous, and differ in size by at most one.
+
+    Takes a list, tuple, range, `L`, tensor, array, DataFrame or Series, or a dict of these. With `apply_padding`,
+    the shorter parts are filled up with the last item of `inputs`. `with split_between_processes(x) as part:` works too.
+    """
+    state = process_state()
+    part = split(inputs, state.rank, state.world_size, apply_padding)
+    return nullcontext(part) if _opens_a_with(sys._getframe(1)) else part
+
+
+def _opens_a_with(caller: Any) -> bool:
+    """accelerate's function of this name is a context manager, and a list cannot be one: so see how we are called."""
+    ahead = [i.opname for i in dis.get_instructions(caller.f_code) if i.offset > caller.f_lasti and i.opname != "CALL"]
+    return ahead[0] in ("SETUP_WITH", "BEFORE_WITH") or ahead[:2] == ["COPY", "LOAD_SPECIAL"]
+
+
+def split(inputs: Any, rank: int, world_size: int, pad: bool = False) -> Any:
+    lengths = _lengths(inputs, "inputs")
+    if len(set(lengths.values())) > 1:
+        listed = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+        raise ValueError(f"split_between_processes needs the values of a dict to be equally long, but {listed}.")
+    count = next(iter(lengths.values()), 0)
+    part = share(count, rank, world_size)
+    return _take(inputs, part, len(share(count, 0, world_size)) - len(part) if pad else 0)
+
+
+def _lengths(inputs: Any, name: str) -> dict[str, int]:
+    if isinstance(inputs, Mapping):
+        return {n: size for key, value in inputs.items() for n, size in _lengths(value, f"{name}[{key!r}]").items()}
+    if not isinstance(inputs, _SLICEABLE) or getattr(inputs, "ndim", 1) == 0:
+        raise TypeError(
+            f"split_between_processes cannot split {name}, of type {type(inputs).__name__}. Pass a list, tuple, "
+            "range, L, tensor, array, DataFrame or Series, or a dict of these."
+        )
+    return {name: len(inputs)}
+
+
+def _take(inputs: Any, part: range, padding: int) -> Any:
+    if isinstance(inputs, Mapping):
+        parts = {key: _take(value, part, padding) for key, value in inputs.items()}
+        if not hasattr(inputs, "update"):
+            return type(inputs)(parts)  # type: ignore[call-arg]
+        result: Any = copy(inputs)
+        result.update(parts)
+        return result
+    rows = getattr(inputs, "iloc", inputs) if isinstance(inputs, pd.DataFrame | pd.Series) else inputs
+    if not padding:
+        return rows[part.start : part.stop]
+    picks = [*part, *[len(inputs) - 1] * padding]
+    if isinstance(inputs, list | tuple | range):  # a range cannot repeat an item
+        return (tuple if isinstance(inputs, tuple) else list)(inputs[i] for i in picks)
+    return rows[picks]

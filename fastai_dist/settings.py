@@ -1,0 +1,62 @@
+"""The environment variables that this package reads. Imports nothing heavy, so that the CLI can use it."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from .errors import DistributedError
+
+DEVICE, TIMEOUT = "FASTAI_DIST_DEVICE", "FASTAI_DIST_TIMEOUT"
+DEVICES = ("cpu", "cuda", "xla")
+DEFAULT_TIMEOUT = 1800.0
+
+# Between our own processes; not for users.
+REPORT_FILE = "_FASTAI_DIST_REPORT"  # where our launcher wants the reason for a failure
+TAKEN_SEAT = "_FASTAI_DIST_SEAT"  # tells a rank's children that the RANK they inherit is not theirs
+FOLLOWER_EXIT_CODE = 75  # a sound rank that ends because another failed
+
+
+def timeout() -> float:
+    """Seconds that ranks wait for a stuck one before the job is ended."""
+    text = os.environ.get(TIMEOUT) or str(DEFAULT_TIMEOUT)
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise DistributedError(f"{TIMEOUT}={text!r} is not a positive number. Give it in seconds, as in {TIMEOUT}=600.")
+
+
+def device() -> str | None:
+    """The kind of device that the user asked for, if any."""
+    name = os.environ.get(DEVICE, "").strip().lower()
+    if name and name not in DEVICES:
+        raise DistributedError(f"{DEVICE}={name!r} is not a device. Set it to one of {', '.join(DEVICES)}.")
+    return name or None
+
+
+def leave_report(text: str) -> bool:
+    """Hand our launcher the reason for a failure; only the first is kept. False if another launcher started us."""
+    path = os.environ.get(REPORT_FILE)
+    if not path:
+        return False
+    draft = Path(f"{path}.{os.getpid()}")
+    with suppress(OSError):
+        draft.write_text(text, encoding="utf-8", errors="replace")
+        os.link(draft, path)
+    return os.path.exists(path)
+
+
+@contextmanager
+def variables(**values: str) -> Iterator[None]:
+    """Set environment variables for a while, then put back exactly what was there."""
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
