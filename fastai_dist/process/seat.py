@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import psutil
 
 from ..errors import DistributedError
+from ..settings import REPORT_FILE
 
 Environment = Mapping[str, str]
 LOOPBACK = "127.0.0.1"
@@ -67,7 +68,7 @@ def _seat(env: Environment, launcher: str, names: tuple[str, str, str], host: st
         port = _number(env, "MASTER_PORT")
         if not 0 < port < 65536:
             raise DistributedError(f"MASTER_PORT={port} is not a port. Choose a free one from 1024 to 65535.")
-    hosted = launcher == "torchrun" and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    hosted = names[0] == "RANK" and "TORCHELASTIC_RUN_ID" in env and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     node = str(rank - local_rank) if names[0] == "RANK" and local_rank is not None else ""
     return Seat(launcher, rank, world_size, address, port, local_rank, node, hosted)
 
@@ -76,6 +77,7 @@ def _torchrun(env: Environment) -> Seat | None:
     if "RANK" not in env:
         return None
     launcher = "torchrun" if "TORCHELASTIC_RUN_ID" in env else "RANK and WORLD_SIZE"
+    launcher = "fastai-dist" if REPORT_FILE in env else launcher
     return _seat(env, launcher, ("RANK", "WORLD_SIZE", "LOCAL_RANK"), LOOPBACK)
 
 

@@ -1,0 +1,160 @@
+"""The `fastai-dist` command. It imports neither torch nor fastai until the input has been found sound."""
+
+import argparse
+import importlib.util
+import math
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from .. import settings
+from ..errors import DistributedError
+from .devices import CPU_RANKS, default_ranks
+from .options import Options
+from .program import Program
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"fastai-dist: {message}\n")
+
+
+def _count(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.strip().isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
+        return int(text)
+
+    return parse
+
+
+def _ranks(text: str) -> int | None:
+    return None if text in ("auto", "gpu") else _count(1)(text)  # torchrun's words for the default
+
+
+def _seconds(text: str) -> str:
+    if not text.replace(".", "", 1).isdecimal() or not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+    return text
+
+
+def _endpoint(text: str) -> tuple[str, int]:
+    host, colon, port = text.partition(":")
+    if not host or (colon and not (port.isdecimal() and 0 < int(port) < 65536)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT, as in 10.0.0.1:29400")
+    return host, int(port or 29400)
+
+
+def _parser() -> _Parser:
+    parser = _Parser(prog="fastai-dist", description="Train fastai models on several processes.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{launch,doctor}")
+    about = "Run a script, a module or a notebook on every rank."
+    launch = commands.add_parser("launch", help=about, description=about, allow_abbrev=False)
+    about = "Check that this machine can train on several processes."
+    doctor = commands.add_parser("doctor", help=about, description=about, allow_abbrev=False)
+
+    def option(command: argparse.ArgumentParser, *flags: str, **details: object) -> None:
+        action = command.add_argument(*flags, **details)  # type: ignore[arg-type]
+        if "-" in flags[-1][2:]:  # torchrun takes underscores too
+            twin = {**details, "dest": action.dest, "help": argparse.SUPPRESS}
+            command.add_argument("--" + flags[-1][2:].replace("-", "_"), **twin)  # type: ignore[arg-type]
+
+    for command in (launch, doctor):
+        ranks = f"ranks on this machine (default: one for each GPU or TPU chip; with neither, {CPU_RANKS})"
+        option(command, "-n", "--nproc-per-node", type=_ranks, metavar="N", help=ranks)
+        option(command, "--device", choices=settings.DEVICES, help="what to train on (default: the best there is)")
+        wait = f"end the job when a rank holds it up for this long (default: {settings.DEFAULT_TIMEOUT:.0f})"
+        option(command, "--timeout", type=_seconds, metavar="SECONDS", help=wait)
+        option(command, "--nnodes", type=_count(1), default=1, metavar="N", help="machines in the job")
+        option(command, "--node-rank", type=_count(0), metavar="I", help="which of them this is, from 0")
+        option(command, "--rdzv-endpoint", type=_endpoint, metavar="HOST:PORT", help="machine 0, and a free port there")
+    option(launch, "--max-restarts", type=_count(0), default=0, metavar="N", help="start again after a failure")
+    option(launch, "--log-dir", type=Path, metavar="DIR", help="also keep each rank's output in DIR/rank-R.log")
+    option(launch, "-m", "--module", action="store_true", help="TARGET is a module, as in python -m")
+    _add_notebook_options(launch)
+    launch.add_argument("--report", type=Path, help=argparse.SUPPRESS)
+    launch.add_argument("target", nargs=argparse.PARSER, metavar="TARGET", help="train.py ARGS, or train.ipynb")
+    return parser
+
+
+def _add_notebook_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", type=Path, metavar="FILE", help="write rank 0's executed notebook here")
+    about = "override a variable of the notebook's cell that is tagged 'parameters'"
+    parser.add_argument("-p", "--parameter", nargs=2, action="append", metavar=("NAME", "VALUE"), help=about)
+
+
+def _program(args: argparse.Namespace) -> Program:
+    target, *rest = args.target[1:] if args.target[0] == "--" else args.target
+    if not args.module and not os.path.isfile(target):
+        problem = "is a folder" if os.path.isdir(target) else "does not exist"
+        raise DistributedError(f"{target} {problem}. Name a script or a notebook, or a module after -m.")
+    if not args.module and not os.access(target, os.R_OK):
+        raise DistributedError(f"{target} cannot be read. Check its permissions.")
+    if not args.module and target.lower().endswith(".ipynb"):
+        from .notebook.reading import notebook_program
+
+        late = _Parser(allow_abbrev=False, add_help=False)  # papermill's users put these after the notebook
+        _add_notebook_options(late)
+        if unknown := late.parse_known_args(rest, args)[1]:
+            raise DistributedError(
+                f"A notebook takes no arguments ({' '.join(unknown)}). Use -p NAME VALUE, and put other options first."
+            )
+        return notebook_program(Path(target), args.output, args.parameter or [])
+    if args.output or args.parameter:
+        raise DistributedError(f"--output and -p are for notebooks. Put a script's own arguments after {target}.")
+    package = target.partition(".")[0]
+    if args.module and not (os.path.exists(package) or os.path.exists(f"{package}.py") or _installed(package)):
+        raise DistributedError(f"There is no module named {target!r}. Install it, or run from the folder that has it.")
+    return Program("module" if args.module else "script", target, rest)
+
+
+def _installed(package: str) -> bool:
+    return package.isidentifier() and importlib.util.find_spec(package) is not None
+
+
+def _options(args: argparse.Namespace) -> Options:
+    if args.nnodes > 1 and (args.rdzv_endpoint is None or args.node_rank is None):
+        raise DistributedError(
+            f"--nnodes {args.nnodes} needs --rdzv-endpoint HOST:PORT (machine 0, the same everywhere) and --node-rank."
+        )
+    if (args.node_rank or 0) >= args.nnodes:
+        raise DistributedError(f"--node-rank {args.node_rank} does not fit --nnodes {args.nnodes}. They count from 0.")
+    extras = {name: vars(args)[name] for name in ("max_restarts", "log_dir", "report") if name in args}
+    if log_dir := extras.get("log_dir"):
+        try:
+            log_dir.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise DistributedError(f"Cannot make the folder {log_dir}: {error.strerror}. Change --log-dir.") from None
+    return Options(
+        args.nproc_per_node or default_ranks(), args.nnodes, args.node_rank or 0, args.rdzv_endpoint, **extras
+    )
+
+
+def main() -> int:
+    parser = _parser()
+    args = parser.parse_args()
+    for name, value in ((settings.DEVICE, args.device), (settings.TIMEOUT, args.timeout)):
+        if value:
+            os.environ[name] = value
+    try:
+        settings.device()
+        settings.timeout()
+        program = _program(args) if args.command == "launch" else None
+        options = _options(args)
+    except DistributedError as error:
+        parser.error(str(error))
+    try:
+        if program is None:
+            from .doctor import run_doctor
+
+            return run_doctor(options)
+        from .job import run_job
+
+        return run_job(program, options)
+    except DistributedError as error:
+        print(f"fastai-dist: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,34 @@
+"""How many ranks, and how many threads each, suit this machine. Nothing here touches a device."""
+
+import os
+import subprocess
+import sys
+
+from .. import settings
+from ..backends import tpu_chips
+
+CPU_RANKS = 2  # not the number of cores: the global batch, and so the result, would then depend on the machine
+
+
+def has_gpu_driver() -> bool:
+    return any(os.path.exists(path) for path in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
+
+
+def gpus() -> int:
+    """Asks another process: counting can start CUDA, and this one is yet to fork."""
+    if not has_gpu_driver():
+        return 0
+    command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    words = subprocess.run(command, capture_output=True, text=True).stdout.split()
+    return int(words[-1]) if words else 0
+
+
+def default_ranks() -> int:
+    """One for each GPU or TPU chip."""
+    kind = settings.device()
+    return (gpus() if kind in (None, "cuda") else 0) or (tpu_chips() if kind in (None, "xla") else 0) or CPU_RANKS
+
+
+def threads_per_rank(ranks: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // ranks)

@@ -1,0 +1,161 @@
+"""The process that starts the ranks, and that kills them and all they have started when the launcher goes.
+
+It is forked before the launcher has any thread or socket, so a rank forked from it is clean, after a restart too.
+"""
+
+import ctypes
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+from ..errors import DistributedError
+from .preload import reseed
+from .program import Program
+
+PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+class Nursery:
+    """The launcher's end. In the ranks, the constructor raises SystemExit when their program has ended."""
+
+    def __init__(self, program: Program, forkable: bool, scratch: Path) -> None:
+        self._line, theirs = multiprocessing.Pipe()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        self._pid = os.fork()
+        if self._pid == 0:
+            self._line.close()
+            _serve(theirs, scratch)
+            _become_rank(program, forkable)
+        theirs.close()
+
+    def start(self, rank: int, env: dict[str, str], stdout: int, stderr: int) -> int:
+        """Start a rank with these variables added and these descriptors, and return its process id."""
+        self._line.send(("start", (rank, env)))
+        for descriptor in (stdout, stderr):
+            send_handle(self._line, descriptor, self._pid)
+        return int(self._answer())
+
+    def send_signal(self, number: int) -> None:
+        self._ask("signal", number)
+
+    def exits(self) -> dict[int, int]:
+        """The exit codes of the ranks that have ended, earliest first. A signal's is its negative."""
+        return dict(self._ask("exits"))
+
+    def clear(self) -> None:
+        """Kill whatever still runs, and forget the ranks."""
+        self._ask("clear")
+
+    def close(self) -> None:
+        self._line.close()
+        os.waitpid(self._pid, 0)
+
+    def _ask(self, order: str, detail: Any = None) -> Any:
+        with suppress(OSError):
+            self._line.send((order, detail))
+        return self._answer()
+
+    def _answer(self) -> Any:
+        try:
+            return self._line.recv()
+        except (EOFError, OSError):
+            raise DistributedError("The process that starts the ranks was killed, and they with it.") from None
+
+
+def _serve(line: Connection, scratch: Path) -> None:
+    """Take the launcher's orders. Returns only in a new rank."""
+    os.setsid()
+    signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that what a dead rank leaves behind can still be found
+    running: dict[int, int] = {}  # process id: rank
+    exits: dict[int, int] = {}
+    with suppress(EOFError, OSError):
+        while True:
+            order, detail = line.recv() if line.poll(0.01) else (None, None)
+            _reap(running, exits)
+            if order == "start":
+                outputs = recv_handle(line), recv_handle(line)
+                if (pid := os.fork()) == 0:
+                    line.close()
+                    _settle(detail[1], outputs)
+                    return
+                running[pid] = detail[0]
+                for descriptor in outputs:
+                    os.close(descriptor)
+                line.send(pid)
+            elif order:
+                if order == "signal":
+                    _signal(running, detail)
+                elif order == "clear":
+                    _kill_all(running)
+                    exits.clear()
+                line.send(exits)
+    _kill_all(running)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)
+
+
+def _signal(running: dict[int, int], number: int) -> None:
+    # An interrupt goes to a rank's children too, as from a terminal. Other signals ask the rank to save, and for
+    # that it needs its loader's workers.
+    for pid in running:
+        with suppress(OSError):
+            (os.killpg if number == signal.SIGINT else os.kill)(pid, number)
+
+
+def _reap(running: dict[int, int], exits: dict[int, int]) -> None:
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] in running:
+                exits[running.pop(ended[0])] = os.waitstatus_to_exitcode(ended[1])
+
+
+def _kill_all(running: dict[int, int]) -> None:
+    deadline = time.monotonic() + 10  # a process that is stuck in a driver cannot be killed
+    while (left := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
+        for process in left:
+            with suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.01)
+        _reap(running, {})
+    running.clear()
+
+
+def _settle(env: dict[str, str], outputs: tuple[int, int]) -> None:
+    os.setsid()
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    os.environ.update(env)
+    redirections = {1: outputs[0], 2: outputs[1]}
+    if env["RANK"] != "0":
+        redirections[0] = os.open(os.devnull, os.O_RDONLY)
+    for standard, descriptor in redirections.items():
+        os.dup2(descriptor, standard)
+        os.close(descriptor)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
+
+
+def _become_rank(program: Program, forkable: bool) -> NoReturn:
+    if not forkable:
+        program.run_afresh()
+    reseed()
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    program.run()
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)

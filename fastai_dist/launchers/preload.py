@@ -1,0 +1,78 @@
+"""Importing a program's heavy libraries once, in the launcher, so that forked ranks share the time and the memory."""
+
+import ast
+import gc
+import importlib
+import pkgutil
+import sys
+import threading
+from collections.abc import Iterator
+
+from .devices import has_gpu_driver
+from .program import Program
+
+# Importing these reads no rank, takes no device, and leaves no thread that a fork would lose.
+_SAFE = {"torch", "torchvision", "numpy", "pandas", "scipy", "sklearn", "matplotlib", "PIL"}
+_FASTAI = {"fastai", "fastcore", "fastprogress", "fasttransform"}
+# Where there is a GPU, importing fastai or torchvision starts CUDA. These are the bulk of what they import.
+_BELOW_FASTAI = ("torch", "pandas", "scipy.ndimage", "sklearn.metrics", "matplotlib.pyplot")
+
+
+def leading_imports(source: bytes) -> Iterator[str]:
+    """The known libraries that are imported before any other code runs: that code might configure them."""
+    try:
+        body = ast.parse(source).body
+    except (SyntaxError, ValueError):
+        return
+    for node in body:
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names = [node.module]
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            continue
+        else:
+            return
+        for name in names:
+            package = name.partition(".")[0]
+            if package == "fastai_dist":
+                yield "fastai.basics"
+            elif name == "fastai.distributed":  # accelerate reads the rank's variables as it is imported
+                return
+            elif package in _SAFE | _FASTAI:
+                yield name
+            elif package not in sys.stdlib_module_names:
+                return
+
+
+def preload(program: Program) -> bool:
+    """Import what can be shared. True if a fork of this process is then as good as a new interpreter."""
+    if sys.platform != "linux":
+        return False
+    names = list(leading_imports(program.source()))
+    if has_gpu_driver():
+        starts_cuda = any(name.partition(".")[0] in ("fastai", "torchvision") for name in names)
+        names = [name for name in _BELOW_FASTAI if starts_cuda or name in names]
+    gc.disable()
+    try:
+        for name in names:
+            importlib.import_module(name)
+    except Exception:
+        return False  # the ranks will meet the error themselves, at the program's own line
+    finally:
+        gc.freeze()  # or each rank's collector would write to, and so copy, every page
+        gc.enable()
+    shadows = {module.name for module in pkgutil.iter_modules([program.home])} & set(sys.modules)
+    return not (shadows - {"fastai_dist", "__main__"} or _holds_device() or threading.active_count() > 1)
+
+
+def _holds_device() -> bool:
+    return "torch_xla" in sys.modules or ("torch" in sys.modules and sys.modules["torch"].cuda.is_initialized())
+
+
+def reseed() -> None:
+    """After a fork, draw new seeds as a new process does. Python's `random` sees to its own."""
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()

@@ -1,0 +1,93 @@
+"""What a rank runs, and running it as `python` would."""
+
+import builtins
+import json
+import os
+import runpy
+import sys
+import traceback
+import types
+from dataclasses import asdict, dataclass, field
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Literal, NoReturn
+
+from .. import settings
+
+_kept: list[object] = []  # modules that have left sys.modules, but whose code is still on the stack
+
+
+@dataclass(frozen=True)
+class Program:
+    kind: Literal["script", "module", "code"]  # as in `python FILE`, `python -m NAME` and `python -c TEXT`
+    target: str
+    args: list[str] = field(default_factory=list)
+
+    @property
+    def home(self) -> str:
+        """The first entry of its `sys.path`."""
+        return os.path.dirname(os.path.realpath(self.target)) if self.kind == "script" else os.getcwd()
+
+    def source(self) -> bytes:
+        """The code that runs first; nothing where finding it would mean importing a package."""
+        if self.kind == "code":
+            return self.target.encode()
+        path = Path(self.target) if self.kind == "script" else Path(self.home, f"{self.target}.py")
+        return path.read_bytes() if path.is_file() else b""
+
+    def run_afresh(self) -> NoReturn:
+        """Replace this process with a new interpreter that runs the program."""
+        os.execv(
+            sys.executable, [sys.executable, "-u", "-m", "fastai_dist.launchers.program", json.dumps(asdict(self))]
+        )
+
+    def run(self) -> NoReturn:
+        """Become the program. It ends by SystemExit, so that the interpreter shuts down in its usual way."""
+        main = self._move_in()
+        try:
+            if self.kind == "module":
+                runpy._run_module_as_main(self.target)  # type: ignore[attr-defined]
+            else:
+                exec(compile(self.source(), vars(main).get("__file__", "<string>"), "exec"), vars(main))
+        except SystemExit:
+            raise
+        except BaseException as error:
+            _report(error)
+            sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+        sys.exit(0)
+
+    def _move_in(self) -> types.ModuleType:
+        # The launcher holds a bare fastai_dist. The program's own import must load all of it, and join the job.
+        for name in [name for name in sys.modules if name.partition(".")[0] in ("fastai_dist", "__main__")]:
+            _kept.append(sys.modules.pop(name))
+        main = sys.modules["__main__"] = types.ModuleType("__main__")
+        vars(main).update(__builtins__=builtins, __annotations__={})
+        flag = {"script": [], "module": ["-m"], "code": ["-c"]}[self.kind]
+        sys.argv[:] = [*(flag or [self.target]), *self.args]
+        sys.orig_argv[:] = [sys.executable, *flag, self.target, *self.args]
+        if not getattr(sys.flags, "safe_path", False):
+            sys.path[0] = self.home
+        if self.kind == "script":
+            path = os.path.abspath(self.target)
+            vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+        return main
+
+
+def _report(error: BaseException) -> None:
+    """Do as the interpreter does with an uncaught exception, except that all ranks together print one traceback."""
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_code.co_filename in (__file__, runpy.run_path.__code__.co_filename):
+        trace = trace.tb_next
+    error.__traceback__ = trace
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, trace
+    if sys.excepthook is not sys.__excepthook__:
+        sys.excepthook(type(error), error, trace)
+    what = f"failed:\n{''.join(traceback.format_exception(error))}"
+    if isinstance(error, KeyboardInterrupt):
+        what = "was interrupted.\n"
+    if sys.excepthook is sys.__excepthook__:
+        settings.leave_report(f"fastai_dist: rank {os.environ.get('RANK')} {what}")
+
+
+if __name__ == "__main__":
+    Program(**json.loads(sys.argv[1])).run()
