@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import math
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -81,6 +82,7 @@ def _parser() -> _Parser:
 
 def _add_notebook_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, metavar="FILE", help="write rank 0's executed notebook here")
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # or -1e-3 would be taken for an option
     about = "override a variable of the notebook's cell that is tagged 'parameters'"
     parser.add_argument("-p", "--parameter", nargs=2, action="append", metavar=("NAME", "VALUE"), help=about)
 

@@ -8,15 +8,12 @@ from .. import settings
 from ..backends import tpu_chips
 
 CPU_RANKS = 2  # not the number of cores: the global batch, and so the result, would then depend on the machine
-
-
-def has_gpu_driver() -> bool:
-    return any(os.path.exists(path) for path in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
+GPU_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # the drivers of NVIDIA, AMD and WSL
 
 
 def gpus() -> int:
     """Asks another process: counting can start CUDA, and this one is yet to fork."""
-    if not has_gpu_driver():
+    if not any(map(os.path.exists, GPU_FILES)):
         return 0
     command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
     words = subprocess.run(command, capture_output=True, text=True).stdout.split()

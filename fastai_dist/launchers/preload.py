@@ -3,19 +3,19 @@
 import ast
 import gc
 import importlib
+import os
 import pkgutil
 import sys
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 
-from .devices import has_gpu_driver
+from .devices import GPU_FILES
 from .program import Program
 
 # Importing these reads no rank, takes no device, and leaves no thread that a fork would lose.
 _SAFE = {"torch", "torchvision", "numpy", "pandas", "scipy", "sklearn", "matplotlib", "PIL"}
-_FASTAI = {"fastai", "fastcore", "fastprogress", "fasttransform"}
-# Where there is a GPU, importing fastai or torchvision starts CUDA. These are the bulk of what they import.
-_BELOW_FASTAI = ("torch", "pandas", "scipy.ndimage", "sklearn.metrics", "matplotlib.pyplot")
+_SAFE |= {"fastai", "fastcore", "fastprogress", "fasttransform"}
 
 
 def leading_imports(source: bytes) -> Iterator[str]:
@@ -39,7 +39,7 @@ def leading_imports(source: bytes) -> Iterator[str]:
                 yield "fastai.basics"
             elif name == "fastai.distributed":  # accelerate reads the rank's variables as it is imported
                 return
-            elif package in _SAFE | _FASTAI:
+            elif package in _SAFE:
                 yield name
             elif package not in sys.stdlib_module_names:
                 return
@@ -49,13 +49,9 @@ def preload(program: Program) -> bool:
     """Import what can be shared. True if a fork of this process is then as good as a new interpreter."""
     if sys.platform != "linux":
         return False
-    names = list(leading_imports(program.source()))
-    if has_gpu_driver():
-        starts_cuda = any(name.partition(".")[0] in ("fastai", "torchvision") for name in names)
-        names = [name for name in _BELOW_FASTAI if starts_cuda or name in names]
     gc.disable()
     try:
-        for name in names:
+        for name in leading_imports(program.source()):
             importlib.import_module(name)
     except Exception:
         return False  # the ranks will meet the error themselves, at the program's own line
@@ -67,7 +63,9 @@ def preload(program: Program) -> bool:
 
 
 def _holds_device() -> bool:
-    return "torch_xla" in sys.modules or ("torch" in sys.modules and sys.modules["torch"].cuda.is_initialized())
+    """Even asking whether CUDA is available opens the driver, after which a fork cannot use it."""
+    open_files = (os.path.realpath(link) for link in Path("/proc/self/fd").glob("*"))
+    return "torch_xla" in sys.modules or any(path.startswith(GPU_FILES) for path in open_files)
 
 
 def reseed() -> None:

@@ -1,0 +1,1 @@
+"""Running a notebook on every rank, each in a kernel of its own."""

@@ -1,0 +1,101 @@
+"""Reading a notebook as people save them, and giving it its parameters."""
+
+import importlib.util
+import json
+import keyword
+import math
+import os
+import re
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ...errors import DistributedError
+from ..program import Program
+
+INJECTED = "injected-parameters"
+
+
+def notebook_program(path: Path, output: Path | None, parameters: list[list[str]]) -> Program:
+    """What each rank runs for this notebook. Whatever is wrong with the input is refused here, before any starts."""
+    if missing := [name for name in ("nbformat", "nbclient", "ipykernel") if not importlib.util.find_spec(name)]:
+        raise DistributedError(f"Running a notebook needs {missing[0]}. Run: pip install 'fastai_dist[notebook]'")
+    read(path, parameters)
+    if output and output.exists() and output.samefile(path):
+        raise DistributedError(f"--output {output} is the notebook itself, which is never changed. Give another name.")
+    if output and (output.is_dir() or not os.access(output.parent, os.W_OK) or not output.parent.is_dir()):
+        raise DistributedError(f"--output {output} cannot be written. Name a file in a folder that exists.")
+    order = json.dumps([str(path), output and str(output), parameters])
+    return Program("module", "fastai_dist.launchers.notebook.runner", [order])
+
+
+def read(path: Path, parameters: list[list[str]]) -> Any:
+    """The notebook in the current format, without outputs, and with a cell that sets `parameters`."""
+    try:
+        notebook = _tidy(json.loads(path.read_bytes()))  # json finds the encoding, and passes over a BOM
+    except Exception as error:
+        reason = str(error).partition("\n")[0] if isinstance(error, ValueError) else "it has no list of sound cells"
+        raise DistributedError(f"{path} is not a notebook ({reason}). Open it in Jupyter and save it again.") from None
+    metadata = notebook.metadata
+    language = metadata.get("kernelspec", {}).get("language") or metadata.get("language_info", {}).get("name")
+    if "python" not in str(language or "python").lower():
+        raise DistributedError(f"{path} is a notebook in {language}. Only Python notebooks can be launched.")
+    if parameters:
+        _inject(notebook, path, parameters)
+    return notebook
+
+
+def _tidy(raw: dict[str, Any]) -> Any:
+    """Builds the cells anew: other tools leave out keys that the schema requires, and add some that it forbids."""
+    import nbformat
+    from nbformat import v4
+
+    if "worksheets" in raw:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            raw = nbformat.convert(nbformat.reader.reads(json.dumps(raw)), 4)
+    notebook = v4.new_notebook()
+    notebook.metadata = nbformat.from_dict({k: v for k, v in (raw.get("metadata") or {}).items() if v is not None})
+    notebook.metadata.pop("widgets", None)  # they belong to the old outputs
+    for old in raw["cells"]:
+        make = {"code": v4.new_code_cell, "markdown": v4.new_markdown_cell}.get(old["cell_type"], v4.new_raw_cell)
+        cell = make("".join(old.get("source") or "").replace("\r\n", "\n"))
+        cell.metadata = nbformat.from_dict(old.get("metadata") or {})
+        cell.metadata.pop("execution", None)
+        if old.get("attachments") and cell.cell_type != "code":
+            cell.attachments = nbformat.from_dict(old["attachments"])
+        notebook.cells.append(cell)
+    return notebook
+
+
+def tags(cell: Any) -> list[str]:
+    return list(cell.metadata.get("tags") or [])
+
+
+def _inject(notebook: Any, path: Path, parameters: list[list[str]]) -> None:
+    from nbformat import v4
+
+    cells = notebook.cells
+    tagged = [index for index, cell in enumerate(cells) if cell.cell_type == "code" and "parameters" in tags(cell)]
+    if not tagged:
+        raise DistributedError(f"{path} has no cell tagged 'parameters'. Tag the cell that sets the defaults for -p.")
+    defaults = "\n".join(cells[index].source for index in tagged)
+    lines = []
+    for name, text in parameters:
+        if not name.isidentifier() or keyword.iskeyword(name) or not re.search(rf"\b{name}\b", defaults):
+            raise DistributedError(f"-p {name!r}: the 'parameters' cell of {path} sets no such variable.")
+        is_text = re.search(rf"^{name}\s*(:[^=\n]*)?=\s*[rf]?['\"]", defaults, re.MULTILINE)
+        lines.append(f"{name} = {text if is_text else _value(text)!r}")
+    # A notebook that was itself an --output has such a cell already, and ours must come after it.
+    last = max(index for index, cell in enumerate(cells) if index in tagged or INJECTED in tags(cell))
+    cells.insert(last + 1, v4.new_code_cell("\n".join(lines), metadata={"tags": [INJECTED], "fastai_dist": "new"}))
+
+
+def _value(text: str) -> object:
+    """A number, True, False or None if it reads as one; else the text itself."""
+    for kind in (int, float):
+        with suppress(ValueError, OverflowError):
+            if math.isfinite(number := kind(text)):
+                return number
+    return {"True": True, "False": False, "None": None}.get(text, text)

@@ -1,0 +1,148 @@
+"""The process of one rank of a notebook: it starts the kernel, feeds it the cells, and reports how that ends."""
+
+import asyncio
+import json
+import os
+import re
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import AsyncKernelManager
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError, DeadKernelError
+
+from ... import settings
+from .reading import read
+from .screen import Screen, plain
+
+_KERNEL = [
+    *(sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"),
+    "--HistoryManager.enabled=False",
+    "--IPKernelApp.log_level=CRITICAL",
+    "--IPKernelApp.capture_fd_output=False",  # the watchdog's words must get out of a kernel that is stuck
+]
+_ECHO = re.compile(r"RemoteTraceback|PeerError|Dist\w*Error|gloo|NCCL")  # of another rank's failure, probably
+
+
+class _Kernel(AsyncKernelManager):
+    """Always in the launcher's own Python, whatever kernel the notebook names."""
+
+    @property
+    def kernel_spec(self) -> KernelSpec:
+        return KernelSpec(argv=_KERNEL, language="python")
+
+
+class Runner(NotebookClient):
+    def __init__(self, path: str, parameters: list[list[str]]) -> None:
+        self._path, self._rank, self._local_rank = path, int(os.environ["RANK"]), os.environ["LOCAL_RANK"]
+        self._report = Path(os.environ[settings.REPORT_FILE])
+        self._screen = Screen(rich=self._rank == 0)
+        self._place, self._reply = "as its kernel started", {"ename": "", "evalue": "", "traceback": []}
+        files = self._report.with_name(f"kernel-{self._local_rank}")  # in a folder that only this user can enter
+        self._kernel = _Kernel(transport="ipc", ip=str(files), connection_file=f"{files}.json")
+        super().__init__(read(Path(path), parameters), self._kernel, timeout=None, startup_timeout=600)
+        self.on_cell_error = lambda execute_reply, **_: self._reply.update(execute_reply["content"])
+
+    def process_message(self, msg: dict[str, Any], cell: Any, cell_index: int) -> Any:
+        self._screen.show(msg["msg_type"], msg["content"])
+        return super().process_message(msg, cell, cell_index)
+
+    async def run(self, output: str | None) -> int:
+        """Returns this rank's exit code."""
+        await self._kernel.start_kernel(env={"PYDEVD_DISABLE_FILE_VALIDATION": "1", **os.environ})
+        process = self._kernel.provisioner.process  # type: ignore[union-attr]
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+            asyncio.get_running_loop().add_signal_handler(number, process.send_signal, number)
+        cells = asyncio.ensure_future(self._run_cells())
+        patience = 20
+        while not cells.done() and patience:  # once the kernel or another rank has gone, wait only for last words
+            await asyncio.wait([cells], timeout=0.05)
+            patience -= 5 if process.poll() is not None else self._report.exists()
+        error = cells.exception() if cells.done() else DeadKernelError("")
+        code = self._conclude(error, process.poll())
+        if output and self._rank == 0:
+            self._save(Path(output))
+        if error is None or self._reply["ename"] == "SystemExit":
+            await self._kernel.request_shutdown()  # its exit handlers run, and may wait for other ranks
+            while process.poll() is None:
+                await asyncio.sleep(0.05)
+        process.kill()
+        return code
+
+    async def _run_cells(self) -> None:
+        client = await self.async_start_new_kernel_client()
+        setup = (
+            f"__import__('runpy').run_path({str(Path(__file__).with_name('shell.py'))!r})['Shell']"
+            f"(get_ipython(), __import__('pathlib').Path({str(self._report.parent)!r})).install()"
+        )
+        reply = await self.async_wait_for_reply(client.execute(setup, silent=True))
+        if reply and reply["content"]["status"] != "ok":
+            raise RuntimeError(plain("\n".join(reply["content"]["traceback"])))
+        number = 0
+        for index, cell in enumerate(self.nb.cells):
+            number += cell.metadata.pop("fastai_dist", None) is None  # as the user counts, without our own cell
+            self._place = f"in cell {number} of {self._path}"
+            self._advance()
+            await self.async_execute_cell(cell, index, execution_count=self.code_cells_executed + 1)
+        self._advance()
+
+    def _advance(self) -> None:
+        """Tell the machine's other kernels how far this one is."""
+        with self._report.with_name(f"cell-{self._local_rank}").open("ab") as file:
+            file.write(b".")
+
+    def _conclude(self, error: BaseException | None, death: int | None) -> int:
+        if error is None:
+            return 0
+        if isinstance(error, CellExecutionError):
+            return self._cell_failed()
+        if death is None and not self._report.exists():
+            raise error
+        if death is None or death == settings.FOLLOWER_EXIT_CODE:
+            return settings.FOLLOWER_EXIT_CODE
+        how = f"signal {-death}" if death < 0 else f"exit code {death}"
+        settings.leave_report(f"fastai_dist: the kernel of rank {self._rank} died {self._place} ({how}).\n")
+        return 128 - death if death < 0 else death or 1
+
+    def _cell_failed(self) -> int:
+        name, value = self._reply["ename"], str(self._reply["evalue"])
+        if name == "SystemExit" and re.fullmatch(r"\d*|None", value):
+            return int(value) if value.isdecimal() else 0
+        if name == "KeyboardInterrupt":
+            settings.leave_report(f"fastai_dist: rank {self._rank} was interrupted {self._place}.\n")
+            return 130
+        lines = [line for line in map(plain, self._reply["traceback"]) if line.strip("-")]
+        text = "\n".join(lines).strip() or f"{name}: {value}"
+        if _ECHO.search(f"{name} {value}") or "RemoteTraceback" in text:
+            time.sleep(1.5)
+            if self._report.exists():
+                return settings.FOLLOWER_EXIT_CODE
+        settings.leave_report(f"fastai_dist: rank {self._rank} failed {self._place}:\n{text}\n")
+        return 1
+
+    def _save(self, output: Path) -> None:
+        self.set_widgets_metadata()
+        draft = output.with_name(f".{output.name}.{os.getpid()}")
+        try:
+            draft.write_text(nbformat.v4.writes(self.nb) + "\n", encoding="utf-8", errors="replace")
+            draft.replace(output)
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+
+
+def main() -> None:
+    path, output, parameters = json.loads(sys.argv[1])
+    code = asyncio.new_event_loop().run_until_complete(Runner(path, parameters).run(output))
+    sys.stdout.flush()
+    os._exit(code)  # the tasks that waited for a dead kernel would each complain
+
+
+if __name__ == "__main__":
+    main()

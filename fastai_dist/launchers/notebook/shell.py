@@ -1,0 +1,98 @@
+"""Runs inside each kernel, and has shell commands run once on each machine while its other ranks wait.
+
+It is loaded by its path and uses only files: a notebook's `!pip install` comes before it imports this package.
+"""
+
+import importlib
+import os
+import pickle
+import re
+import sys
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+_CELL_MAGICS = ("bash", "sh", "script", "writefile", "file")
+_RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+
+
+class Shell:
+    """The machine's first rank runs a command. Another runs it only if the first had no such command there."""
+
+    def __init__(self, ipython: Any, folder: Path) -> None:
+        self._ipython, self._folder = ipython, folder
+        self._rank, self._ranks = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+        self._visits: Counter[tuple[int, int]] = Counter()
+
+    def install(self) -> None:
+        # These two get the command after {variables} have been filled in. %pip and %conda come through the first.
+        for name, function in (("ipykernel.zmqshell", "system"), ("IPython.core.interactiveshell", "getoutput")):
+            module = importlib.import_module(name)
+            setattr(module, function, self._sharing(getattr(module, function)))
+        self._run_cell_magic, self._ipython.run_cell_magic = self._ipython.run_cell_magic, self._cell_magic
+
+    def _sharing(self, run: Callable[[str], Any]) -> Callable[[str], Any]:
+        return lambda command: self._once(command, lambda: run(command))
+
+    def _cell_magic(self, name: str, line: str, cell: str) -> Any:
+        if name not in _CELL_MAGICS:
+            return self._run_cell_magic(name, line, cell)
+        variables = self._ipython.user_ns
+
+        def run() -> dict[str, Any]:
+            self._run_cell_magic(name, line, cell)
+            kept = [] if "--bg" in line else re.findall(r"--(?:out|err)[ =](\w+)", line)
+            return {variable: variables[variable] for variable in kept}
+
+        variables.update(self._once(f"{name} {self._ipython.var_expand(line)}\n{cell}", run))
+        return None
+
+    def _cell_of(self, rank: int) -> int:
+        """Each rank's runner adds a byte to its file as it begins a cell."""
+        path = self._folder / f"cell-{rank}"
+        return path.stat().st_size if path.exists() else 0
+
+    def _place(self) -> str:
+        """Names this call so that ranks agree on it, also when only some of them took an earlier branch."""
+        frame: Any = sys._getframe()
+        while frame.f_back and frame.f_globals is not self._ipython.user_global_ns:
+            frame = frame.f_back
+        place = self._cell_of(self._rank), zlib.crc32(f"{frame.f_code.co_name}:{frame.f_lineno}".encode())
+        self._visits[place] += 1
+        return f"{place[0]}-{place[1]}-{self._visits[place]}"
+
+    def _once(self, command: str, run: Callable[[], Any]) -> Any:
+        cell, path = self._cell_of(self._rank), self._folder / f"command-{self._place()}"
+        if self._rank == 0:
+            _wait(lambda: all(self._cell_of(rank) >= cell for rank in range(self._ranks)))
+            result, error = _attempt(run)
+            path.with_suffix(".draft").write_bytes(pickle.dumps((command, result, error)))
+            path.with_suffix(".draft").rename(path)
+        else:
+            _wait(lambda: path.exists() or self._cell_of(0) > cell)
+            theirs, result, error = pickle.loads(path.read_bytes()) if path.exists() else (None, None, None)
+            if theirs != command:
+                result, error = _attempt(run)
+        importlib.invalidate_caches()  # the command may have installed something
+        if error:
+            raise error
+        return result
+
+
+def _attempt(run: Callable[[], Any]) -> tuple[Any, Exception | None]:
+    """A command is no rank, and a script that it runs must not try to join the job."""
+    hidden = {name: os.environ.pop(name) for name in _RANK_VARIABLES if name in os.environ}
+    try:
+        return run(), None
+    except Exception as error:
+        return None, error
+    finally:
+        os.environ.update(hidden)
+
+
+def _wait(done: Callable[[], bool]) -> None:
+    while not done():
+        time.sleep(0.02)
