@@ -89,7 +89,9 @@ def join_rows(parts: Sequence[Any], counts: Sequence[int], other_dim: int = 0) -
     if isinstance(first, Mapping):
         return _like(first, {key: join_rows([part[key] for part in parts], counts, other_dim) for key in first})
     if isinstance(first, _LISTS):
-        if [len(part) for part in parts] != [len(first)] * len(parts) or (_is_column(first) and len(first) == counts[0]):
+        if [len(part) for part in parts] != [len(first)] * len(parts) or (
+            _is_column(first) and len(first) == counts[0]
+        ):
             return _like(first, [row for part in parts for row in part])
         return _like(first, [join_rows(field, counts, other_dim) for field in zip(*parts)])
     return first

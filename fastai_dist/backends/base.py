@@ -63,6 +63,10 @@ class Backend:
         """Move one tensor of a batch to the device."""
         return tensor.to(self.device)
 
+    def scalar(self, value: float) -> float | Tensor:
+        """A factor that changes from step to step."""
+        return value
+
     def autocast(self, half: bool) -> AbstractContextManager[Any] | None:
         """What replaces fastai's autocast, which is CUDA's. None keeps it."""
         return None

@@ -137,9 +137,14 @@ class XlaBackend(Backend):
             xs.mark_sharding(moved, self._mesh, ("data",) + (None,) * (moved.ndim - 1))
         return moved
 
+    def scalar(self, value: float) -> Tensor:
+        return torch.tensor([value]).to(self.device)[0]  # a plain 0 or 1 would be compiled into the graph
+
     def autocast(self, half: bool) -> AbstractContextManager[Any]:
         if half:
-            warnings.warn("XLA has no float16 autocast: to_fp16() trains in bfloat16, with no loss scaling.", stacklevel=2)
+            warnings.warn(
+                "XLA has no float16 autocast: to_fp16() trains in bfloat16, with no loss scaling.", stacklevel=2
+            )
         return torch.autocast("xla", dtype=torch.bfloat16)
 
     def seed(self, seed: int) -> None:

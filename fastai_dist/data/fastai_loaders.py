@@ -59,6 +59,12 @@ class FastaiSource(Source):
         with resized(self.dl, self.size):
             return len(self.dl) if self.size else batch_count(len(self.dl), self._step_size(None))
 
+    def units(self) -> tuple[int, int]:
+        if isinstance(self.dl, LMDataLoader):
+            return super().units()
+        with resized(self.dl, self.size and 1):
+            return len(self.dl), self._step_size(None)
+
     def _step_size(self, laid_out: int | None) -> int:
         """Indices in one step. With bs=None an index stands for a whole batch."""
         if self.size is None:

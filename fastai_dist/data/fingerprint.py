@@ -77,7 +77,9 @@ def _vocab(dl: Any) -> str | None:
     except Exception:  # these are looked up through every transform, the user's too
         return None
     parts = [*(vocab if isinstance(vocab, Iterable) else ()), *(classes.values() if isinstance(classes, dict) else ())]
-    words = [word for part in parts for word in ([part] if isinstance(part, str) or not isinstance(part, Iterable) else part)]
+    words = [
+        word for part in parts for word in ([part] if isinstance(part, str) or not isinstance(part, Iterable) else part)
+    ]
     return f"{len(words)} words, {_exact(words)}" if words else None
 
 
@@ -90,7 +92,10 @@ def _statistics(dl: Any) -> list[float]:
 def of_loader(dl: Any, name: str) -> Fingerprint:
     dl = unwrap(dl)
     source = source_for(dl, 0, 1, False, True)
-    found: Fingerprint = {f"the vocab of the {name}": _vocab(dl), f"the Normalize statistics of the {name}": _statistics(dl)}
+    found: Fingerprint = {
+        f"the vocab of the {name}": _vocab(dl),
+        f"the Normalize statistics of the {name}": _statistics(dl),
+    }
     if not source.presharded:
         dataset = getattr(dl, "dataset", dl)
         found[f"the size of the {name}"] = _size(dataset)
@@ -106,7 +111,11 @@ def _size(dataset: Any) -> int | None:
 
 
 def of_model(model: nn.Module) -> Fingerprint:
-    shapes = [f"{name.replace('_orig_mod.', '')} {tuple(t.shape)}" for name, t in model.state_dict().items() if isinstance(t, Tensor)]
+    shapes = [
+        f"{name.replace('_orig_mod.', '')} {tuple(t.shape)}"
+        for name, t in model.state_dict().items()
+        if isinstance(t, Tensor)
+    ]
     return {"the model's layers": shapes}
 
 

@@ -14,7 +14,9 @@ from .streams import PreshardedSource, StreamSource
 
 def source_for(dl: Any, rank: int, world_size: int, split_batches: bool, training: bool) -> Source:
     kind: type[Source] = StreamSource
-    marked = any(getattr(o, "__dict__", {}).get("presharded", getattr(type(o), "presharded", False)) for o in _parts(dl))
+    marked = any(
+        getattr(o, "__dict__", {}).get("presharded", getattr(type(o), "presharded", False)) for o in _parts(dl)
+    )
     sampled = torch_loaders.distributed_sampler(dl) is not None
     if marked or (sampled and (training or not torch_loaders.has_batch_size(dl))):
         kind = PreshardedSource
@@ -42,7 +44,7 @@ class DistributedDL:
     the job's. `distrib_ctx` wraps loaders by itself.
     """
 
-    __slots__ = ("dl", "rank", "world_size", "split_batches", "feed", "_target")
+    __slots__ = ("dl", "rank", "world_size", "split_batches", "steps", "feed", "_target")
 
     def __init__(self, dl: Any, rank: int | None = None, world_size: int | None = None, device: Any = None) -> None:
         self.dl, self._target = unwrap(dl), device
@@ -51,6 +53,7 @@ class DistributedDL:
         if not 0 <= self.rank < self.world_size:
             raise ValueError(f"DistributedDL: rank must be from 0 to {self.world_size - 1}, not {self.rank}.")
         self.split_batches = False
+        self.steps: int | None = None  # of an epoch in a Learner's loop, dummy batches included
         self.feed: Any = None  # the Learner's pass over this loader, while there is one
 
     def __getattr__(self, name: str) -> Any:
@@ -76,7 +79,7 @@ class DistributedDL:
         return source_for(self.dl, self.rank, self.world_size, self.split_batches, training)
 
     def __len__(self) -> int:
-        return len(self.source() if self.feed is None else self.feed)
+        return self.source().real_steps() if self.steps is None else self.steps
 
     def __iter__(self) -> Iterator[Any]:
         if self.feed is not None and not self.feed.started:

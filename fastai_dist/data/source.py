@@ -54,6 +54,16 @@ class Source:
         """Steps in an epoch. A TypeError if that is not known, as from `len` of the loader itself."""
         raise NotImplementedError
 
+    def real_steps(self) -> int:
+        """Steps in which this rank has something: all but the last, if that has fewer units than there are ranks."""
+        steps = len(self)
+        units, size = self.units()
+        return steps - (steps > 0 and 0 < units - (steps - 1) * size <= self.rank)
+
+    def units(self) -> tuple[int, int]:
+        """How many items (or whole batches, if those are dealt out) there are in an epoch, and in a step."""
+        return 0, 0
+
     def open(self, streams: Streams, start: Start, training: bool) -> Iterator[Piece]:
         """Lay out an epoch now, and return its pieces from `start` on. Loading waits until they are asked for."""
         raise NotImplementedError

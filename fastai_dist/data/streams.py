@@ -42,6 +42,11 @@ class StreamSource(Source):
         with context():
             return batch_count(len(dl), self.world_size if self._dealt else 1)
 
+    def units(self) -> tuple[int, int]:
+        dl, context = self._at(self.size and 1)
+        with context():
+            return (len(dl), self.size or self.world_size) if self.size or self._dealt else super().units()
+
     def open(self, streams: Streams, start: Start, training: bool) -> Iterator[Piece]:
         self._laid_out = start.size or self.size
         dl, context = self._at(self._laid_out)
@@ -93,7 +98,9 @@ class PreshardedSource(Source):
                 break
             if position >= start:
                 yield Piece(batch, True, position + 1)
-        if (sampler := distributed_sampler(self.dl)) is not None:  # fastai never does, so each epoch would have the same order
+        if (
+            sampler := distributed_sampler(self.dl)
+        ) is not None:  # fastai never does, so each epoch would have the same order
             sampler.set_epoch(sampler.epoch + 1)
 
     def get_state(self) -> dict[str, Any]:

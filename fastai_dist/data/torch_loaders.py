@@ -67,15 +67,22 @@ class TorchSource(Source):
     """With a `batch_sampler` of the user's, or none, batches stay whole: a step is one batch for each rank."""
 
     def __init__(self, dl: Any, rank: int, world_size: int, split_batches: bool) -> None:
-        super().__init__(dl, rank, world_size, split_batches, dl.batch_sampler.batch_size if has_batch_size(dl) else None)
+        super().__init__(
+            dl, rank, world_size, split_batches, dl.batch_sampler.batch_size if has_batch_size(dl) else None
+        )
         self._sampler = dl.batch_sampler.sampler if self.size else dl._index_sampler
         self._drop_last = bool(self.size and dl.batch_sampler.drop_last)
-        if self.size and distributed_sampler(dl) is not None:  # evaluation: that sampler's padding would count items twice
+        if (
+            self.size and distributed_sampler(dl) is not None
+        ):  # evaluation: that sampler's padding would count items twice
             self._sampler = range(len(dl.dataset))
         self._step_size = self.size or (1 if split_batches else world_size)
 
     def __len__(self) -> int:
         return batch_count(len(self._sampler), self._step_size, self._drop_last)
+
+    def units(self) -> tuple[int, int]:
+        return len(self._sampler), self._step_size
 
     def open(self, streams: Streams, start: Start, training: bool) -> Iterator[Piece]:
         twin = _twin_of(self.dl)

@@ -31,7 +31,15 @@ _SUMS = {
     stock.CorpusBLEUMetric.accumulate: ("pred_len", "targ_len", "corrects", "counts"),
 }
 _LISTED = ("preds", "targs")
-_ROW_MEANS = (stock.accuracy, stock.error_rate, stock.top_k_accuracy, stock.accuracy_multi, stock.mse, stock.mae, stock.msle)
+_ROW_MEANS = (
+    stock.accuracy,
+    stock.error_rate,
+    stock.top_k_accuracy,
+    stock.accuracy_multi,
+    stock.mse,
+    stock.mae,
+    stock.msle,
+)
 
 
 def _kind(metric: Any) -> str:
@@ -40,7 +48,13 @@ def _kind(metric: Any) -> str:
         return "loss"
     if accumulate is AvgMetric.accumulate:
         func = metric.func.func if isinstance(metric.func, partial) else metric.func
-        return "mean" if any(func is known for known in _ROW_MEANS) else "foreground" if func is stock.foreground_acc else "other"
+        return (
+            "mean"
+            if any(func is known for known in _ROW_MEANS)
+            else "foreground"
+            if func is stock.foreground_acc
+            else "other"
+        )
     return "sums" if accumulate in _SUMS else "other"
 
 

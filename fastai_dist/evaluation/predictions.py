@@ -20,7 +20,9 @@ class Collector:
     def __init__(self, job: Job, callback: Any) -> None:
         self.job, self.callback = job, callback
         self._slices: list[tuple[int, int, dict[str, Any]]] = []
-        self._settings = {name: vars(callback)[name] for name in ("save_preds", "save_targs", "with_preds", "with_targs")}
+        self._settings = {
+            name: vars(callback)[name] for name in ("save_preds", "save_targs", "with_preds", "with_targs")
+        }
         # Each rank would write its slice to the same file, so rank 0 writes them at the end.
         callback.with_preds |= callback.save_preds is not None
         callback.with_targs |= callback.save_targs is not None
@@ -32,9 +34,10 @@ class Collector:
         if rows and fields:
             self._slices.append((step, rows, map_tensors(_own_storage, fields)))
 
-    def finish(self) -> None:
+    def finish(self, last: float) -> None:
+        """Every rank calls this. Steps after `last` are left out."""
         vars(self.callback).update(self._settings)
-        self._slices.reverse()
+        self._slices = [entry for entry in reversed(self._slices) if entry[0] <= last]
         steps: dict[int, dict[int, Any]] = defaultdict(dict)
         more = True
         while more:

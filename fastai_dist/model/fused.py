@@ -72,7 +72,10 @@ _KERNELS: dict[tuple[Any, ...], tuple[Kernel, tuple[str, ...]]] = {
     (stock.sgd_step,): (partial(_sgd, False), ()),
     (stock.average_grad, stock.momentum_step): (partial(_sgd, True), ("grad_avg",)),
     (stock.average_sqr_grad, stock.rms_prop_step): (partial(_rms_prop, False), ("sqr_avg",)),
-    (stock.average_grad, stock.average_sqr_grad, stock.rms_prop_step): (partial(_rms_prop, True), ("grad_avg", "sqr_avg")),
+    (stock.average_grad, stock.average_sqr_grad, stock.rms_prop_step): (
+        partial(_rms_prop, True),
+        ("grad_avg", "sqr_avg"),
+    ),
     (_DAMPENED, stock.average_sqr_grad, stock.step_stat, stock.adam_step): (_adam, ("grad_avg", "sqr_avg")),
 }
 
@@ -81,7 +84,9 @@ def _recipe(opt: Any) -> tuple[Any, ...] | None:
     if type(opt) is not stock.Optimizer:
         return None
     decay, *rest = (
-        _DAMPENED if isinstance(cb, partial) and (cb.func, cb.keywords) == (stock.average_grad, {"dampening": True}) else cb
+        _DAMPENED
+        if isinstance(cb, partial) and (cb.func, cb.keywords) == (stock.average_grad, {"dampening": True})
+        else cb
         for cb in opt.cbs.items or [None]
     )
     known = next((found for steps, found in _KERNELS.items() if list(steps) == rest), None)
@@ -101,7 +106,11 @@ def step(opt: Any) -> bool:
             if param.grad is None:
                 continue
             state, data, grad = opt.state[param], local(param), local(param.grad)
-            if grad.is_sparse or data.dtype not in (torch.float32, torch.float64) or data.device.type not in ("cpu", "cuda"):
+            if (
+                grad.is_sparse
+                or data.dtype not in (torch.float32, torch.float64)
+                or data.device.type not in ("cpu", "cuda")
+            ):
                 return False
             for name in names:
                 if name not in state:

@@ -34,6 +34,14 @@ class Gradients:
         self._ddp: DistributedDataParallel | None = None
         self._unreduced: set[int] = set()
 
+    def serves(self, params: Sequence[Tensor]) -> bool:
+        same = list(map(id, params)) == list(map(id, self.params))
+        return same and [id(p) for p in params if p.requires_grad] == self._fixed
+
+    def expect(self) -> None:
+        """Gradients are about to be added that are this rank's own."""
+        self._unreduced.update(id(p) for p in self.params if p.requires_grad)
+
     def suit_ddp(self, loss: Tensor) -> bool:
         """Whether the backward pass from `loss` will give a gradient to each of DDP's parameters, exactly once."""
         if self.job.backend.lazy or [id(p) for p in self.params if p.requires_grad] != self._fixed:
@@ -55,7 +63,7 @@ class Gradients:
     def backward(self, run: Callable[[Tensor], None], loss: Tensor, reduce: bool, with_ddp: bool) -> None:
         """Have `run` do the backward pass. Without `reduce`, the gradients are left to pile up on each rank."""
         if not (reduce and with_ddp):
-            self._unreduced.update(id(p) for p in self.params if p.requires_grad)
+            self.expect()
             with self.job.waiting("the backward pass"):
                 run(loss)
             if reduce:

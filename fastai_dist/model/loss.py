@@ -143,7 +143,7 @@ class LossWatch(TorchFunctionMode):
         if self._kind == "sum":
             return self._sum_gain.on(loss)
         if self._kind == "mixed":  # doubling the batch doubles the sums, and leaves the means as they are
-            self._summed = _repeated(func, inputs, rows, 2) - loss  # type: ignore[assignment]
+            self._summed = _repeated(func, inputs, rows, 2) - _repeated(func, inputs, rows, 1)
             return loss + self._sum_gain.on(self._summed - self._summed.detach())
         return loss
 
@@ -154,10 +154,14 @@ class LossWatch(TorchFunctionMode):
             self._kinds[key] = "mean"
             has_weights = isinstance(func, nn.Module) and any(p.requires_grad for p in func.parameters())
             with suppress(Exception), torch.no_grad():  # it may depend on the batch size in ways of its own
-                twice, thrice = (once, once) if has_weights else (float(_repeated(func, inputs, rows, n)) for n in (2, 3))
+                twice, thrice = (
+                    (once, once) if has_weights else (float(_repeated(func, inputs, rows, n)) for n in (2, 3))
+                )
                 if math.isclose(twice, 2 * once, rel_tol=1e-4):
                     self._kinds[key] = "sum"
-                elif not math.isclose(twice, once, rel_tol=1e-4) and math.isclose(thrice - twice, twice - once, rel_tol=1e-2):
+                elif not math.isclose(twice, once, rel_tol=1e-4) and math.isclose(
+                    thrice - twice, twice - once, rel_tol=1e-2
+                ):
                     self._kinds[key] = "mixed"
         return self._kinds.get(key, "mean")
 

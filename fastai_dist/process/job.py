@@ -24,6 +24,7 @@ from .seat import Seat
 from .stacks import Handle
 from .verdict import ended_early, name_ranks
 
+_ASKING = "the other ranks to cancel too"
 _INLINE = 1 << 17  # larger messages go over gloo: the store has one server, and a limit of 8 MiB
 
 
@@ -87,6 +88,21 @@ class Job:
 
     def exchange(self, what: str, value: Any = None, patient: bool = False) -> list[Any]:
         """Every rank's `value`, by rank. Ranks that have come here for another `what` all get an OutOfStepError."""
+        while True:
+            try:
+                return self._exchange(what, value, patient)
+            except OutOfStepError as error:
+                if all(call != _ASKING for call, _ in error.calls):
+                    raise
+
+    def is_unanimous(self, value: Any) -> bool:
+        """Whether all ranks have come here with `value`. Those at some other exchange answer no, and stay at it."""
+        try:
+            return all(other == value for other in self._exchange(_ASKING, value, False))
+        except OutOfStepError:
+            return False
+
+    def _exchange(self, what: str, value: Any, patient: bool) -> list[Any]:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         self.exchanges += 1
         keys = [f"{self.exchanges}/{rank}" for rank in range(self.world_size)]
@@ -136,6 +152,12 @@ class Job:
             if isinstance(body, str):
                 raise TypeError(f"{what}: the object of rank {rank} cannot be pickled ({body}). Send plain data.")
         return [obj if r == self.rank else pickling.loads(body, self.backend.device) for r, body in enumerate(received)]
+
+    def ensure_group(self, what: str) -> None:
+        """The script may have destroyed the process group."""
+        if not dist.is_initialized():
+            with self.waiting(what):
+                self.group.ensure()
 
     def close_groups(self) -> None:
         self._bulk = None

@@ -46,8 +46,10 @@ def meet(seat: Seat, timeout: float, store: dist.Store | None = None) -> Meeting
 def _address_in(store: dist.Store, seat: Seat) -> str:
     store.set(f"fastai_dist/host/{seat.rank}", socket.gethostname())
     hosts = [store.get(f"fastai_dist/host/{rank}").decode() for rank in range(seat.world_size)]
-    return LOOPBACK if is_loopback(seat.address) and len(set(hosts)) == 1 else own_address(
-        hosts[0] if is_loopback(seat.address) else seat.address
+    return (
+        LOOPBACK
+        if is_loopback(seat.address) and len(set(hosts)) == 1
+        else own_address(hosts[0] if is_loopback(seat.address) else seat.address)
     )
 
 

@@ -89,6 +89,10 @@ def process_state() -> ProcessState:
     return ProcessState(known.rank, known.local_rank, known.node_rank, known.world_size, known.backend, job)
 
 
+def is_alone() -> bool:
+    return _alone > 0
+
+
 @contextmanager
 def alone() -> Iterator[None]:
     """Be a world of one, to fastai and to other libraries that read RANK as well."""

@@ -1,0 +1,46 @@
+"""Train fastai models on many GPUs, TPUs or CPU processes, with the answer that one process would give.
+
+Importing the package adds its methods to `Learner` and, in a process that a launcher started, joins the job.
+"""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+__all__ = [
+    "CheckpointCallback",
+    "DistributedDL",
+    "DistributedTrainer",
+    "ParallelTrainer",
+    "gather_objects",
+    "launch",
+    "main_process_first",
+    "once_per_node",
+    "process_state",
+    "rank0_first",
+    "setup_distrib",
+    "split_between_processes",
+    "teardown_distrib",
+]
+
+
+def _is_cli() -> bool:
+    """The CLI is no rank, even under srun, and has no use for fastai."""
+    program = sys.argv[0] if sys.argv else ""
+    if program == "-m":  # python is still looking for the module, which is named just before its arguments
+        return sys.orig_argv[-len(sys.argv)].removeprefix("-m").split(".")[0] == __name__
+    return Path(program).name == "fastai-dist"
+
+
+if TYPE_CHECKING or not _is_cli():
+    from . import patches
+    from .checkpoint.callback import CheckpointCallback
+    from .data.loader import DistributedDL
+    from .launchers.function import launch
+    from .process.once import gather_objects, main_process_first, once_per_node, rank0_first
+    from .process.split import split_between_processes
+    from .process.state import process_state, setup_distrib, teardown_distrib
+    from .training.trainer import DistributedTrainer, ParallelTrainer
+
+    patches.stand_in_for_fastai_distributed({name: globals()[name] for name in __all__})
+    patches.follow_device(process_state())  # this joins the job

@@ -1,0 +1,1 @@
+"""Checkpoints: `callback` decides when, `contents` what, and `folder` where."""

@@ -1,0 +1,184 @@
+"""Taking a Learner's state for a checkpoint, and putting it back."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from fastai.callback.progress import CSVLogger
+from fastai.optimizer import Lookahead
+from torch import Tensor, nn
+
+from ..model import optimizers
+from ..model.fused import local
+from ..nested import map_tensors, tensors_in
+from .plain import from_plain, to_plain
+
+State = dict[str, Any]
+
+# What fastai's callbacks remember, by class name, so that the vision package need not be imported.
+_MEMORY = {
+    "Recorder": ("lrs", "iters", "losses", "values", "smooth_loss"),
+    "ParamScheduler": ("hps",),
+    "TrackerCallback": ("best", "new_best", "wait"),
+    "GradientAccumulation": ("count",),
+    "MixedPrecision": ("scales",),
+    "ShowGraphCallback": ("nb_batches",),
+    "GANTrainer": ("gen_mode", "gen_loss", "crit_loss", "gen_losses", "crit_losses"),
+    "FixedGANSwitcher": ("n_c", "n_g"),
+}
+_OF_LEARNER = ("train_iter", "pct_train", "smooth_loss", "final_record")
+_METRIC = ("total", "count", "val")
+
+
+def _plain_name(name: str) -> str:
+    return name.replace("_orig_mod.", "")
+
+
+def take_weights(learn: Any) -> State:
+    """The model, the optimizer and the gradients, in one flat dict. Tensors stay where they are, sharded or not."""
+    state = {f"model/{_plain_name(name)}": value for name, value in learn.model.state_dict().items()}
+    own, held = {id(p) for p in learn.model.parameters()}, optimizers.innermost(learn.opt).state
+    for index, param in enumerate(optimizers.all_parameters(learn)):
+        state[f"trainable/{index}"], state[f"has grad/{index}"] = param.requires_grad, param.grad is not None
+        state.update({f"opt/{index}/{name}": value for name, value in held.get(param, {}).items()})
+        if id(param) not in own:
+            state[f"parameter/{index}"] = param.detach()
+    if isinstance(learn.opt, Lookahead):
+        state["lookahead"] = learn.opt.count
+        for group, weights in enumerate(learn.opt.slow_weights or ()):
+            state.update({f"slow/{group}/{index}": w for index, w in enumerate(weights) if w.numel()})
+    return state
+
+
+def has_gradients(learn: Any) -> bool:
+    return any(p.grad is not None and bool(local(p.grad).to_dense().any()) for p in optimizers.all_parameters(learn))
+
+
+def take_gradients(learn: Any) -> State:
+    """What GradientAccumulation carries over from one epoch to the next."""
+    return {
+        f"grad/{i}": p.grad.to_dense() for i, p in enumerate(optimizers.all_parameters(learn)) if p.grad is not None
+    }
+
+
+def put_weights(learn: Any, state: State) -> None:
+    learn.model.load_state_dict({name: state[f"model/{_plain_name(name)}"] for name in learn.model.state_dict()})
+    params, held = optimizers.all_parameters(learn), optimizers.innermost(learn.opt).state
+    for param in params:
+        held.get(param, {}).clear()
+    for key, value in state.items():
+        if key.startswith("opt/"):
+            _, index, name = key.split("/", 2)
+            held.setdefault(params[int(index)], {})[name] = value
+    for index, param in enumerate(params):
+        if f"parameter/{index}" in state:
+            param.detach().copy_(state[f"parameter/{index}"])
+        param.requires_grad_(state[f"trainable/{index}"])
+        param.grad = torch.zeros_like(param) if state[f"has grad/{index}"] else None  # zeros still move Adam
+        if param.grad is not None and f"grad/{index}" in state:
+            param.grad.copy_(state[f"grad/{index}"])
+    if isinstance(learn.opt, Lookahead):
+        learn.opt.count, learn.opt.slow_weights = state["lookahead"], None
+        if any(key.startswith("slow/") for key in state):
+            learn.opt._copy_weights()
+            optimizers.state_to_device(learn.opt)
+            for group, weights in enumerate(learn.opt.slow_weights):
+                for index, weight in enumerate(weights):
+                    weight.copy_(state.get(f"slow/{group}/{index}", weight))
+    optimizers.state_to_device(learn.opt)
+
+
+def _named_callbacks(learn: Any) -> Iterator[tuple[str, Any]]:
+    seen: Counter[str] = Counter()
+    for callback in learn.cbs:
+        seen[type(callback).__name__] += 1
+        yield f"{type(callback).__name__} {seen[type(callback).__name__]}", callback
+
+
+def _attributes(obj: Any, names: Any) -> State:
+    """Those of `names` that it has. One that is a metric gives its own attributes in turn."""
+    found = {name: vars(obj)[name] for name in names if name in vars(obj)}
+    return {name: _attributes(v, _METRIC) if hasattr(v, "accumulate") else to_plain(v) for name, v in found.items()}
+
+
+def _set_attributes(obj: Any, state: State) -> None:
+    for name, value in state.items():
+        if hasattr(vars(obj).get(name), "accumulate"):
+            _set_attributes(vars(obj)[name], value)
+        else:
+            vars(obj)[name] = from_plain(value)
+
+
+def _running_totals(metric: Any) -> State:
+    state = {}
+    for name, value in vars(metric).items():
+        with suppress(TypeError):  # its function, say
+            state[name] = to_plain(value)
+    return state
+
+
+def take_progress(learn: Any) -> State:
+    """The place in the schedule, and what the callbacks remember."""
+    callbacks: State = {}
+    for name, callback in _named_callbacks(learn):
+        names = [name for kind in type(callback).__mro__ for name in _MEMORY.get(kind.__name__, ())]
+        entry = callbacks[name] = {"attributes": _attributes(callback, names)}
+        if hasattr(type(callback), "state_dict"):
+            try:
+                entry["own"] = to_plain(callback.state_dict())
+            except TypeError as error:
+                raise TypeError(f"{type(callback).__name__}.state_dict: {error}. Return plain data.") from None
+        if isinstance(callback, CSVLogger):
+            entry["text"] = {"log": (learn.path / callback.fname).read_text()}
+    scaler, recorder = vars(learn).get("scaler"), vars(learn).get("recorder")
+    return {
+        "learner": _attributes(learn, _OF_LEARNER),
+        "callbacks": callbacks,
+        "hypers": [{k: float(v) for k, v in h.items() if isinstance(v, float | Tensor)} for h in learn.opt.hypers],
+        "scaler": scaler.state_dict() if scaler else {},
+        "metrics": [_running_totals(metric) for metric in learn.metrics] if recorder and recorder.train_metrics else [],
+    }
+
+
+def put_progress(learn: Any, state: State) -> None:
+    _set_attributes(learn, state["learner"])
+    optimizers.set_hypers(learn.opt, state["hypers"])
+    if state["scaler"] and vars(learn).get("scaler"):
+        learn.scaler.load_state_dict(state["scaler"])
+    for metric, totals in zip(learn.metrics, state["metrics"]):
+        _set_attributes(metric, totals)
+    for name, callback in _named_callbacks(learn):
+        entry = state["callbacks"].get(name, {})
+        _set_attributes(callback, entry.get("attributes", {}))
+        if "own" in entry:
+            callback.load_state_dict(from_plain(entry["own"]))
+        if "gen_mode" in entry.get("attributes", {}):
+            callback.switch(callback.gen_mode)
+        if "text" in entry and (file := vars(callback).get("file")) and not file.closed:
+            file.seek(0)
+            file.truncate()
+            file.write(entry["text"]["log"])
+            file.flush()
+
+
+def take_own(model: nn.Module, with_buffers: bool) -> State:
+    """What differs between ranks in mid-epoch: an RNN's hidden state and, without sync_bn, the buffers."""
+    hidden = {
+        f"{prefix}/{name}": to_plain(value)
+        for prefix, module in model.named_modules()
+        if hasattr(type(module), "reset")
+        for name, value in vars(module).items()
+        if name == "bs" or (not name.startswith("_") and tensors_in(value))
+    }
+    return {"hidden": hidden, "buffers": [to_plain(buffer) for buffer in model.buffers()] if with_buffers else []}
+
+
+def put_own(model: nn.Module, state: State) -> None:
+    device = next(model.parameters()).device
+    for key, value in state["hidden"].items():
+        prefix, name = key.split("/")
+        vars(model.get_submodule(prefix))[name] = map_tensors(lambda tensor: tensor.to(device), from_plain(value))
+    for buffer, saved in zip(model.buffers(), state["buffers"]):
+        buffer.copy_(saved)
