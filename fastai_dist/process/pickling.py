@@ -1,6 +1,7 @@
 """Turning users' objects into bytes for another process of the same job."""
 
 import io
+import marshal
 import pickle
 import sys
 import types
@@ -38,6 +39,8 @@ def dumps(obj: Any, receiver_has: Callable[[Any], bool] = _is_in_main) -> bytes:
                 return _from_main, (obj.__qualname__,)
             if isinstance(obj, torch.device) and obj.type == "cuda":
                 return _own_device, (obj.index,)
+            if isinstance(obj, types.CodeType):  # cloudpickle drops the file name, and with it a traceback's lines
+                return marshal.loads, (marshal.dumps(obj),)
             return super().reducer_override(obj)
 
     module = types.SimpleNamespace(Pickler=Pickler, __name__=__name__)
