@@ -39,6 +39,7 @@ class Agent(SimpleElasticAgent):
         )
         spec.monitor_interval = 0.05
         super().__init__(spec)
+        self._outcome: Outcome | None = None  # of this attempt, on this machine
         self.code = 1
 
     def catch_signals(self) -> None:

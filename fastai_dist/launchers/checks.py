@@ -112,13 +112,12 @@ def main() -> None:
     devices = gather_objects(f"rank {state.rank}: {state.device}{name}")
     state.print(f"devices   {', '.join(devices)}; {torch.cuda.device_count()} GPUs visible")
     state.print(f"back end  {state.backend}, {torch.get_num_threads()} thread(s) a rank")
-    sound = True
     for title, (check, cure) in _CHECKS.items():
         try:
             faults = [fault for fault in gather_objects(check()) if fault]
-        except Exception as error:  # the ranks may be out of step now, so no other check can follow
+        except Exception as error:
             raise DistributedError(f"The check '{title}' raised {type(error).__name__}: {error}\n{cure}") from error
         state.print(f"FAILED    {title}: {faults[0]}. {cure}" if faults else f"ok        {title}")
-        sound = sound and not faults
-    state.barrier()
-    sys.exit(0 if sound else 1)
+        if faults:  # each check relies on those before it
+            state.barrier()
+            sys.exit(1)

@@ -46,7 +46,7 @@ def launch(fn: Callable[..., T], /, *args: Any, nprocs: int | None = None) -> T:
                 f"launch was given nprocs={nprocs} inside a job of {job.world_size} ranks. Leave nprocs out."
             )
         result = fn(*args)
-        return job.gather("the result of launch", result if job.rank == 0 else None)[0]  # type: ignore[no-any-return]
+        return job.gather("the result of launch", result if job.rank == 0 else None)[0]
     with tempfile.TemporaryDirectory(prefix="fastai_dist-") as name:
         folder = Path(name)
         imports, data = pack((fn, args))
@@ -57,7 +57,7 @@ def launch(fn: Callable[..., T], /, *args: Any, nprocs: int | None = None) -> T:
         code = _run(["launch", *ranks, "--report", str(folder / "report"), str(folder / "launch.py")])
         if code or not (folder / "result").exists():
             raise _failure(folder, code)
-        return _load((folder / "result").read_bytes())  # type: ignore[no-any-return]
+        return _load((folder / "result").read_bytes())
 
 
 def _script(imports: list[str], folder: Path) -> str:
@@ -77,7 +77,7 @@ def _failure(folder: Path, code: int) -> BaseException:
     report = path.read_text(encoding="utf-8").replace("fastai_dist: ", "").strip() if path.exists() else ""
     blamed = re.match(r"rank (\d+) failed", report)
     if blamed and (raised := folder / f"raised-{blamed[1]}").exists():
-        return pickle.loads(raised.read_bytes()).unpack(_load)  # type: ignore[no-any-return]
+        return pickle.loads(raised.read_bytes()).unpack(_load)
     return DistributedError(report or f"launch: the workers ended with exit code {code} and no result.")
 
 

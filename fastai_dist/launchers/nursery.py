@@ -81,6 +81,7 @@ def _serve(line: Connection, scratch: Path) -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that what a dead rank leaves behind can still be found
     running: dict[int, int] = {}  # process id: rank
     exits: dict[int, int] = {}
+    detail: Any
     with suppress(EOFError, OSError):
         while True:
             order, detail = line.recv() if line.poll(0.01) else (None, None)

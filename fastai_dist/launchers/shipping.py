@@ -78,11 +78,11 @@ def unpack(data: bytes, device: torch.device, warn: bool) -> tuple[Any, ...]:
     for change in changes:
         change.apply()
     if warn and (names := differences(theirs)):
-        warnings.warn(
+        text = (
             f"launch: {', '.join(names)} changed in the calling session (or on disk) after the import, so the "
-            "workers have another value. Make the change inside the function, or restart the kernel.",
-            stacklevel=1,
+            "workers have another value. Make the change inside the function, or restart the kernel."
         )
+        warnings.warn_explicit(text, UserWarning, "fastai_dist", 0)
     _adopt(settings)
     return tuple(call)
 
@@ -126,7 +126,7 @@ def _functions_in(value: Any, depth: int = 3) -> list[types.FunctionType]:
     if kind is types.FunctionType:
         inner = vars(value).get("__wrapped__")
         wraps_a_cell = type(inner) is types.FunctionType and inner.__globals__.get("__name__") == "__main__"
-        return [inner if wraps_a_cell else value]  # type: ignore[list-item]
+        return [inner if wraps_a_cell else value]
     if kind is property:
         parts = [value.fget, value.fset]
     elif kind in (staticmethod, classmethod):

@@ -27,10 +27,14 @@ _KERNEL = [
     "--IPKernelApp.log_level=CRITICAL",
     "--IPKernelApp.capture_fd_output=False",  # the watchdog's words must get out of a kernel that is stuck
 ]
+_SETUP = """
+__import__("runpy").run_path({0!r})["Shell"](get_ipython(), {1!r}).install()
+__import__("runpy").run_path({2!r})["install"](get_ipython())
+"""
 _ECHO = re.compile(r"RemoteTraceback|PeerError|Dist\w*Error|gloo|NCCL")  # of another rank's failure, probably
 
 
-class _Kernel(AsyncKernelManager):
+class Kernel(AsyncKernelManager):
     """Always in the launcher's own Python, whatever kernel the notebook names."""
 
     @property
@@ -45,7 +49,7 @@ class Runner(NotebookClient):
         self._screen = Screen(rich=self._rank == 0)
         self._place, self._reply = "as its kernel started", {"ename": "", "evalue": "", "traceback": []}
         files = self._report.with_name(f"kernel-{self._local_rank}")  # in a folder that only this user can enter
-        self._kernel = _Kernel(transport="ipc", ip=str(files), connection_file=f"{files}.json")
+        self._kernel = Kernel(transport="ipc", ip=str(files), connection_file=f"{files}.json")
         super().__init__(read(Path(path), parameters), self._kernel, timeout=None, startup_timeout=600)
         self.on_cell_error = lambda execute_reply, **_: self._reply.update(execute_reply["content"])
 
@@ -69,18 +73,16 @@ class Runner(NotebookClient):
         if output and self._rank == 0:
             self._save(Path(output))
         if error is None or self._reply["ename"] == "SystemExit":
-            await self._kernel.request_shutdown()  # its exit handlers run, and may wait for other ranks
-            while process.poll() is None:
-                await asyncio.sleep(0.05)
+            self.nb.cells.append(nbformat.v4.new_code_cell("get_ipython().run_exit_handlers()"))
+            with suppress(CellExecutionError, DeadKernelError):
+                await self.async_execute_cell(self.nb.cells[-1], len(self.nb.cells) - 1)
         process.kill()
         return code
 
     async def _run_cells(self) -> None:
         client = await self.async_start_new_kernel_client()
-        setup = (
-            f"__import__('runpy').run_path({str(Path(__file__).with_name('shell.py'))!r})['Shell']"
-            f"(get_ipython(), __import__('pathlib').Path({str(self._report.parent)!r})).install()"
-        )
+        here = Path(__file__).parent
+        setup = _SETUP.format(str(here / "shell.py"), str(self._report.parent), str(here / "exiting.py"))
         reply = await self.async_wait_for_reply(client.execute(setup, silent=True))
         if reply and reply["content"]["status"] != "ok":
             raise RuntimeError(plain("\n".join(reply["content"]["traceback"])))

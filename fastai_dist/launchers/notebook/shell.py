@@ -22,8 +22,8 @@ _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 class Shell:
     """The machine's first rank runs a command. Another runs it only if the first had no such command there."""
 
-    def __init__(self, ipython: Any, folder: Path) -> None:
-        self._ipython, self._folder = ipython, folder
+    def __init__(self, ipython: Any, folder: str) -> None:
+        self._ipython, self._folder = ipython, Path(folder)
         self._rank, self._ranks = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
         self._visits: Counter[tuple[int, int]] = Counter()
 

@@ -1,0 +1,28 @@
+"""Runs inside each kernel, and lets it end as a script does. It is loaded by its path, as shell.py is.
+
+ipykernel's own shutdown sometimes hangs between its threads. So the runner has the notebook's exit handlers run as
+one more cell, and then kills the kernel.
+"""
+
+import atexit
+import gc
+import logging
+import multiprocessing.util
+import warnings
+import weakref
+from typing import Any
+
+
+def install(ipython: Any) -> None:
+    atexit._clear()  # the kernel's would close the sockets on which it has yet to answer
+    atexit.register(logging.shutdown)
+    atexit.register(weakref.finalize._exitfunc)  # type: ignore[attr-defined]
+    atexit.register(multiprocessing.util._exit_function)  # type: ignore[attr-defined]
+    warnings.filterwarnings("ignore", "To exit: use")  # IPython's answer to sys.exit
+
+    def run_exit_handlers() -> None:
+        atexit._run_exitfuncs()
+        ipython.reset(new_session=False)  # which closes, and so flushes, the files that cells left open
+        gc.collect()
+
+    ipython.run_exit_handlers = run_exit_handlers
