@@ -31,6 +31,7 @@ from .process.files import reading
 from .process.state import ProcessState, current_job, process_state
 from .rebinding import rebind
 from .training import agreement
+from .training.cancels import CANCELS
 from .training.run import Run, active_runs, run_of
 from .training.stepping import TrainingPass
 from .training.trainer import DistributedTrainer, ParallelTrainer
@@ -247,6 +248,12 @@ def _fast(shortcut: Callable[[Any], bool], stock: Function, opt: Any, *args: Any
 
 _around(Optimizer, "step")(partial(_fast, fused.step))
 _around(Optimizer, "zero_grad")(partial(_fast, fused.zero_grad))
+
+
+# The Cancel exceptions name a module that lacks them. So cloudpickle sends copies, which no Learner catches.
+
+for _cancel in CANCELS:
+    _cancel.__module__ = "fastai.callback.core"
 
 
 # Hidden collectives, which hang a rank that works alone. `to_detach` gathers whenever WORLD_SIZE is set.

@@ -108,6 +108,9 @@ class Processes:
         module = sys.modules.get(getattr(scenario, "func", scenario).__module__)
         if module and module.__name__ != "__main__":
             cloudpickle.register_pickle_by_value(module)  # importing the test's module might import fastai_dist
+        for name, kind in vars(sys.modules.get("fastai.callback.core", sys)).items():
+            if name.startswith("Cancel"):
+                kind.__module__ = "fastai.callback.core"  # or they would be pickled by value
         payload, port = cloudpickle.dumps(scenario), free_port()
         self.stems, self.members = [f"{self._scratch.name}/{rank}" for rank in range(n)], []
         for rank, stem in enumerate(self.stems):

@@ -47,6 +47,8 @@ def _feed(digest: Any, obj: Any, depth: int = 0) -> None:
         _feed(digest, list(obj.values()), depth + 1)
     elif isinstance(obj, list | tuple | range | np.ndarray) or type(obj) is L:
         items = obj.items if isinstance(obj, L) else obj
+        if isinstance(items, list) and type(items) is not list:  # a dataset, whose own indexing would load items
+            items = list.copy(items)
         digest.update(str(len(items)).encode())
         if len(items) and isinstance(items[0], str | PurePath | int | np.integer) and not isinstance(obj, tuple):
             names = [str(item) for item in _sample(items, _MOST_NAMES)]

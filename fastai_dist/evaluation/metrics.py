@@ -5,7 +5,7 @@ end. Nothing is assumed of any other: it is shown the whole global batch, which 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
@@ -152,6 +152,31 @@ class Meter:
                     value = global_loss(total) if kind == "loss" else total[0] / total[1] if total[1] else torch.nan
                     metric.total += torch.tensor(value) * rows
                     metric.count += rows
+
+
+class LossParts:
+    """What the loss function notes on itself for a LossMetric. Validation may report one from training, as GANs do."""
+
+    def __init__(self, job: Job, learn: Any) -> None:
+        self.job, self.func = job, learn.loss_func
+        self._last = {m.attr: (None, 0) for m in learn.metrics if isinstance(m, stock.LossMetric)}  # value and rows
+
+    def look(self, rows: Callable[[], int]) -> None:
+        for name, (seen, _) in self._last.items():
+            if (value := getattr(self.func, name, None)) is not seen:
+                self._last[name] = value, rows()
+
+    def share(self) -> None:
+        """Replace each with its mean over the global batch in which it was last set."""
+        if self._last:
+            mine = {
+                name: (to_host(v), rows) for name, (v, rows) in self._last.items() if isinstance(v, Tensor) and rows
+            }
+            posts = self.job.exchange("the parts of the loss", mine)
+            for name in self._last:
+                parts = [post[name] for post in posts if name in post and post[name][0].ndim == 0]
+                if parts:
+                    setattr(self.func, name, join_rows(*zip(*parts)))
 
 
 @contextmanager

@@ -91,7 +91,7 @@ class Gradients:
         if self.job.world_size > 2 and not (ddp.static_graph or ddp.find_unused_parameters):
             # DDP lays its buckets out anew after one step, and from three ranks up the layout decides the rounding.
             # An empty step settles it now, so that a resumed run's first step is like the unbroken run's.
-            kept = [p.grad for p in params]
+            kept = [None if p.grad is None else p.grad.clone() for p in params]  # they lie in the buckets by now
             for param in params:
                 param.grad = None
             ddp(0 * torch.stack([p.sum().float() for p in params]).sum()).backward()

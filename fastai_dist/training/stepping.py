@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..evaluation.metrics import Meter
+from ..evaluation.metrics import LossParts, Meter
 from ..model import batchnorm
 from ..model.loss import Gain, global_loss
 from ..process.job import Job
@@ -36,6 +36,7 @@ class TrainingPass(VotingPass):
         self.gradients = run.gradients(job)
         if self.recorder is not None and self.recorder.train_metrics:
             self.meter = Meter(job, self.learn, self.recorder._train_mets[1:])
+        self._parts = LossParts(job, self.learn)
         self._polls = self._agree_on_polls()
         self._accumulation: tuple[Any, Gain] | None = None
 
@@ -64,6 +65,7 @@ class TrainingPass(VotingPass):
     def _end(self) -> None:
         self.gradients.reduce()  # what GradientAccumulation has left over
         self.fold_metrics()
+        self._parts.share()
         agreement.realign(self.job, self.learn)
 
     def pause(self) -> None:
@@ -82,6 +84,7 @@ class TrainingPass(VotingPass):
             return self._call_polled(event)
         if event == "after_batch":
             self.norm.weight = None
+            self._parts.look(lambda: self.rows)
         super().on(event)
         if event == "before_batch":
             self.norm.weight = int(self.real)
