@@ -24,7 +24,7 @@ from ..errors import DistributedError
 from ..process import pickling
 from ..process.state import current_job
 from .output import open_terminal, read_some
-from .shipping import pack
+from .shipping import keeping_history, pack
 
 T = TypeVar("T")
 _TO_STOP = 5.0  # seconds that interrupted workers get
@@ -46,7 +46,8 @@ def launch(fn: Callable[..., T], /, *args: Any, nprocs: int | None = None) -> T:
                 f"launch was given nprocs={nprocs} inside a job of {job.world_size} ranks. Leave nprocs out."
             )
         result = fn(*args)
-        return job.gather("the result of launch", result if job.rank == 0 else None)[0]
+        with keeping_history():
+            return job.gather("the result of launch", result if job.rank == 0 else None)[0]
     with tempfile.TemporaryDirectory(prefix="fastai_dist-") as name:
         folder = Path(name)
         imports, data = pack((fn, args))

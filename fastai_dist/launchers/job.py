@@ -21,7 +21,8 @@ def run_job(program: Program, options: Options) -> int:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo")
     forkable = preload(program)
-    scratch = Path(tempfile.mkdtemp(prefix="fastai_dist-"))
+    short = len(os.fsencode(tempfile.gettempdir())) < 60  # kernels' sockets go there, and their paths have a limit
+    scratch = Path(tempfile.mkdtemp(prefix="fastai_dist-", dir=None if short else "/tmp"))
     nursery = Nursery(program, forkable, scratch)
     try:
         from .agent import Agent  # imports torch, which a program may want to configure first

@@ -82,11 +82,11 @@ def _report(error: BaseException) -> None:
     sys.last_type, sys.last_value, sys.last_traceback = type(error), error, trace
     if sys.excepthook is not sys.__excepthook__:
         sys.excepthook(type(error), error, trace)
-    what = f"failed:\n{''.join(traceback.format_exception(error))}"
-    if isinstance(error, KeyboardInterrupt):
-        what = "was interrupted.\n"
-    if sys.excepthook is sys.__excepthook__:
-        settings.leave_report(f"fastai_dist: rank {os.environ.get('RANK')} {what}")
+        return
+    text = "".join(traceback.format_exception(error))
+    what = "was interrupted.\n" if isinstance(error, KeyboardInterrupt) else f"failed:\n{text}"
+    if not settings.leave_report(f"fastai_dist: rank {os.environ.get('RANK')} {what}"):
+        sys.stderr.write(text)
 
 
 if __name__ == "__main__":

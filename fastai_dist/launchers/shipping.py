@@ -11,11 +11,13 @@ import sys
 import types
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from fastai.learner import Recorder
 from fastcore.basics import defaults
 from plum import Function
 
@@ -85,6 +87,16 @@ def unpack(data: bytes, device: torch.device, warn: bool) -> tuple[Any, ...]:
         warnings.warn_explicit(text, UserWarning, "fastai_dist", 0)
     _adopt(settings)
     return tuple(call)
+
+
+@contextmanager
+def keeping_history() -> Iterator[None]:
+    """A pickled Recorder leaves out its losses, which suits an export but not a Learner that is to be plotted."""
+    left_out, Recorder._stateattrs = Recorder._stateattrs, ()
+    try:
+        yield
+    finally:
+        Recorder._stateattrs = left_out
 
 
 def _survey() -> tuple[list[str], list[Change]]:

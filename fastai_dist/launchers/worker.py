@@ -8,7 +8,7 @@ from pathlib import Path
 from ..errors import DistributedError, Raised
 from ..process import pickling
 from ..process.state import process_state
-from .shipping import unpack
+from .shipping import keeping_history, unpack
 
 
 def work(folder: Path) -> None:
@@ -32,7 +32,8 @@ def work(folder: Path) -> None:
 
 def _dumps(result: object) -> bytes:
     try:
-        return pickling.dumps(result)
+        with keeping_history():
+            return pickling.dumps(result)
     except Exception as error:
         raise DistributedError(
             f"launch: the function's result cannot be sent back ({type(error).__name__}: {error}). "

@@ -1,0 +1,186 @@
+"""`launch(fn)` from one live kernel, again and again."""
+
+import os
+import signal
+import sys
+import threading
+
+import psutil
+import pytest
+from nbclient import NotebookClient
+from nbformat import v4
+
+from fastai_dist.launchers.function import launch
+from fastai_dist.launchers.notebook.runner import Kernel
+from tests.launchers.jobs import LIMIT, ROOT, code, wait_for, write
+
+SESSION = """
+    import os, threading, time, warnings
+    from fastai.vision.all import *
+    from fastai.test_utils import synth_learner
+    from fastai_dist import *
+    import helpers
+
+    torch.set_num_threads(2)
+    synth_learner().fit(1)
+    torch.rand(500, 500) @ torch.rand(500, 500)
+
+    FACTOR = 3
+    class Net(Module):
+        def __init__(self): self.layer = nn.Linear(1, 1)
+        def forward(self, x): return self.layer(x) * FACTOR
+    class Triple(Transform):
+        def encodes(self, x: int): return x * FACTOR
+    class Grade(int): pass
+    class Unfit(ValueError): pass
+
+    @patch
+    def describe(self: Learner): return f"times {FACTOR}"
+    @patch(as_prop=True)
+    def width(self: Learner): return 7
+    @patch(cls_method=True)
+    def kind(cls: Learner): return cls.__name__
+    @patch
+    def unique(self: L): return ["wrapped", *self._orig_unique()]
+    @IntToFloatTensor
+    def encodes(self, x: Grade): return x + 0.5
+    defaults.lr = 0.25
+"""
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    """Runs a cell in a live kernel, and returns what it printed."""
+    folder = tmp_path_factory.mktemp("k")
+    write(folder / "helpers.py", "RATE = 1\ndef double(x): return 2 * x")
+    manager = Kernel(transport="ipc", ip=str(folder / "k"), connection_file=str(folder / "k.json"))
+    client = NotebookClient(v4.new_notebook(), manager, timeout=LIMIT)
+    client.shutdown_kernel = "immediate"
+    env = {"PYTHONPATH": str(ROOT), "FASTAI_DIST_DEVICE": "cpu", "PYTHONWARNINGS": "ignore::FutureWarning"}
+
+    def run(source):
+        client.nb.cells.append(v4.new_code_cell(code(source)["source"]))
+        cell = client.execute_cell(client.nb.cells[-1], len(client.nb.cells) - 1)
+        return "".join(output.get("text", "") for output in cell.outputs)
+
+    with client.setup_kernel(cwd=str(folder), env={**os.environ, **env}, cleanup_kc=True):
+        run.folder, run.process = folder, psutil.Process(manager.provisioner.pid)
+        run(SESSION)
+        yield run
+
+
+def test_a_learner_comes_back_trained_as_in_one_process_with_the_cells_definitions(kernel):
+    shown = kernel("""
+        def train(bs):
+            sets = [[(x, 2 * x) for x in torch.rand(n, 1)] for n in (32, 8)]
+            learn = Learner(DataLoaders.from_dsets(*sets, bs=bs, num_workers=0), Net(), loss_func=MSELossFlat())
+            with learn.distrib_ctx():
+                learn.fit(2, 0.1)
+            seen = [learn.describe(), learn.width, Learner.kind(), L(1, 1).unique(), Triple()(2), defaults.lr]
+            seen += [IntToFloatTensor()(Grade(1)), helpers.double(2), hasattr(learn, "summary")]
+            return learn, gather_objects(seen), Triple()
+
+        set_seed(1)
+        learn, seen, triple = launch(train, 4, nprocs=2)
+        print("=====")
+        set_seed(1)
+        alone = train(8)[0]
+        assert seen == [["times 3", 7, "Learner", ["wrapped", 1], 6, 0.25, 1.5, 4, True]] * 2, seen
+        assert type(learn.model) is Net and type(triple) is Triple
+        test_close(learn.model.layer.weight, alone.model.layer.weight, eps=1e-5)
+        test_close(tensor(learn.recorder.losses), tensor(alone.recorder.losses), eps=1e-5)
+        test_close(learn.validate()[0], alone.validate()[0], eps=1e-5)
+        FACTOR = 0
+        assert learn.model(torch.ones(1)).item() == 0, "the cell's class has been replaced by a copy"
+        assert "RANK" not in os.environ
+    """).partition("=====")[0]
+    assert shown.count("train_loss") == 1 and "Epoch 1/2" in shown and "Warning" not in shown
+
+
+def test_a_workers_exception_is_raised_and_what_cannot_reach_the_workers_is_named(kernel):
+    shown = kernel("""
+        def fail():
+            if process_state().rank == 1:
+                raise Unfit("a bad batch")
+            torch.distributed.all_reduce(torch.ones(helpers.RATE))
+
+        lock = threading.Lock()
+        @patch
+        def guarded(self: Learner): return lock
+        helpers.RATE, Recorder.order = 2, 51
+        try:
+            launch(fail)
+        except Unfit as error:
+            print("caught", error, error.__cause__)
+        del Learner.guarded
+        helpers.RATE, Recorder.order = 1, 50
+    """)
+    assert "caught a bad batch raised on rank 1" in shown and 'raise Unfit("a bad batch")' in shown
+    assert shown.count("Traceback") == 1 and "will not have your Learner.guarded" in shown
+    assert "helpers.RATE" in shown and "Recorder.order" in shown and shown.count("workers have another value") == 1
+
+
+def test_a_function_that_cannot_be_sent_is_refused_with_the_variable_named(kernel):
+    shown = kernel("""
+        door = threading.Lock()
+        try:
+            launch(lambda: door.locked())
+        except RuntimeError as error:
+            print(error)
+    """)
+    assert "cannot be pickled (door)" in shown
+
+
+def test_an_interrupt_stops_the_workers_and_the_kernel_goes_on(kernel):
+    workers = []
+
+    def interrupt():
+        wait_for(lambda: len(list(kernel.folder.glob("ready-*"))) == 2)
+        workers.extend(kernel.process.children(recursive=True))
+        kernel.process.send_signal(signal.SIGINT)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    shown = kernel("""
+        try:
+            launch(lambda: (Path(f"ready-{os.getpid()}").touch(), time.sleep(600)))
+        except KeyboardInterrupt:
+            print("interrupted")
+    """)
+    assert shown == "interrupted\n" and len(workers) >= 3 and not any(worker.is_running() for worker in workers)
+    assert kernel("print(launch(lambda: process_state().world_size, nprocs=1))") == "1\n"
+
+
+@pytest.mark.system
+def test_a_worker_that_dies_and_a_result_that_cannot_return_are_errors(kernel):
+    shown = kernel("""
+        for function in (lambda: os.kill(os.getpid(), 9), lambda: threading.Lock()):
+            try:
+                launch(function, nprocs=1)
+            except RuntimeError as error:
+                print(error)
+    """)
+    assert "rank 0 was killed by SIGKILL" in shown and "result cannot be sent back" in shown
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("launched", [False, True])
+def test_a_script_needs_no_main_guard_and_runs_under_the_cli_too(jobs, tmp_path, launched):
+    script = write(tmp_path / "a.py", "from fastai_dist import *\nprint('got', launch(gather_objects, 5))")
+    job = jobs.launch(script) if launched else jobs.start(sys.executable, script)
+    assert job.ends().said("got") == [[5, 5]] * (2 if launched else 1) and job.err == ""
+
+
+@pytest.mark.system
+def test_workers_end_with_a_caller_that_is_killed(jobs, tmp_path):
+    source = "import time\nfrom fastai_dist import *\nlaunch(lambda: (print('ready 1'), time.sleep(600)))"
+    job = jobs.start(sys.executable, write(tmp_path / "a.py", source), env={"TMPDIR": str(tmp_path)})
+    job.wait_until_said("ready", 2)
+    job.process.kill()
+    assert job.ends(-signal.SIGKILL).processes() == []
+
+
+def test_bad_arguments_are_refused():
+    with pytest.raises(TypeError, match=r"not launch\(train\(\)\)"):
+        launch(None)
+    with pytest.raises(ValueError, match="nprocs=0"):
+        launch(print, nprocs=0)

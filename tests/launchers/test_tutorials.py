@@ -1,0 +1,27 @@
+"""The tutorials run through the CLI, and their models learn."""
+
+import re
+
+import pytest
+
+from tests.launchers.jobs import ROOT
+
+pytestmark = pytest.mark.system
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "once"),
+    [
+        ("01_first_steps", 2, "preparing the data"),
+        ("02_training_from_a_notebook", 1, "<Figure"),
+        ("02_training_from_a_notebook", 2, "<Figure"),
+        ("03_sharing_out_inference", 2, "both ways agree: True"),
+    ],
+)
+def test_a_tutorial_runs(jobs, name, ranks, once):
+    theirs = "ignore::FutureWarning,ignore:The given NumPy array is not writable"  # from fastai's own calls to torch
+    env = {"MPLBACKEND": None, "PYTHONWARNINGS": theirs}
+    job = jobs.launch("-n", ranks, ROOT / "nbs" / f"{name}.ipynb", env=env).ends()
+    scores = [float(score) for score in re.findall(r"accuracy (\d\.\d+)", job.out)]
+    assert scores and min(scores) > 0.85  # always guessing the commoner class gives 0.63
+    assert job.out.count(once) == 1 and job.err == ""
