@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 Snapshot = dict[tuple[str, str], dict[str, Any]]  # by module and class; the class is "" for the module itself
+_MEANT_TO_DIFFER = ("IN_IPYTHON", "IN_JUPYTER", "IN_COLAB", "IN_NOTEBOOK")  # star imports of fastai bring these
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -22,7 +23,7 @@ def snapshot() -> Snapshot:
     """The constants and the code of the user's own modules, and the constants of fastai's classes."""
     found: Snapshot = {}
     for name, module in list(sys.modules.items()):
-        if type(module) is not types.ModuleType or name.partition(".")[0] in ("__main__", "fastai_dist"):
+        if type(module) is not types.ModuleType or name.partition(".")[0] in ("__main__", "__mp_main__", "fastai_dist"):
             continue
         path = vars(module).get("__file__") or ""
         own = path.endswith(".py") and not path.startswith(_INSTALLED) and "-packages" not in path
@@ -51,7 +52,7 @@ def _describe(owner: Any, code_of: str | None) -> dict[str, Any]:
     for name, value in list(vars(owner).items()):
         if type(value) is types.FunctionType and value.__globals__.get("__name__") == code_of:
             found[name] = _outline(value.__code__)
-        elif not name.startswith("_") and is_plain(value):
+        elif not name.startswith("_") and name not in _MEANT_TO_DIFFER and is_plain(value):
             found[name] = repr(value)
     return found
 

@@ -61,6 +61,7 @@ class Program:
         for name in [name for name in sys.modules if name.partition(".")[0] in ("fastai_dist", "__main__")]:
             _kept.append(sys.modules.pop(name))
         main = sys.modules["__main__"] = types.ModuleType("__main__")
+        sys.modules["__mp_main__"] = main  # multiprocessing's other name for it, given when that was imported
         vars(main).update(__builtins__=builtins, __annotations__={})
         flag = {"script": [], "module": ["-m"], "code": ["-c"]}[self.kind]
         sys.argv[:] = [*(flag or [self.target]), *self.args]

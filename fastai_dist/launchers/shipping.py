@@ -102,9 +102,12 @@ def keeping_history() -> Iterator[None]:
 def _survey() -> tuple[list[str], list[Change]]:
     patchers: set[str] = set()
     changes: list[Change] = []
+    dispatchers: dict[int, Any] = {}
     for owner, home in _owners():
         for name, value in list(vars(owner).items()):
             dispatcher = type(value) is Function
+            if dispatcher and dispatchers.setdefault(id(value), owner) is not owner:
+                continue  # star imports put one dispatcher in many modules
             for function in [m.implementation for m in value.methods] if dispatcher else _functions_in(value):
                 source = getattr(function, "__globals__", {}).get("__name__") or ""
                 if source == "__main__" and not name.startswith("_orig_"):

@@ -56,7 +56,7 @@ def _seat(env: Environment, launcher: str, names: tuple[str, str, str], host: st
     for name, value in ((names[0], rank), (names[2], local_rank or 0)):
         if value >= world_size:
             raise DistributedError(
-                f"{name}={value} does not fit {names[1]}={world_size}. Ranks count from 0 and stay below the world size."
+                f"{name}={value} does not fit {names[1]}={world_size}. Ranks count from 0, and stay below the size."
             )
     address = env.get("MASTER_ADDR") or host
     if not address:

@@ -27,6 +27,7 @@ TWO = "--nnodes 2 --rdzv-endpoint 127.0.0.1:29400"
         ("-p lr 1 a.py", "are for notebooks"),
         ("cut.ipynb", "cut.ipynb is not a notebook"),
         ("list.ipynb", "list.ipynb is not a notebook"),
+        ("odd.ipynb", "cell 1 has the unknown type 'Code'"),
         ("r.ipynb", "Only Python notebooks"),
         ("plain.ipynb --epochs 3", "A notebook takes no arguments"),
         ("-p lr 1 plain.ipynb", "no cell tagged 'parameters'"),
@@ -39,6 +40,7 @@ def test_bad_input_gets_one_line(jobs, tmp_path, arguments, words):
     write(tmp_path / "a.py", "print('ran')")
     write(tmp_path / "cut.ipynb", '{"cells": [')
     write(tmp_path / "list.ipynb", "[1]")
+    write_notebook(tmp_path / "odd.ipynb", {"cell_type": "Code", "source": "print('ran')"})
     write(tmp_path / "r.ipynb", json.dumps(notebook("1", kernelspec={"language": "R"})))
     write_notebook(tmp_path / "plain.ipynb", "print('ran')")
     write_notebook(tmp_path / "tagged.ipynb", code("lr = 1", "parameters"))

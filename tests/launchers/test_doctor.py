@@ -1,5 +1,7 @@
 """`fastai-dist doctor` runs a real job, and notices when that job is unsound."""
 
+import pytest
+
 from tests.launchers.jobs import CLI, write
 
 CHECKS = ["collectives", "run once", "shuffles agree", "fit equals one process"]
@@ -12,6 +14,7 @@ def test_a_sound_machine_passes(jobs):
     assert job.lines[-1] == "All checks passed." and job.err == ""
 
 
+@pytest.mark.system
 def test_a_reduction_that_does_nothing_is_found_and_a_cure_is_given(jobs, tmp_path):
     fault = """
         import sys, torch.distributed

@@ -44,6 +44,8 @@ SESSION = """
     def unique(self: L): return ["wrapped", *self._orig_unique()]
     @IntToFloatTensor
     def encodes(self, x: Grade): return x + 0.5
+    @dispatch
+    def show_batch(x: Grade, y, samples): return "shown"
     defaults.lr = 0.25
 """
 
@@ -52,7 +54,7 @@ SESSION = """
 def kernel(tmp_path_factory):
     """Runs a cell in a live kernel, and returns what it printed."""
     folder = tmp_path_factory.mktemp("k")
-    write(folder / "helpers.py", "RATE = 1\ndef double(x): return 2 * x")
+    write(folder / "helpers.py", "from fastai.basics import *\nRATE = 1\ndef double(x): return 2 * x")
     manager = Kernel(transport="ipc", ip=str(folder / "k"), connection_file=str(folder / "k.json"))
     client = NotebookClient(v4.new_notebook(), manager, timeout=LIMIT)
     client.shutdown_kernel = "immediate"
@@ -78,6 +80,7 @@ def test_a_learner_comes_back_trained_as_in_one_process_with_the_cells_definitio
                 learn.fit(2, 0.1)
             seen = [learn.describe(), learn.width, Learner.kind(), L(1, 1).unique(), Triple()(2), defaults.lr]
             seen += [IntToFloatTensor()(Grade(1)), helpers.double(2), hasattr(learn, "summary")]
+            seen += [helpers.show_batch(Grade(1), None, None)]
             return learn, gather_objects(seen), Triple()
 
         set_seed(1)
@@ -85,7 +88,7 @@ def test_a_learner_comes_back_trained_as_in_one_process_with_the_cells_definitio
         print("=====")
         set_seed(1)
         alone = train(8)[0]
-        assert seen == [["times 3", 7, "Learner", ["wrapped", 1], 6, 0.25, 1.5, 4, True]] * 2, seen
+        assert seen == [["times 3", 7, "Learner", ["wrapped", 1], 6, 0.25, 1.5, 4, True, "shown"]] * 2, seen
         assert type(learn.model) is Net and type(triple) is Triple
         test_close(learn.model.layer.weight, alone.model.layer.weight, eps=1e-5)
         test_close(tensor(learn.recorder.losses), tensor(alone.recorder.losses), eps=1e-5)

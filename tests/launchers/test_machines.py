@@ -49,7 +49,8 @@ def test_every_machine_returns_the_code_of_a_failure_on_one(machine, tmp_path):
         assert job.ends(9).err == "fastai_dist: rank 2 exited with code 9.\n"
 
 
-@pytest.mark.parametrize("victim", [1, pytest.param(0, marks=pytest.mark.system)])
+@pytest.mark.system
+@pytest.mark.parametrize("victim", [0, 1])
 def test_a_machine_that_died_can_come_back_later(machine, tmp_path, victim):
     arguments = "-n", 1, "--max-restarts", 1, write(tmp_path / "a.py", WAITER)
     both = [machine(node, *arguments) for node in range(2)]

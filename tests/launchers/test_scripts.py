@@ -61,6 +61,17 @@ def test_a_module_runs_as_under_python_m_with_the_users_thread_count(jobs, tmp_p
     assert job.said("saw") == [["__main__", "pack", [str(module), "--lr", "1"], str(tmp_path), "5"]] * 3
 
 
+def test_a_rank_can_spawn_processes_that_return_the_scripts_classes(jobs, tmp_path):
+    source = """
+        import multiprocessing
+        class Answer(int): pass
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(type(pool.apply_async(Answer, [1]).get(60)) is Answer)
+    """
+    assert jobs.launch("-n", 1, write(tmp_path / "a.py", source)).ends().lines == ["True"]
+
+
 def test_lines_stay_whole_and_each_rank_has_a_log(jobs, tmp_path):
     source = """
         import os

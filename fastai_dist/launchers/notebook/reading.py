@@ -58,9 +58,11 @@ def _tidy(raw: dict[str, Any]) -> Any:
     notebook = v4.new_notebook()
     notebook.metadata = nbformat.from_dict({k: v for k, v in (raw.get("metadata") or {}).items() if v is not None})
     notebook.metadata.pop("widgets", None)  # they belong to the old outputs
-    for old in raw["cells"]:
-        make = {"code": v4.new_code_cell, "markdown": v4.new_markdown_cell}.get(old["cell_type"], v4.new_raw_cell)
-        cell = make("".join(old.get("source") or "").replace("\r\n", "\n"))
+    makers = {"code": v4.new_code_cell, "markdown": v4.new_markdown_cell, "raw": v4.new_raw_cell}
+    for number, old in enumerate(raw["cells"], 1):
+        if old["cell_type"] not in makers:
+            raise ValueError(f"cell {number} has the unknown type {old['cell_type']!r}")
+        cell = makers[old["cell_type"]]("".join(old.get("source") or "").replace("\r\n", "\n"))
         cell.metadata = nbformat.from_dict(old.get("metadata") or {})
         cell.metadata.pop("execution", None)
         if old.get("attachments") and cell.cell_type != "code":
