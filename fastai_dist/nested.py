@@ -66,7 +66,7 @@ def take_rows(batch: Any, rows: range, count: int) -> Any:
         return _like(batch, {key: take_rows(value, rows, count) for key, value in batch.items()})
     if isinstance(batch, _LISTS) and not _is_column(batch):
         return _like(batch, [take_rows(value, rows, count) for value in batch])
-    if isinstance(batch, _LISTS) or getattr(batch, "ndim", 0):
+    if isinstance(batch, _LISTS) or len(getattr(batch, "shape", ())) > 0:
         return batch[rows.start : rows.stop] if len(batch) == count else batch
     return batch
 

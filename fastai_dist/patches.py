@@ -136,7 +136,7 @@ def _with_events(stock: Function, learn: Learner, body: Function, stage: str, ca
 
 
 @_around(Learner, "_call_one")
-def _call_one(stock: Function, learn: Learner, event: str) -> None:
+def _call_one(stock: Function, learn: Learner, event: str) -> Any:
     run = run_of(learn)
     return run.call(event) if run and run.steers and hasattr(learner.event, event) else stock(learn, event)
 
@@ -215,7 +215,7 @@ def _training_pass(callback: Any) -> TrainingPass | None:
 
 
 @_around(GradientAccumulation, "after_loss")
-def _scale_loss(stock: Function, callback: Any) -> None:
+def _scale_loss(stock: Function, callback: Any) -> Any:
     current = _training_pass(callback)
     return current.scale_for_accumulation(callback) if current else stock(callback)
 
@@ -312,6 +312,6 @@ def stand_in_for_fastai_distributed(names: dict[str, Any]) -> None:
 
 def follow_device(state: ProcessState) -> None:
     """fastai puts loaders and models on any GPU that it sees, even if the ranks are to train on the CPU."""
-    if state.device.type == "cpu" and (state.world_size > 1 or settings.device()):
-        if torch.cuda.device_count() or torch.backends.mps.is_available():
-            torch_core.defaults.use_cuda = False
+    on_cpu = state.device.type == "cpu" and (state.world_size > 1 or settings.device())
+    if on_cpu and (torch.cuda.device_count() or torch.backends.mps.is_available()):
+        torch_core.defaults.use_cuda = False

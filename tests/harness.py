@@ -179,6 +179,8 @@ def oracle(scenario, n=1, **options):
 
 
 def assert_close(got, expected, tol=1e-5, where="result"):
+    if where.count("[") == 0:
+        got, expected = plain(got), plain(expected)
     if isinstance(expected, dict):
         assert list(got) == list(expected), where
         for key in expected:

@@ -67,9 +67,9 @@ class Backend:
         """A factor that changes from step to step."""
         return value
 
-    def autocast(self, half: bool) -> AbstractContextManager[Any] | None:
-        """What replaces fastai's autocast, which is CUDA's. None keeps it."""
-        return None
+    def autocast(self, half: bool) -> AbstractContextManager[Any]:
+        """With `hosts_model`: what replaces fastai's autocast."""
+        return torch.autocast(self.device.type, dtype=torch.float16 if half else torch.bfloat16)
 
     def seed(self, seed: int) -> None:
         """Seed the device's own generator."""

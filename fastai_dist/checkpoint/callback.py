@@ -112,6 +112,7 @@ class CheckpointKeeper:
 
     def _resume(self, run: Run, state: dict[str, Any]) -> None:
         learn = self.learn
+        getattr(learn.dls, "n_inp", None)  # may load an item and so draw random numbers, the first time only
         with run.placement.whole():
             contents.put_weights(learn, from_plain(state.pop("weights")))
         contents.put_progress(learn, state["progress"])

@@ -47,8 +47,10 @@ def take_weights(learn: Any) -> State:
             state[f"parameter/{index}"] = param.detach()
     if isinstance(learn.opt, Lookahead):
         state["lookahead"] = learn.opt.count
-        for group, weights in enumerate(learn.opt.slow_weights or ()):
-            state.update({f"slow/{group}/{index}": w for index, w in enumerate(weights) if w.numel()})
+    for group, (params, weights) in enumerate(optimizers.slow_weights(learn.opt)):
+        for index, (param, weight) in enumerate(zip(params, weights)):
+            if weight is not local(weight) or weight.data_ptr() != param.data_ptr():  # else another rank owns it
+                state[f"slow/{group}/{index}"] = weight
     return state
 
 
@@ -70,8 +72,8 @@ def put_weights(learn: Any, state: State) -> None:
         held.get(param, {}).clear()
     for key, value in state.items():
         if key.startswith("opt/"):
-            _, index, name = key.split("/", 2)
-            held.setdefault(params[int(index)], {})[name] = value
+            _, number, name = key.split("/", 2)
+            held.setdefault(params[int(number)], {})[name] = value
     for index, param in enumerate(params):
         if f"parameter/{index}" in state:
             param.detach().copy_(state[f"parameter/{index}"])

@@ -176,7 +176,7 @@ class LossParts:
             for name in self._last:
                 parts = [post[name] for post in posts if name in post and post[name][0].ndim == 0]
                 if parts:
-                    setattr(self.func, name, join_rows(*zip(*parts)))
+                    setattr(self.func, name, join_rows([value for value, _ in parts], [rows for _, rows in parts]))
 
 
 @contextmanager

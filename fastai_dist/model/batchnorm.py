@@ -43,6 +43,7 @@ class SharedNorm:
             yield
         finally:
             F.batch_norm = before
+            self.commit()
 
     @torch.compiler.disable
     def _replacement(

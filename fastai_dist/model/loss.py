@@ -83,7 +83,8 @@ class LossWatch(TorchFunctionMode):
         self._kinds = kinds  # what is known of each loss function: 'mean', 'sum' or 'mixed'
         self._ratios: list[_Ratio] = []
         self._sums: list[Tensor] = []
-        self._kind, self._summed, self._sum_gain = "mean", None, Gain()
+        self._kind, self._sum_gain = "mean", Gain()
+        self._summed: Tensor | None = None
         self._on = self._grad_was_off = False
         self._denominators: list[float] = []
 

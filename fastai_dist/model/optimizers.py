@@ -31,10 +31,14 @@ def map_state(opt: Any, func: Callable[[Tensor, Tensor], Tensor]) -> None:
         for name, value in state.items():
             if isinstance(value, Tensor) and not (name == "step" and value.is_cpu):  # torch counts steps on the host
                 state[name] = func(param, value)
-    if isinstance(opt, Lookahead) and opt.slow_weights is not None:
-        for params, weights in zip(opt.param_lists, opt.slow_weights):
-            for index, param in enumerate(params):
-                weights[index] = func(param, weights[index])
+    for params, weights in slow_weights(opt):
+        for index, param in enumerate(params):
+            weights[index] = func(param, weights[index])
+
+
+def slow_weights(opt: Any) -> list[tuple[Any, Any]]:
+    """Each group of parameters, with Lookahead's copies of them."""
+    return list(zip(opt.param_lists, opt.slow_weights or ())) if isinstance(opt, Lookahead) else []
 
 
 def state_to_device(opt: Any) -> None:

@@ -32,9 +32,6 @@ class Placement:
         """Leave after an exception that the other ranks may not share."""
         self.leave()
 
-    def after_backward(self) -> None:
-        """With `owns_gradients`: reduce whatever the model has not."""
-
     def step(self, step: Callable[[], None]) -> None:
         step()
 

@@ -14,8 +14,12 @@ from . import optimizers
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "placements")
+
+
 def _replicated(tensors: Any) -> list[Tensor]:
-    return [t.detach() for t in tensors if not hasattr(t, "placements") and not torch.nn.parameter.is_lazy(t)]
+    return [t.detach() for t in tensors if not is_sharded(t) and not torch.nn.parameter.is_lazy(t)]
 
 
 def checksum(tensors: Any, job: Job) -> int:

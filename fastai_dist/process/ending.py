@@ -13,6 +13,7 @@ import torch.distributed as dist
 from ..errors import DistributedError, PeerError, RemoteTraceback
 from .files import offers, stop_serving
 from .job import Job
+from .stacks import is_ours, without_ours
 from .verdict import ended_early
 
 
@@ -20,10 +21,12 @@ def format_error(error: BaseException) -> str:
     """A traceback, except for our own errors, whose message says it all."""
     if isinstance(error, DistributedError):
         frames = traceback.extract_tb(error.__traceback__)
-        script = [f for f in frames if "site-packages" not in f.filename and "fastai_dist/" not in f.filename]
+        script = [f for f in frames if "site-packages" not in f.filename and not is_ours(f)]
         where = "".join(traceback.format_list([f for f in script if not f.filename.startswith("<")][-1:]))
         return f"{where}{type(error).__name__}: {error}"
-    return "".join(traceback.format_exception(error)).rstrip()
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = without_ours(report.stack)
+    return "".join(report.format()).rstrip()
 
 
 def _is_echo(error: BaseException) -> bool:
@@ -79,6 +82,8 @@ class Ending:
             if job.hosts_store or offers(job):
                 job.poll(lambda: len(monitor.ended - {0}) == job.world_size - 1 or monitor.over.is_set())
             monitor.close()
+        elif job.hosts_store:
+            time.sleep(0.2)  # for the others to hear of the failure before they find the store gone
         stop_serving()
         # A gloo thread that lets go of its last tensor needs the GIL for that, and aborts the process if it asks
         # once the interpreter is shutting down. Let it have its turn first.

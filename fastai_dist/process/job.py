@@ -85,6 +85,8 @@ class Job:
         start = time.monotonic()
         while not done():
             time.sleep(min(0.02, 1e-4 + (time.monotonic() - start) / 20))
+            if self.monitor.over.is_set() and not self.monitor.leaving:
+                time.sleep(10)  # the watchdog is ending this process, and a call on a dead store would fill stderr
 
     def exchange(self, what: str, value: Any = None, patient: bool = False) -> list[Any]:
         """Every rank's `value`, by rank. Ranks that have come here for another `what` all get an OutOfStepError."""

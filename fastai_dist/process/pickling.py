@@ -19,7 +19,7 @@ def _from_main(name: str) -> Any:
     return reduce(getattr, name.split("."), sys.modules["__main__"])
 
 
-def _own_device(index: int | None) -> torch.device:
+def _own_device(index: Any) -> torch.device:
     return _device if _device.type == "cuda" else torch.device("cuda", index)
 
 

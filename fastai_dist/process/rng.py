@@ -26,8 +26,8 @@ def get_state(backend: Backend) -> State:
 
 def set_state(state: State, backend: Backend) -> None:
     random.setstate(state["python"])
-    kind, key, *rest = state["numpy"]
-    np.random.set_state((kind, np.frombuffer(key, dtype=np.uint32), *rest))
+    kind, key, position, has_gauss, gauss = state["numpy"]
+    np.random.set_state((kind, np.frombuffer(key, dtype=np.uint32), position, has_gauss, gauss))
     torch.set_rng_state(torch.frombuffer(bytearray(state["torch"]), dtype=torch.uint8))
     if (device := state.get(backend.device.type + " device")) is not None:
         backend.set_rng_state(device)

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +16,23 @@ import psutil
 
 _DUMP_SIGNAL = getattr(signal, "SIGRTMAX", None)  # Linux only, and of no use to anyone else
 _WAITING_PACKAGES = ("torch", "torch_xla", "fastai_dist", "contextlib", "threading")
+_PACKAGE = f"{Path(__file__).parent.parent}{os.sep}"
 _dump = None
+
+
+def is_ours(frame: traceback.FrameSummary) -> bool:
+    return frame.filename.startswith(_PACKAGE)
+
+
+def without_ours(frames: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    """Our wrappers would double the length of a stack. Those at its end stay: they are where it happened."""
+    last = max((index for index, frame in enumerate(frames) if not is_ours(frame)), default=0)
+    return [frame for index, frame in enumerate(frames) if index > last or not is_ours(frame)]
 
 
 def stack_of(thread: int) -> str:
     frame = sys._current_frames().get(thread)
-    return "".join(traceback.format_stack(frame, limit=12)) if frame else ""
+    return "".join(traceback.format_list(without_ours(traceback.extract_stack(frame))[-12:])) if frame else ""
 
 
 def in_user_code(thread: int) -> bool:
@@ -43,7 +55,7 @@ class Handle:
         if _DUMP_SIGNAL:
             _dump = tempfile.TemporaryFile()  # noqa: SIM115 - kept for the life of the process
             faulthandler.register(_DUMP_SIGNAL, _dump, all_threads=False)
-        return cls(os.getpid(), psutil.Process().create_time(), _dump and _dump.fileno())
+        return cls(os.getpid(), psutil.Process().create_time(), _dump.fileno() if _dump else None)
 
     def _process(self) -> psutil.Process:
         process = psutil.Process(self.pid)
@@ -63,7 +75,7 @@ class Handle:
     def stack(self) -> str:
         """The stack of a rank that holds the GIL. faulthandler writes it from a signal handler, which needs none."""
         with suppress(psutil.Error, OSError):
-            if self.dump is not None:
+            if self.dump is not None and _DUMP_SIGNAL:
                 dump = Path(f"/proc/{self.pid}/fd/{self.dump}")
                 seen = dump.stat().st_size
                 self._process().send_signal(_DUMP_SIGNAL)

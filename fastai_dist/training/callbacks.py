@@ -15,6 +15,7 @@ from fastai.callback.progress import CSVLogger, ProgressCallback, ShowGraphCallb
 from fastai.callback.schedule import LRFinder
 from fastai.callback.tracker import TrackerCallback
 from fastai.learner import Recorder
+from fastcore.foundation import L
 
 from ..process.state import alone
 from .cancels import Call
@@ -98,6 +99,10 @@ class Callbacks:
 
     def _call_outer(self, callback: Any, event: str, call: Call) -> None:
         run = self.run
+        if isinstance(callback, MixedPrecision) and event == "before_fit" and run.placement.device is not None:
+            autocast = run.backend.autocast(callback.amp_mode is AMPMode.FP16)  # fastai's is CUDA's
+            run.learn.scaler = torch.amp.GradScaler("cpu", enabled=False)
+            return vars(callback).update(autocast=autocast, scales=L())
         setting: AbstractContextManager[Any] = nullcontext()
         if isinstance(callback, LRFinder):  # each rank saves to a temporary folder of its own, and reads that back
             setting = alone()
@@ -107,10 +112,7 @@ class Callbacks:
             setting = holding(run.learn.dls, _device=run.placement.device)  # it moves the model to the loaders' device
         with setting:
             call()
-        if isinstance(callback, MixedPrecision) and event == "before_fit":
-            if autocast := run.backend.autocast(callback.amp_mode is AMPMode.FP16):
-                vars(callback)["autocast"], run.learn.scaler = autocast, torch.amp.GradScaler("cpu", enabled=False)
-        elif isinstance(callback, ProgressCallback) and getattr(vars(callback).get("pbar"), "total", 0) == ENDLESS:
+        if isinstance(callback, ProgressCallback) and getattr(vars(callback).get("pbar"), "total", 0) == ENDLESS:
             callback.pbar.total = None
 
     def clean_up(self) -> None:

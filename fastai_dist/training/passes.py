@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
+from fastcore.imports import noop
+
 from ..data.source import Piece, Start
+from ..model import batchnorm
 from ..nested import map_tensors
 from ..process import rng
 from .cancels import Call
@@ -108,10 +111,6 @@ class Pass:
             self.keeper.after_batch(self.run, self)
 
     def on(self, event: str) -> None:
-        if event == "after_batch" and self.run.backend.lazy:
-            self.run.backend.flush()
-            if not self.keeper:  # a checkpoint holds the random state from before the next batch
-                self.ahead = self.ahead or next(self.pieces, None)  # loaded while the device works
         self.run.callbacks.call(event)
 
     def backward(self, body: Call) -> None:
@@ -131,3 +130,25 @@ class Pass:
 
     def pause(self) -> None:
         """Between two batches: bring the ranks to one point, with nothing pending."""
+
+
+class LazyPass(Pass):
+    """A world of one on a device that traces and compiles."""
+
+    def __init__(self, run: "Run", training: bool) -> None:
+        super().__init__(run, training)
+        # XLA's own batch norm keeps the biased variance as its running one. Ours, with no other rank, is torch's.
+        self.norm = batchnorm.SharedNorm(batchnorm.widest_layer(self.learn.model), noop, noop, precise=False)
+        self.norm.weight = 1
+
+    def run_batches(self, all_batches: Call) -> None:
+        with self.norm.installed():
+            all_batches()
+
+    def on(self, event: str) -> None:
+        if event == "after_batch":
+            self.norm.commit()
+            self.run.backend.flush()
+            if not self.keeper:  # a checkpoint holds the random state from before the next batch
+                self.ahead = self.ahead or next(self.pieces, None)  # loaded while the device works
+        super().on(event)

@@ -6,12 +6,14 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+from fastai.callback.progress import ProgressCallback
 from fastai.learner import Recorder
 from fastcore.imports import noop
 
 from ..model.gradients import Gradients
 from ..model.optimizers import all_parameters
 from ..model.placement import OnBackend, Placement
+from ..model.weights import is_sharded
 from ..process import rng, state
 from ..process.ending import format_error
 from ..process.job import Job
@@ -22,7 +24,7 @@ from .cancels import CANCELS, Call, call_together
 from .evaluating import EvaluationPass
 from .loaders import Loaders
 from .options import Options
-from .passes import Keeper, Pass
+from .passes import Keeper, LazyPass, Pass
 from .stepping import TrainingPass
 
 Stock = Callable[[Call], None]  # fastai's `_with_events`, lacking only the function to run between the events
@@ -152,7 +154,7 @@ class Run:
 
     def gradients(self, job: Job) -> Gradients:
         """Made anew only if the trainable parameters have changed since the last pass."""
-        params = all_parameters(self.learn)
+        params = [p for p in all_parameters(self.learn) if not is_sharded(p)]
         if self._gradients is None or not self._gradients.serves(params):
             if self._gradients:
                 self._gradients.close()
@@ -219,6 +221,9 @@ class Run:
 
     def _kept_fit(self, keeper: Keeper, body: Call) -> None:
         keeper.before_epochs(self)
+        for callback in self.learn._grab_cbs(ProgressCallback) if self.first_epoch else ():
+            if bar := vars(callback).get("mbar"):
+                bar.update(0)  # it starts its clock in epoch 0, and fails without
         body()
 
     @contextmanager
@@ -238,7 +243,10 @@ class Run:
         learn.dl = self.loaders.wrap(learn.dl, training)  # a progress bar asks for its length first
 
         def loop() -> None:
-            current = Pass(self, training) if job is None else (TrainingPass if training else EvaluationPass)(self, job)
+            if job is None:
+                current = (LazyPass if self.backend.lazy else Pass)(self, training)
+            else:
+                current = (TrainingPass if training else EvaluationPass)(self, job)
             with self._passing(current):
                 current.loop(all_batches)
 

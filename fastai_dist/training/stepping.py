@@ -78,7 +78,7 @@ class TrainingPass(VotingPass):
         super().batch(stock, body)
 
     def on(self, event: str) -> None:
-        if event == "after_cancel_backward" and not self.run.placement.owns_gradients:
+        if event == "after_cancel_backward":
             self.gradients.expect()  # the callback may have run a backward pass of its own
         if event in self._polls:
             return self._call_polled(event)
@@ -121,12 +121,7 @@ class TrainingPass(VotingPass):
             learn.loss_grad = loss
 
         weighted = loss if scale == 1 and not self.job.backend.lazy else loss * self.job.backend.scalar(scale)
-        if sharded:
-            with self.job.waiting("the backward pass"):
-                run(weighted)
-                self.run.placement.after_backward()
-        else:
-            self.gradients.backward(run, weighted, steps_now, with_ddp)
+        self.gradients.backward(run, weighted, steps_now, with_ddp)
         self.cancelled(SCORED, True)
 
     def cancelled(self, stage: int, counted: bool) -> None:

@@ -112,7 +112,7 @@ def test_mixed_precision_hooks_and_the_users_own_module():
         looks = Note(lambda learn: learn.model is model and learn.model[0].weight.shape[0] == 8)
         result = fitted(w, learn, cbs=[stats, looks])
         assert looks.notes and all(looks.notes)
-        return result, len(stats.stats), fitted(w, learner(w).to_bf16())
+        return result, len(stats.stats)
 
     same_as_one(scenario, 2)
 

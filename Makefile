@@ -1,0 +1,43 @@
+# Each target sets up what it needs. The environments are kept outside the checkout, so that clones share them.
+PYTHON ?= python3
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/fastai_dist
+CORE := $(CACHE)/core/bin
+XLA := $(CACHE)/xla/bin
+ROUNDS ?= 100
+
+export PYTHONPATH := $(CURDIR)
+
+.PHONY: demo test test-system test-xla lint bench chaos core-env xla-env bench-env
+
+demo: core-env
+	@$(CORE)/fastai-dist launch -n 2 nbs/examples/digits.py $(CACHE)/digits
+
+test: core-env
+	$(CORE)/pytest -q -n 2
+
+test-system: core-env
+	$(CORE)/pytest -q -m system
+
+test-xla: xla-env
+	$(XLA)/pytest -q -n 2 -m 'not system'
+
+lint: core-env
+	$(CORE)/ruff check .
+	$(CORE)/ruff format --check .
+	$(CORE)/mypy
+	$(CORE)/lint-imports --no-cache
+
+bench: bench-env
+	$(CORE)/python -m benchmarks $(ARGS)
+
+chaos: core-env
+	$(CORE)/python -m tests.chaos $(ROUNDS)
+
+core-env:
+	@sh .ci/environment $(PYTHON) $(CACHE)/core notebook test lint
+
+bench-env: core-env
+	@sh .ci/environment $(PYTHON) $(CACHE)/core notebook bench
+
+xla-env:
+	@sh .ci/environment $(PYTHON) $(CACHE)/xla notebook,xla test
