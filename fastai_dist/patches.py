@@ -3,9 +3,8 @@
 import sys
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial, wraps
-from inspect import signature
 from typing import Any
 
 import fastai
@@ -17,20 +16,15 @@ from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner
 from fastai.optimizer import Optimizer
 from fastai.text import learner as text_learner
-from fastai.text.data import LMDataLoader
 from fastcore.basics import patch
-from fastcore.foundation import L
 from fastcore.imports import noop
-from fastcore.xtras import join_path_file
 
 from . import saving, settings
 from .checkpoint.callback import keeper_for
-from .data.loader import source_for, unwrap
 from .model import fused
-from .process.files import reading
 from .process.state import ProcessState, current_job, process_state
 from .rebinding import rebind
-from .training import agreement
+from .training import entries
 from .training.cancels import CANCELS
 from .training.run import Run, active_runs, run_of
 from .training.stepping import TrainingPass
@@ -117,16 +111,11 @@ def parallel_ctx(self: Learner, device_ids: list[int] | None = None) -> Iterator
 # The loop. A callback is told of neither an exception nor another callback's cancel, so these two are wrapped.
 
 
-def _options(learn: Learner, more: Any = None) -> Any:
-    cbs = [DistributedTrainer() if cb is DistributedTrainer else cb for cb in (*learn.cbs, *L(more))]
-    return next((cb.distrib_options for cb in reversed(cbs) if isinstance(cb, DistributedTrainer)), None)
-
-
 @_around(Learner, "_with_events")
 def _with_events(stock: Function, learn: Learner, body: Function, stage: str, cancel: Any, final: Any = noop) -> None:
     run = run_of(learn)
     if run is None and stage == "fit":
-        options, keeper = _options(learn), keeper_for(learn)
+        options, keeper = entries.options_of(learn), keeper_for(learn)
         if options or keeper:
             with Run(learn, options, keeper).open("fit"):
                 return _with_events(stock, learn, body, stage, cancel, final)
@@ -144,57 +133,10 @@ def _call_one(stock: Function, learn: Learner, event: str) -> Any:
 # Evaluations choose their loader and fix its order before any event, and have no `_with_events` around the whole.
 
 
-def _evaluate(stock: Function, learn: Learner, *args: Any, **kwargs: Any) -> Any:
-    call = signature(stock, follow_wrapped=False).bind_partial(learn, *args).arguments | kwargs
-    del call["self"]
-    run, options, what = run_of(learn), _options(learn, call.get("cbs")), stock.__name__
-    if run is None and options is None:
-        return stock(learn, *args, **kwargs)
-    given = call.get("dl")
-    if isinstance(given, list | tuple):  # ready-made batches, from show_results or summary
-        return _locally(stock, learn, *args, **kwargs)
-    dl = unwrap(learn.dls[call.get("ds_idx", 1)] if given is None else given)
-    with nullcontext(run) if run else Run(learn, options).open(what) as run:
-        if given is not None or what == "validate":
-            call["dl"] = dl
-        if run.job:
-            agreement.agree_on_loader(run.job, dl, what)
-            presharded = source_for(dl, 0, 1, False, False).presharded
-            if what == "get_preds" and (presharded or isinstance(dl, LMDataLoader)):
-                call["reorder"] = False  # their indices are not those of the global batches
-            if presharded and given is None and "presharded" in vars(dl) and what != "validate":
-                call["dl"] = dl.new(shuffle=False, drop_last=False)
-                call["dl"].presharded = True
-        return stock(learn, **call)
-
-
 for _name in ("validate", "get_preds", "tta"):
-    _around(Learner, _name)(_evaluate)
-
-
-@_around(Learner, "predict")
-def _locally(stock: Function, learn: Learner, *args: Any, **kwargs: Any) -> Any:
-    """One item is not worth sharing out, and one rank may ask for it alone."""
-    if run := run_of(learn):
-        with run.local():
-            return stock(learn, *args, **kwargs)
-    trainers = learn._grab_cbs(DistributedTrainer)
-    with learn.removed_cbs(trainers):
-        return stock(learn, *args, **kwargs)
-
-
-@_around(Learner, "lr_find")
-def _lr_find(stock: Function, learn: Learner, *args: Any, **kwargs: Any) -> Any:
-    """It works out its number of epochs from the loader's length before the fit begins."""
-    if (options := _options(learn)) is None or run_of(learn):
-        return stock(learn, *args, **kwargs)
-    run = Run(learn, options)
-    try:
-        if run.steers:
-            run.loaders.install()
-        return stock(learn, *args, **kwargs)
-    finally:
-        run.loaders.restore()
+    _around(Learner, _name)(entries.evaluate)
+_around(Learner, "predict")(entries.locally)  # one item is not worth sharing out, and one rank may ask for it alone
+_around(Learner, "lr_find")(entries.lr_find)  # it reads the loader's length before the fit begins
 
 
 @_around(GatherPredsCallback, "all_tensors")
@@ -269,34 +211,10 @@ _around(learner, "save_model")(saving.save_model)
 _around(learner, "load_model")(saving.load_model)
 _around(text_learner, "load_model_text")(saving.load_model)
 _around(Learner, "export")(saving.export)
-
-
-@_around(learner, "load_learner")
-def _load_learner(stock: Function, fname: Any, *args: Any, **kwargs: Any) -> Any:
-    with reading(current_job(), fname) as source:
-        return stock(source, *args, **kwargs)
-
-
-@_around(text_learner.TextLearner, "save_encoder")
-def _save_encoder(stock: Function, learn: Learner, file: Any) -> None:
-    with saving.whole(learn.model):
-        if not torch_core.rank_distrib():
-            with saving.writing(join_path_file(file, learn.path / learn.model_dir, ext=".pth")) as draft:
-                with open(draft, "wb") if draft is not file else nullcontext(file) as opened:
-                    stock(learn, opened)
-
-
-@_around(text_learner.TextLearner, "load_encoder")
-def _load_encoder(stock: Function, learn: Learner, file: Any, *args: Any, **kwargs: Any) -> Any:
-    path = join_path_file(file, learn.path / learn.model_dir, ext=".pth")
-    with saving.whole(learn.model), reading(current_job(), path) as source:
-        return stock(learn, file if source is path else source, *args, **kwargs)
-
-
-@_around(text_learner.TextLearner, "load_pretrained")
-def _load_pretrained(stock: Function, learn: Learner, wgts_fname: Any, *args: Any, **kwargs: Any) -> Any:
-    with reading(current_job(), wgts_fname) as source:
-        return stock(learn, source, *args, **kwargs)
+_around(learner, "load_learner")(saving.load_learner)
+_around(text_learner.TextLearner, "save_encoder")(saving.save_encoder)
+_around(text_learner.TextLearner, "load_encoder")(saving.load_encoder)
+_around(text_learner.TextLearner, "load_pretrained")(saving.load_pretrained)
 
 
 def stand_in_for_fastai_distributed(names: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from fastai.callback.progress import CSVLogger
 from fastai.torch_core import get_model, rank_distrib
 from fastcore.foundation import L
+from fastcore.xtras import join_path_file
 
 from .process.files import reading, replacing
 from .process.state import current_job
@@ -83,3 +84,27 @@ def export(stock: Callable[..., Any], learn: Any, fname: Any = "export.pkl", *ar
         learn.model = get_model(getattr(learn.model, "_orig_mod", learn.model))
         with writing(learn.path / fname) as draft:
             stock(learn, draft, *args, **kwargs)
+
+
+def load_learner(stock: Callable[..., Any], fname: Any, *args: Any, **kwargs: Any) -> Any:
+    with reading(current_job(), fname) as source:
+        return stock(source, *args, **kwargs)
+
+
+def save_encoder(stock: Callable[..., Any], learn: Any, file: Any) -> None:
+    with whole(learn.model):
+        if not rank_distrib():
+            with writing(join_path_file(file, learn.path / learn.model_dir, ext=".pth")) as draft:
+                with open(draft, "wb") if draft is not file else nullcontext(file) as opened:
+                    stock(learn, opened)
+
+
+def load_encoder(stock: Callable[..., Any], learn: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
+    path = join_path_file(file, learn.path / learn.model_dir, ext=".pth")
+    with whole(learn.model), reading(current_job(), path) as source:
+        return stock(learn, file if source is path else source, *args, **kwargs)
+
+
+def load_pretrained(stock: Callable[..., Any], learn: Any, wgts_fname: Any, *args: Any, **kwargs: Any) -> Any:
+    with reading(current_job(), wgts_fname) as source:
+        return stock(learn, source, *args, **kwargs)

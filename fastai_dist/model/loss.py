@@ -104,8 +104,9 @@ class LossWatch(TorchFunctionMode):
             averages = kwargs["reduction"] == "mean" and kwargs["size_average"] is None and kwargs["reduce"] is None
             if averages and not _plain(args[1]).is_floating_point():
                 return self._class_mean(func, *args, **kwargs)
-        elif func in _DIVISIONS and not kwargs and all(any(arg is s for s in self._sums) for arg in args):
-            if not args[1].requires_grad:
+        elif func in _DIVISIONS and not kwargs:
+            of_sums = all(any(arg is s for s in self._sums) for arg in args)
+            if of_sums and not args[1].requires_grad:
                 return self._ratio(*args)
         result = func(*args, **kwargs)
         if (func in _SUMS or kwargs.get("reduction") == "sum") and isinstance(result, Tensor) and result.ndim == 0:

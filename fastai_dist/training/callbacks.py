@@ -2,6 +2,7 @@
 
 import io
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from functools import partial
@@ -50,6 +51,13 @@ def holding(obj: Any, **values: Any) -> Iterator[None]:
         for name in values:
             vars(obj).pop(name, None)
         vars(obj).update(before)
+
+
+@contextmanager
+def _no_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
 
 
 class Callbacks:
@@ -108,6 +116,8 @@ class Callbacks:
             setting = alone()
         elif isinstance(callback, TrackerCallback) and run.quiet and is_stock(callback, event):
             setting = redirect_stdout(io.StringIO())
+        elif isinstance(callback, MixedPrecision) and run.quiet and event == "before_fit":
+            setting = _no_warnings()  # that there is no GPU: rank 0 says so
         elif isinstance(callback, TrainEvalCallback) and run.placement.device is not None:
             setting = holding(run.learn.dls, _device=run.placement.device)  # it moves the model to the loaders' device
         with setting:

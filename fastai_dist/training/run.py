@@ -61,9 +61,9 @@ class Run:
         self.steers = bool(self._job or keeper or moved or self.loaders.has_stream_without_length())
 
     def _place(self) -> Placement:
-        if self.options.shard:
-            if placement := shard(self.learn, self._job, self.backend, self.options.shard, self.options.shard_units):
-                return placement
+        what, units = self.options.shard, self.options.shard_units
+        if what and (placement := shard(self.learn, self._job, self.backend, what, units)):
+            return placement
         return OnBackend(self.learn, self.backend) if self.backend.hosts_model else Placement(self.learn)
 
     @property

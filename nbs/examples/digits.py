@@ -37,4 +37,4 @@ with learn.distrib_ctx():
     learn.fit_flat_cos(6, 1e-2, cbs=MixUp(0.1))
     predictions, labels = learn.get_preds()
 
-process_state().print(f"accuracy {accuracy(predictions, labels):.1%} on {process_state().world_size} rank(s)")
+process_state().print(f"accuracy {accuracy(predictions, labels).item():.1%} on {process_state().world_size} rank(s)")

@@ -38,4 +38,4 @@ if __name__ == "__main__":
     with learn.distrib_ctx(split_batches=True):
         learn.fit_one_cycle(2, 5e-3)
         predictions, _ = learn.get_preds()
-    process_state().print(f"test accuracy {accuracy(predictions, test.tensors[1]):.2%}")
+    process_state().print(f"test accuracy {accuracy(predictions, test.tensors[1]).item():.2%}")

@@ -1,0 +1,27 @@
+import argparse
+import multiprocessing
+import os
+
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MPLBACKEND="Agg", PYTHONWARNINGS="ignore")
+
+from . import memory, speed, startup  # noqa: E402 - torch reads the number of threads when it is imported
+
+parser = argparse.ArgumentParser("python -m benchmarks")
+parser.add_argument("parts", nargs="*", help="speed, alone, startup, planning, predictions or sharding; default: all")
+parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--workloads", nargs="+", choices=speed.WORKLOADS, default=list(speed.WORKLOADS))
+parser.add_argument("--contenders", nargs="+", choices=speed.CONTENDERS, default=list(speed.CONTENDERS))
+parser.add_argument("--chart", default="docs/speed.png")
+args = parser.parse_args()
+
+PARTS = {
+    "speed": lambda: speed.run(args.rounds, args.workloads, args.contenders, args.chart),
+    "alone": lambda: speed.alone(args.rounds),
+    "startup": lambda: startup.run(args.rounds),
+    "planning": memory.planning,
+    "predictions": memory.predictions,
+    "sharding": memory.sharding,
+}
+multiprocessing.set_forkserver_preload(["accelerate", "lightning", "tests.preload", "tests.harness"])
+for part in args.parts or PARTS:
+    PARTS[part]()
