@@ -52,6 +52,12 @@ def ours(load, model, items):
     return with_learner(load, model, items, lambda learn: learn.distrib_ctx())
 
 
+def over_gloo(load, model, items):
+    """As between machines: without the shared memory of one."""
+    os.environ["LOCAL_RANK"] = "0"
+    return ours(load, model, items)
+
+
 def stock(load, model, items):
     """It cannot run on the CPU without this shim, and has no synchronised batch norm there."""
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor
@@ -136,10 +142,11 @@ def lightning_trainer(load, model, items):
 
 CONTENDERS = {
     "fastai_dist": ours,
+    "fastai_dist over gloo": over_gloo,
     "fastai.distributed": stock,
     "Lightning Trainer": lightning_trainer,
     "Accelerate loop": accelerate_loop,
     "bare DDP loop": bare_ddp,
     "Learners that never communicate": silent,
 }
-VALIDATORS = ("fastai_dist", "fastai.distributed", "Learners that never communicate")
+VALIDATORS = ("fastai_dist", "fastai_dist over gloo", "fastai.distributed", "Learners that never communicate")

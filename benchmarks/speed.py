@@ -51,11 +51,11 @@ def _table(title, times, workloads, cell):
 
 def _draw(times, workloads, ratio, file):
     figure, axes = plt.subplots(figsize=(9, 3.6), layout="constrained")
-    colours = ["#0b62d6", "#444444", "#b07aa1", "#e1a03c", "#59a14f", "#c4c4c4"]
+    colours = ["#0b62d6", "#8fb8f0", "#444444", "#b07aa1", "#e1a03c", "#59a14f", "#c4c4c4"]
     for index, (contender, colour) in enumerate(zip(times, colours)):
         shown = [(place, w) for place, w in enumerate(workloads) if w in times[contender]]
-        places = [place + (index - (len(times) - 1) / 2) * 0.14 for place, _ in shown]
-        bars = axes.bar(places, [ratio(contender, w) for _, w in shown], 0.13, label=contender, color=colour)
+        places = [place + (index - (len(times) - 1) / 2) * 0.125 for place, _ in shown]
+        bars = axes.bar(places, [ratio(contender, w) for _, w in shown], 0.115, label=contender, color=colour)
         if index == 0:
             axes.bar_label(bars, fmt="%.1f", color=colour, weight="bold")
     axes.set_xticks(range(len(workloads)), workloads)

@@ -15,9 +15,9 @@ def mlp(width, hidden):
 
 
 def convnet():
-    widths, layers = [3, 32, 32, 64, 64, 64, 128, 128, 128], []
-    for before, after in zip(widths, widths[1:]):
-        layers += [nn.Conv2d(before, after, 3, 2 if 3 < before < after else 1, 1), nn.ReLU()]
+    widths, layers = [3, 32, 32, 64, 64, 128, 128, 128, 128], []
+    for before, after, stride in zip(widths, widths[1:], [1, 2, 1, 2, 1, 2, 1, 1]):
+        layers += [nn.Conv2d(before, after, 3, stride, 1), nn.ReLU()]
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10))
 
 
@@ -41,7 +41,7 @@ class Workload:
 
 WORKLOADS = {
     "small": Workload(lambda: mlp(128, 5), noise(128), 64, 300),
-    "conv": Workload(convnet, noise(3, 32, 32), 32, 24),
+    "conv": Workload(convnet, noise(3, 32, 32), 32, 40),
     "wide": Workload(lambda: mlp(1024, 7), noise(1024), 32, 24),
     "accum": Workload(lambda: mlp(1024, 7), noise(1024), 32, 32, accumulate=8),
     "validate": Workload(lambda: mlp(128, 5), noise(128), 64, 400, trains=False),

@@ -196,7 +196,12 @@ def assert_close(got, expected, tol=1e-5, where="result"):
 
 
 def same_as_one(scenario, n, tol=1e-5, **options):
-    """Assert that each of `n` ranks returns what the oracle does, and return that."""
+    """Assert that each of `n` ranks returns what the oracle does, and return that.
+
+    Three ranks pass for two machines, and so use gloo where two use shared memory.
+    """
+    if n == 3:
+        options.setdefault("env", lambda rank: {"LOCAL_RANK": rank % 2})
     plain_process = Processes(scenario, oracle_of=n)
     try:
         results = ranks(scenario, n, **options)

@@ -115,14 +115,16 @@ class _Normalize(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, weight, mean, var, count = ctx.saved_tensors
         scale = (var + ctx.eps).rsqrt()
-        centred = x - _by_channel(mean, x)
-        grad_bias = grad.sum(_other_dims(x), dtype=mean.dtype)
-        grad_weight = (grad * centred).sum(_other_dims(x)) * scale
+        ones = torch.ones_like(mean) if weight is None else weight
+        _, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
+            grad, x, ones, None, None, mean, scale, True, ctx.eps, [False, True, True]
+        )
         grad_x = None
         if ctx.needs_input_grad[0]:
-            shift, stretch = (ctx.reduce(torch.cat([grad_bias, grad_weight])) / count).chunk(2)
-            gain = (scale if weight is None else scale * weight) * ctx.real
-            grad_x = centred.mul_(_by_channel(-stretch * scale * gain, x)).sub_(_by_channel(shift * gain, x))
-            grad_x = grad_x.addcmul_(grad, _by_channel(gain, x)).to(x.dtype)
+            shift, stretch = (ctx.reduce(torch.cat([grad_bias, grad_weight]).to(mean.dtype)) / count).chunk(2)
+            gain = scale * ones * ctx.real
+            # What flows through the statistics is linear in the normalised input: one more use of the forward kernel.
+            grad_x = _batch_norm(x, mean, var, -stretch * gain, -shift * gain, False, 0.0, ctx.eps)
+            grad_x.addcmul_(grad, _by_channel(gain, x))
         wanted = ctx.needs_input_grad
         return grad_x, grad_weight if wanted[1] else None, grad_bias if wanted[2] else None, *[None] * 6

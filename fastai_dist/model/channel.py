@@ -7,7 +7,6 @@ whatever the others make on their way there: they see a rank that adds no rows.
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ..process.job import Job
@@ -17,6 +16,7 @@ class Channel:
     def __init__(self, job: Job, vote_size: int, statistics_size: int) -> None:
         self.job, self._votes = job, 1 + vote_size
         self._size = self._votes + statistics_size
+        self._wire = torch.device("cpu") if job.memory and not statistics_size else job.backend.wire
 
     def vote(self, values: Sequence[float], what: str) -> tuple[list[float], bool]:
         """The sums of `values` over the ranks, and whether others were still in a forward pass when we came."""
@@ -25,9 +25,9 @@ class Channel:
         ballot.numpy()[: self._votes] = (1, *values)
         early = False
         while True:
-            total = ballot.to(self.job.backend.wire, non_blocking=True, copy=True)
+            total = ballot.to(self._wire, non_blocking=True, copy=True)
             with self.job.waiting(what):
-                dist.all_reduce(total)
+                self.job.all_reduce(total)
                 voters, *sums = total[: self._votes].tolist()
             if voters == self.job.world_size:
                 return sums, early
@@ -39,5 +39,5 @@ class Channel:
         place = total[self._votes : self._votes + len(statistics)]
         place.copy_(statistics)
         with self.job.waiting("batch norm"):
-            dist.all_reduce(total)
+            self.job.all_reduce(total)
         return place

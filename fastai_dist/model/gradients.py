@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..backends.base import Backend
 from ..process.job import Job
 
 _BUCKET_BYTES = 25 << 20
@@ -52,7 +52,9 @@ class Gradients:
             kind = type(node).__name__
             if kind == "AccumulateGrad":
                 reached.add(id(node.variable))
-            elif kind == "CheckpointFunctionBackward":  # runs a backward pass of its own, which cannot be seen
+            elif (
+                kind == "CheckpointFunctionBackward" or kind.startswith("Embedding") and node._saved_sparse
+            ):  # runs a backward pass of its own, which cannot be seen
                 return False
             for child, _ in node.next_functions:
                 if child not in seen:
@@ -81,14 +83,16 @@ class Gradients:
         """Average whatever has not been averaged yet."""
         if self._unreduced:
             with self.job.waiting("the gradients"):
-                average([p for p in self.params if id(p) in self._unreduced], self.job.backend, self.job.world_size)
+                average([p for p in self.params if id(p) in self._unreduced], self.job.all_reduce, self.job.world_size)
             self._unreduced.clear()
 
     def _make_ddp(self) -> DistributedDataParallel:
         params = [p for p in self.params if p.requires_grad]
         options = {"gradient_as_bucket_view": True, **self._options}
         ddp = DistributedDataParallel(_Anchor(params), init_sync=False, **options)
-        if self.job.world_size > 2 and not (ddp.static_graph or ddp.find_unused_parameters):
+        if self.job.memory and params[0].is_cpu and not self._comm_hook:
+            ddp.register_comm_hook(self.job, _through_memory)
+        elif self.job.world_size > 2 and not (ddp.static_graph or ddp.find_unused_parameters):
             # DDP lays its buckets out anew after one step, and from three ranks up the layout decides the rounding.
             # An empty step settles it now, so that a resumed run's first step is like the unbroken run's.
             kept = [None if p.grad is None else p.grad.clone() for p in params]  # they lie in the buckets by now
@@ -107,6 +111,13 @@ class Gradients:
             self._ddp = None
 
 
+def _through_memory(job: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    grads, done = bucket.buffer(), torch.futures.Future[Tensor]()
+    job.memory.all_reduce(grads, 1 / job.world_size)
+    done.set_result(grads)
+    return done
+
+
 def _buckets(params: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     for dtype in dict.fromkeys(p.dtype for p in params):
         bucket, size = [], 0
@@ -121,14 +132,14 @@ def _buckets(params: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 
 
 @torch.no_grad()
-def average(params: Sequence[Tensor], backend: Backend, world_size: int) -> None:
+def average(params: Sequence[Tensor], all_reduce: Callable[[Tensor], Any], world_size: int) -> None:
     """A parameter that no rank has used keeps no gradient, so that the optimizer passes over it as in one process."""
     for bucket in _buckets(params):
         has_grad = [p.grad is not None for p in bucket]
         grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in bucket]
         marks = torch.tensor(has_grad, dtype=grads[0].dtype).to(grads[0].device, non_blocking=True)
         flat = torch.cat([*(grad.reshape(-1) for grad in grads), marks]) / world_size
-        backend.all_reduce(flat)
+        all_reduce(flat)
         *parts, marks = flat.split([*(p.numel() for p in bucket), len(bucket)])
         for param, grad, part, used in zip(bucket, grads, parts, has_grad if all(has_grad) else marks.tolist()):
             if used:

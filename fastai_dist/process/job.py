@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from .groups import DefaultGroup
 from .monitor import Monitor
 from .rendezvous import meet
 from .seat import Seat
+from .shared_memory import SharedMemory, stay_awake
 from .stacks import Handle
 from .verdict import ended_early, name_ranks
 
@@ -40,6 +42,7 @@ class Job:
         self.hosts_store = self.rank == 0 and not seat.hosted
         self.monitor = Monitor(self.rank, meeting.lines, self.timeout)
         self.group = DefaultGroup(self.store, self.rank, self.world_size, backend, self._group_setting)
+        self.memory: SharedMemory | None = None
         self._bulk: Any = None
 
     def start(self) -> None:
@@ -54,6 +57,8 @@ class Job:
         over_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
         self.backend.claim(Claim(sharers.index(self.rank), len(sharers), self.world_size, over_gloo))
         rng.set_state(self.broadcast("the start of the job", rng.get_state(self.backend)), self.backend)
+        if len(here) == self.world_size:
+            self.memory = SharedMemory.connect(self.rank, self.world_size, partial(self.exchange, "shared memory"))
         with self.waiting("the process group"):
             self.group.ensure()
             self.backend.check(self.world_size)
@@ -154,6 +159,18 @@ class Job:
             if isinstance(body, str):
                 raise TypeError(f"{what}: the object of rank {rank} cannot be pickled ({body}). Send plain data.")
         return [obj if r == self.rank else pickling.loads(body, self.backend.device) for r, body in enumerate(received)]
+
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sum a flat tensor over the ranks, in place, and return it."""
+        if not tensor.is_cpu:
+            self.backend.all_reduce(tensor)
+        elif self.memory:
+            self.memory.all_reduce(tensor)
+        else:
+            work: Any = dist.all_reduce(tensor, async_op=True)
+            stay_awake(work.is_completed)
+            work.wait()
+        return tensor
 
     def ensure_group(self, what: str) -> None:
         """The script may have destroyed the process group."""

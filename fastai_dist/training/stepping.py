@@ -31,7 +31,9 @@ class TrainingPass(VotingPass):
         lazy = job.backend.lazy
         channels = batchnorm.widest_layer(run.learn.model) if run.options.sync_bn else 0
         super().__init__(run, job, True, 0 if lazy else batchnorm.statistics_size(channels))
-        self.norm = batchnorm.SharedNorm(channels, self._sum if lazy else self.channel.sum, self._sum, not lazy)
+        self.norm = batchnorm.SharedNorm(
+            channels, job.all_reduce if lazy else self.channel.sum, job.all_reduce, not lazy
+        )
         self.fenced = run.placement.owns_gradients or (lazy and channels > 0)
         self.gradients = run.gradients(job)
         if self.recorder is not None and self.recorder.train_metrics:
@@ -39,10 +41,6 @@ class TrainingPass(VotingPass):
         self._parts = LossParts(job, self.learn)
         self._polls = self._agree_on_polls()
         self._accumulation: tuple[Any, Gain] | None = None
-
-    def _sum(self, tensor: Tensor) -> Tensor:
-        self.job.backend.all_reduce(tensor)
-        return tensor
 
     def _agree_on_polls(self) -> dict[str, list[float]]:
         """Callbacks of the user's, on any rank, each get a vote of their own in those events. By event, their orders."""

@@ -231,7 +231,7 @@ def test_our_reducer_on_xlas_own_all_reduce_between_threads():
             for x, y in data:
                 x, y = (t.chunk(4)[index].to(torch_xla.device()) for t in (x, y))
                 F.cross_entropy(model(x), y).backward()
-                average(params(model), backend, 4)
+                average(params(model), backend.all_reduce, 4)
                 opt.step()
                 opt.zero_grad()
                 sync()

@@ -16,7 +16,7 @@ def extra_calls(make, work):
     def scenario(w):
         from fastai_dist.process.state import current_job
 
-        calls, all_reduce, broadcast = Counter(), dist.all_reduce, dist.broadcast
+        calls, job = Counter(), current_job()
 
         def counted(name, func):
             return lambda *args, **kwargs: (calls.update([name]), func(*args, **kwargs))[1]
@@ -24,7 +24,8 @@ def extra_calls(make, work):
         def hook(state, bucket):
             return counted("gradients", allreduce_hook)(state, bucket)
 
-        dist.all_reduce, dist.broadcast = counted("all_reduce", all_reduce), counted("broadcast", broadcast)
+        job.memory = None  # so that everything goes through torch.distributed
+        dist.all_reduce, dist.broadcast = counted("all_reduce", dist.all_reduce), counted("broadcast", dist.broadcast)
         totals = []
         for batches in (8, 16):
             learn = make(w, 8 * batches)
