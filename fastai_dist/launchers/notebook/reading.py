@@ -20,7 +20,7 @@ INJECTED = "injected-parameters"
 def notebook_program(path: Path, output: Path | None, parameters: list[list[str]]) -> Program:
     """What each rank runs for this notebook. Whatever is wrong with the input is refused here, before any starts."""
     if missing := [name for name in ("nbformat", "nbclient", "ipykernel") if not importlib.util.find_spec(name)]:
-        raise DistributedError(f"Running a notebook needs {missing[0]}. Run: pip install 'fastai_dist[notebook]'")
+        raise DistributedError(f"Running a notebook needs {missing[0]}. Run: pip install nbclient ipykernel")
     read(path, parameters)
     if output and output.exists() and output.samefile(path):
         raise DistributedError(f"--output {output} is the notebook itself, which is never changed. Give another name.")
