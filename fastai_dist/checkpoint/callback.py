@@ -1,5 +1,6 @@
 """`CheckpointCallback`: when to save, and where to take a fit up again."""
 
+import atexit
 import os
 import signal
 import threading
@@ -69,7 +70,7 @@ class CheckpointKeeper:
         path = callback.checkpoint_folder
         self.folder = Folder(path, self._done[path] + 1, callback.checkpoints_kept)
         self.steps, self._saved_at = 0, time.monotonic()
-        self._signal, self._trains = 0, False
+        self._signal, self._trains, self._stopped = 0, False, False
         self._resumed: dict[str, Any] | None = None  # until the pass that it belongs to has begun
         self._handlers: dict[int, Any] = {}
 
@@ -82,7 +83,7 @@ class CheckpointKeeper:
     def close(self) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        if self._signal:  # too late for a checkpoint, so it has its usual effect
+        if self._signal and not self._stopped:  # too late for a checkpoint, so it has its usual effect
             signal.raise_signal(self._signal)
 
     def before_epochs(self, run: Run) -> None:
@@ -182,7 +183,9 @@ class CheckpointKeeper:
         if number:
             name = signal.Signals(number).name if number in _SIGNALS else "a signal"
             _say(f"stopped by {name} after step {self.steps} of fit {self.folder.fit}; run the script again to resume")
-            self._signal, self._handlers = 0, {}  # the handlers stay, so that a second signal cannot spoil the exit
+            self._stopped = True
+            for later in self._handlers:  # a launcher signals the other ranks once the first has gone
+                atexit.register(signal.signal, later, signal.SIG_IGN)
             raise SystemExit(128 + number)
 
     def _save(self, run: Run, epoch: int, current: Pass | None = None, finished: bool = False) -> None:

@@ -52,9 +52,8 @@ class Gradients:
             kind = type(node).__name__
             if kind == "AccumulateGrad":
                 reached.add(id(node.variable))
-            elif (
-                kind == "CheckpointFunctionBackward" or kind.startswith("Embedding") and node._saved_sparse
-            ):  # runs a backward pass of its own, which cannot be seen
+            # The first runs a backward pass of its own, unseen; of the second DDP would have to know beforehand.
+            if kind == "CheckpointFunctionBackward" or (kind.startswith("Embedding") and node._saved_sparse):
                 return False
             for child, _ in node.next_functions:
                 if child not in seen:

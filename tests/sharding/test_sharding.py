@@ -16,8 +16,11 @@ def shard(request):
 
 
 def tied():
-    """Has a tied weight, batch norm, and a layer with fewer rows than there are ranks."""
-    layers = [nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 7), nn.Tanh(), nn.Linear(7, 7), nn.Tanh()]
+    """Has a tied weight, batch norm, and a layer with fewer rows than there are ranks.
+
+    A bias ahead of batch norm has next to no gradient, and Adam would turn its rounding into steps.
+    """
+    layers = [nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 7), nn.Tanh(), nn.Linear(7, 7, bias=False), nn.Tanh()]
     model = nn.Sequential(*layers, LinBnDrop(7, 2, act=nn.Tanh(), lin_first=False), nn.Linear(2, 3))
     model[4].weight = model[2].weight
     return model
