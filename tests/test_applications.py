@@ -104,6 +104,8 @@ def test_tabular(n):
         learn = tabular_learner(dls, layers=[8], opt_func=SMOOTH, metrics=[accuracy, RocAucBinary()])
         result = fitted(w, learn)
         with w.ctx(learn):
+            if w.on(0):
+                assert learn.predict(table().iloc[1])[2].shape == (2,)
             return result, learn.get_preds(dl=dls.test_dl(table()[:11])), learn.predict(table().iloc[0])[1:]
 
     same_as_one(scenario, n)

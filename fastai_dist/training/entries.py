@@ -5,13 +5,14 @@ from contextlib import nullcontext
 from inspect import signature
 from typing import Any
 
+from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastai.text.data import LMDataLoader
 from fastcore.foundation import L
 
 from ..data.loader import source_for, unwrap
 from . import agreement
-from .run import Run, run_of
+from .run import Run, active_runs, run_of
 from .trainer import DistributedTrainer
 
 Function = Callable[..., Any]
@@ -26,10 +27,14 @@ def evaluate(stock: Function, learn: Learner, *args: Any, **kwargs: Any) -> Any:
     call = signature(stock, follow_wrapped=False).bind_partial(learn, *args).arguments | kwargs
     del call["self"]
     run, options, what = run_of(learn), options_of(learn, call.get("cbs")), stock.__name__
-    if run is None and options is None:
-        return stock(learn, *args, **kwargs)
     given = call.get("dl")
-    if isinstance(given, list | tuple):  # ready-made batches, from show_results or summary
+    if run is None and options is None:
+        dl = learn.dls[call.get("ds_idx", 1)] if given is None and what == "validate" else given
+        for other in active_runs():  # a teacher or an averaged model may use the loaders of a Learner in mid-fit
+            if (original := other.loaders.original(dl)) is not dl:
+                call["dl"] = original
+        return stock(learn, **call)
+    if _is_one_batch(given, what) or (run and _is_alone_in_a_callback(run, what)):
         return locally(stock, learn, *args, **kwargs)
     dl = unwrap(learn.dls[call.get("ds_idx", 1)] if given is None else given)
     with nullcontext(run) if run else Run(learn, options).open(what) as run:
@@ -44,6 +49,18 @@ def evaluate(stock: Function, learn: Learner, *args: Any, **kwargs: Any) -> Any:
                 call["dl"] = dl.new(shuffle=False, drop_last=False)
                 call["dl"].presharded = True
         return stock(learn, **call)
+
+
+def _is_one_batch(dl: Any, what: str) -> bool:
+    """Ready-made ones come from show_results and summary, and a single item from a subclass's `predict`."""
+    single = what == "get_preds" and isinstance(dl, DataLoader) and dl.n == 1
+    return isinstance(dl, list | tuple) or (single and not source_for(dl, 0, 1, False, False).presharded)
+
+
+def _is_alone_in_a_callback(run: Run, what: str) -> bool:
+    """Loggers fetch predictions on rank 0 only. Between passes the other ranks can be asked, as they come to wait."""
+    job = run.job
+    return bool(job and run.current is None and not run.placement.owns_gradients and not job.is_unanimous(what))
 
 
 def locally(stock: Function, learn: Learner, *args: Any, **kwargs: Any) -> Any:

@@ -4,7 +4,7 @@ import pytest
 from fastai.vision.all import *
 
 from tests.harness import ranks, same_as_one
-from tests.learners import fitted, learner, points
+from tests.learners import at, fitted, learner, points
 
 
 def test_get_preds_with_every_option(n):
@@ -87,5 +87,28 @@ def test_outside_the_context_one_rank_can_evaluate_alone(rank):
         fitted(w, learn)
         alone = [learn.get_preds(), learn.validate()] if w.on(rank) else None
         return before, alone if w.is_oracle else w.fd.gather_objects(alone)[rank]
+
+    same_as_one(scenario, 2)
+
+
+def test_a_logger_may_fetch_predictions_on_rank_0_alone(n):
+    def scenario(w):
+        learn = learner(w)
+        fetch = FetchPredsCallback(dl=learn.dls.valid.new(), with_input=True, with_decoded=True)
+        result = fitted(w, learn, cbs=at("before_fit", lambda learn: learn.add_cb(fetch), lambda _: w.on(0)))
+        return result, fetch.preds if w.is_oracle else w.fd.rank0_first(lambda: fetch.preds)
+
+    same_as_one(scenario, n)
+
+
+def test_a_local_learner_that_shares_the_loaders_of_a_fit_sees_all_of_them():
+    def scenario(w):
+        learn, teacher, seen = learner(w), learner(w, seed=1), []
+        teacher.dls = learn.dls
+
+        def ask(_):
+            seen.append([teacher.validate(), teacher.get_preds(dl=learn.dls.valid, reorder=False)])
+
+        return fitted(w, learn, cbs=at("after_epoch", ask)), seen
 
     same_as_one(scenario, 2)
