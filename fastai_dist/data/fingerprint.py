@@ -11,6 +11,7 @@ import pandas as pd
 from fastcore.foundation import L
 from torch import Tensor, nn
 
+from ..errors import DistributedError
 from ..nested import tensors_in
 from .loader import source_for, unwrap
 
@@ -113,6 +114,10 @@ def _size(dataset: Any) -> int | None:
 
 
 def of_model(model: nn.Module) -> Fingerprint:
+    if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
+        raise DistributedError(
+            "The model has lazy layers whose weights do not exist yet. Run one batch through it before the fit."
+        )
     shapes = [
         f"{name.replace('_orig_mod.', '')} {tuple(t.shape)}"
         for name, t in model.state_dict().items()

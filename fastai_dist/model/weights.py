@@ -19,7 +19,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def _replicated(tensors: Any) -> list[Tensor]:
-    return [t.detach() for t in tensors if not is_sharded(t) and not torch.nn.parameter.is_lazy(t)]
+    return [t.detach() for t in tensors if not is_sharded(t)]
 
 
 def checksum(tensors: Any, job: Job) -> int:

@@ -1,5 +1,6 @@
 """Making sure that the ranks have the same data and the same model."""
 
+import math
 import warnings
 from typing import Any
 
@@ -76,3 +77,15 @@ def realign(job: Job, learn: Any) -> None:
     for group, differs in zip(groups, drifted):
         if differs:
             weights.broadcast(group, job)
+
+
+def adopt_log(job: Job, recorder: Any, log: list[Any]) -> None:
+    """A ValueMetric may differ between ranks, and trackers decide on it, so all take rank 0's."""
+    for name, own, first in zip(recorder.metric_names, recorder.log, log) if job.rank == 1 else ():
+        if isinstance(own, int | float) and not math.isnan(own) and not math.isclose(own, first or 0, rel_tol=1e-5):
+            warnings.warn(
+                f"The metric {name} differs between the ranks, and all take rank 0's value. If a callback works it out "
+                "from batches, it sees only its rank's slices: collect them with gather_objects, or subclass Metric.",
+                stacklevel=1,
+            )
+    recorder.log.items[:] = log

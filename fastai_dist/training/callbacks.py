@@ -18,6 +18,7 @@ from fastai.callback.tracker import TrackerCallback
 from fastai.learner import Recorder
 from fastcore.foundation import L
 
+from ..model import optimizers
 from ..process.state import alone
 from .cancels import Call
 
@@ -58,6 +59,14 @@ def _no_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
+
+
+@contextmanager
+def _training_on(learn: Any, device: torch.device) -> Iterator[None]:
+    """fastai moves the model to the loaders' device, which may be none or another rank's, and the optimizer nowhere."""
+    with holding(learn.dls, _device=device):
+        yield
+    optimizers.state_to_device(learn.opt)
 
 
 class Callbacks:
@@ -118,8 +127,8 @@ class Callbacks:
             setting = redirect_stdout(io.StringIO())
         elif isinstance(callback, MixedPrecision) and run.quiet and event == "before_fit":
             setting = _no_warnings()  # that there is no GPU: rank 0 says so
-        elif isinstance(callback, TrainEvalCallback) and run.placement.device is not None:
-            setting = holding(run.learn.dls, _device=run.placement.device)  # it moves the model to the loaders' device
+        elif isinstance(callback, TrainEvalCallback) and event == "before_fit" and run.device is not None:
+            setting = _training_on(run.learn, run.device)
         with setting:
             call()
         if isinstance(callback, ProgressCallback) and getattr(vars(callback).get("pbar"), "total", 0) == ENDLESS:

@@ -1,5 +1,6 @@
 """The Learner's loaders during a run: wrapped, and of one length on every rank."""
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from fastai.callback.schedule import LRFinder, ParamScheduler
@@ -42,6 +43,12 @@ class Loaders:
             steps = wrapped.steps or (self._count(source) if training and self._follows_schedule() else ENDLESS)
         if job and source.presharded:
             steps = max(job.exchange("the lengths of the shards", steps))
+        if training and job and job.rank == 0 and steps == 0 and length(wrapped.dl):
+            warnings.warn(
+                f"Nothing is trained: the training set is smaller than one global batch of {source.size} items, which "
+                "drop_last leaves out. Lower bs, or pass split_batches=True to distrib_ctx.",
+                stacklevel=1,
+            )
         wrapped.steps = steps
         return wrapped
 

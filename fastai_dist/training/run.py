@@ -48,6 +48,7 @@ class Run:
         self.backend = state.backend()
         self.quiet = self._job is not None and self._job.rank > 0
         self.placement = self._place() if options else Placement(learn)
+        self.device = self.backend.device if self._job else None  # of the model, if that is not left to fastai
         self.callbacks, self.loaders = Callbacks(self), Loaders(self)
         self.current: Pass | None = None
         self.first_epoch = 0  # a resumed fit begins later
@@ -143,6 +144,7 @@ class Run:
     @contextmanager
     def _placed(self) -> Iterator[None]:
         self.placement.enter()
+        self.device = self.placement.device or self.device
         leave: Call = self.placement.abandon
         try:
             yield
@@ -172,7 +174,7 @@ class Run:
         with self._noting_errors():
             cancel, log = call_together(job, event, self.callbacks.of(event), partial(self._log, event))
         if log is not None and job.rank and (recorder := self.recorder) is not None:
-            recorder.log.items[:] = log  # a ValueMetric may differ between ranks, and trackers decide on it
+            agreement.adopt_log(job, recorder, log)
         if cancel is not None:
             raise cancel
 

@@ -41,6 +41,17 @@ def test_a_tracker_follows_rank_0_if_a_value_differs_between_ranks():
     assert len(same_as_one(scenario, 2)["log"]) == 2
 
 
+def test_a_value_worked_out_from_one_ranks_slices_gets_a_warning():
+    def scenario(w):
+        values = [ValueMetric(lambda: learn.pred.mean().item(), "sliced"), ValueMetric(lambda: math.nan, "unknown")]
+        learn = learner(w, valid=16, metrics=[accuracy, *values])
+        return fitted(w, learn)
+
+    outcomes = job(scenario)
+    assert_close(*values(outcomes), 0)
+    assert re.findall(r"The metric (\w+) differs", "".join(o.err for o in outcomes)) == ["sliced"]
+
+
 def test_nan_on_one_rank_stops_all(n):
     def scenario(w):
         def poison(learn):

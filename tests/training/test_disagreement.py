@@ -3,7 +3,7 @@
 import pytest
 from fastai.text.all import *
 
-from tests.harness import assert_close, ranks
+from tests.harness import assert_close, job, ranks, same_as_one
 from tests.learners import fitted, learner, loaders, points
 
 
@@ -88,3 +88,21 @@ def test_options_are_checked_and_accelerates_keywords_name_the_fastai_way():
         return options.ddp, options.comm_hook[1].__name__
 
     assert ranks(scenario)[1] == [{"find_unused_parameters": True}, "fp16_compress_hook"]
+
+
+def test_lazy_layers_are_refused_until_they_have_weights():
+    def scenario(w):
+        learn = learner(w, model=lambda: nn.LazyLinear(3))
+        if not w.is_oracle:
+            with pytest.raises(RuntimeError, match="Run one batch through it"):
+                fitted(w, learn)
+        learn.model(torch.zeros(1, 5))
+        return fitted(w, learn)
+
+    same_as_one(scenario, 2)
+
+
+def test_a_training_set_smaller_than_a_global_batch_gets_one_warning():
+    outcomes = job(lambda w: fitted(w, learner(w, dls=lambda: loaders(4, train=6, drop_last=True))))
+    assert [outcome.err.count("Nothing is trained") for outcome in outcomes] == [1, 0]
+    assert [outcome.code for outcome in outcomes] == [0, 0]

@@ -248,3 +248,13 @@ def test_there_is_one_log_from_rank_0_and_nothing_on_stderr():
     values(outcomes)
     assert outcomes[0].out.count("train_loss") == 1 and "Better model found" in outcomes[0].out
     assert (outcomes[1].out, outcomes[0].err, outcomes[1].err) == ("", "", "")
+
+
+def test_the_model_trains_on_the_ranks_device_whichever_the_loaders_name():
+    def scenario(w):
+        learn = learner(w)
+        if not w.is_oracle:
+            learn.dls._device = torch.device("meta")  # stands for another rank's GPU
+        return fitted(w, learn)
+
+    same_as_one(scenario, 2)
