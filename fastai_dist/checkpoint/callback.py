@@ -128,9 +128,8 @@ class CheckpointKeeper:
                 vars(tracker)["run"] = False  # SaveModelCallback's file may be a later fit's by now
             _say(f"skipping fit {self.folder.fit}, which had finished; its result is from {state['file']}")
         else:
-            _say(
-                f"resuming fit {self.folder.fit} in epoch {state['epoch']}, after step {self.steps}, from {state['file']}"
-            )
+            place = f"in epoch {state['epoch']}, after step {self.steps}"
+            _say(f"resuming fit {self.folder.fit} {place}, from {state['file']}")
 
     def _sources(self, run: Run) -> list[Any]:
         loaders = getattr(self.learn.dls, "loaders", ())

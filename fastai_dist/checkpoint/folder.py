@@ -68,7 +68,8 @@ def _read(file: Path) -> dict[str, Any]:
     state: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
     if state["format"] > FORMAT:
         raise DistributedError(
-            f"The checkpoint {file} has format {state['format']}, and this fastai_dist reads up to {FORMAT}. Upgrade it."
+            f"The checkpoint {file} has format {state['format']}, and this fastai_dist reads up to {FORMAT}. "
+            "Upgrade it."
         )
     if state["shards"]:
         state["weights"].update(shards.read(file, state["shards"]))

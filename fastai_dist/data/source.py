@@ -126,7 +126,7 @@ def set_loader_state(dl: Any, state: dict[str, Any]) -> None:
 
 
 def draw_base_seed(generator: torch.Generator | None = None) -> int:
-    """torch draws one number whenever a loader is iterated. Drawing it too keeps later shuffles those of one process."""
+    """torch draws one number whenever a loader is iterated. Doing so too keeps later shuffles those of one process."""
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
 
 

@@ -94,7 +94,7 @@ def _recipe(opt: Any) -> tuple[Any, ...] | None:
 
 
 def step(opt: Any) -> bool:
-    """Step `opt` and return True, or return False and do nothing if it is not one of the three, as fastai makes them."""
+    """Step `opt` and return True, or False with nothing done if it is not one of the three, as fastai makes them."""
     recipe = _recipe(opt)
     if recipe is None:
         return False

@@ -22,7 +22,7 @@ def split_between_processes(inputs: Any, apply_padding: bool = False) -> Any:
     """This rank's part of `inputs`, of the same type. The parts are contiguous, and differ in size by at most one.
 
     Takes a list, tuple, range, `L`, tensor, array, DataFrame or Series, or a dict of these. With `apply_padding`,
-    the shorter parts are filled up with the last item of `inputs`. `with split_between_processes(x) as part:` works too.
+    the shorter parts are filled with the last item of `inputs`. `with split_between_processes(x) as part:` works too.
     """
     state = process_state()
     part = split(inputs, state.rank, state.world_size, apply_padding)

@@ -125,7 +125,8 @@ class VotingPass(Pass):
 
     def batch(self, stock: "Stock", body: Call) -> None:
         self.stage, self.watch = BEGUN, LossWatch(self.run.loss_kinds)
-        self.job.monitor.status.doing = f"{'training' if self.training else 'evaluation'}, batch {self.index} of epoch {vars(self.learn).get('epoch', 0)}"
+        what, epoch = "training" if self.training else "evaluation", vars(self.learn).get("epoch", 0)
+        self.job.monitor.status.doing = f"{what}, batch {self.index} of epoch {epoch}"
         super().batch(stock, lambda: self.guard(body))
         self.stage = OVER
 
