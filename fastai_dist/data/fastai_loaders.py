@@ -78,7 +78,7 @@ class FastaiSource(Source):
             dl.randomize()
             dl.before_iter()
             order = dl.get_idxs()
-            self._order = order if isinstance(order, list) else list(order)
+            self._order = self.agree(order if isinstance(order, list) else list(order))
             self._base_seed = draw_base_seed()
         self._stop = len(self._order)
         if dl.drop_last and self._laid_out:

@@ -18,7 +18,7 @@ def source_for(dl: Any, rank: int, world_size: int, split_batches: bool, trainin
         getattr(o, "__dict__", {}).get("presharded", getattr(type(o), "presharded", False)) for o in _parts(dl)
     )
     sampled = torch_loaders.distributed_sampler(dl) is not None
-    if marked or (sampled and (training or not torch_loaders.has_batch_size(dl))):
+    if marked or (sampled and (training or not (torch_loaders.is_indexed(dl) and torch_loaders.has_batch_size(dl)))):
         kind = PreshardedSource
     elif fastai_loaders.is_plain(dl):
         if dl.bs is not None or not split_batches:

@@ -49,6 +49,7 @@ class Source:
     def __init__(self, dl: Any, rank: int, world_size: int, split_batches: bool, bs: int | None = None) -> None:
         self.dl, self.rank, self.world_size, self.split_batches = dl, rank, world_size, split_batches
         self.size = bs and bs * (1 if split_batches else world_size)  # of a global batch; None if the loader has none
+        self.agree: Callable[[list[Any]], list[Any]] = lambda order: order  # gives the order that all ranks follow
 
     def __len__(self) -> int:
         """Steps in an epoch. A TypeError if that is not known, as from `len` of the loader itself."""

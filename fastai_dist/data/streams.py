@@ -14,14 +14,16 @@ from ..process.rng import Streams
 from ..shares import batch_count, share
 from .fastai_loaders import resized
 from .source import Piece, Source, Start, draw_base_seed
-from .torch_loaders import distributed_sampler
+from .torch_loaders import distributed_sampler, has_batch_size
 
 
 class StreamSource(Source):
     """Every rank reads all of the stream, from the shared random state, and keeps its part of each step."""
 
     def __init__(self, dl: Any, rank: int, world_size: int, split_batches: bool) -> None:
-        bs = dl.bs if isinstance(dl, FastaiLoader) else dl.batch_size if isinstance(dl, DataLoader) else None
+        bs = dl.bs if isinstance(dl, FastaiLoader) else None
+        if isinstance(dl, DataLoader) and has_batch_size(dl):
+            bs = dl.batch_sampler.batch_size  # type: ignore[union-attr]
         super().__init__(dl, rank, world_size, split_batches, bs)
         self._dealt = bs is None and not split_batches  # a step is one whole batch for each rank
 

@@ -16,7 +16,9 @@ from .source import Piece, Source, Start, Task, draw_base_seed, outlast_sigterm
 
 
 def is_indexed(dl: Any) -> bool:
-    return isinstance(dl, DataLoader) and not isinstance(dl.dataset, IterableDataset)
+    """Whether an epoch is one pass over the sampler. A subclass with a length of its own may have an endless one."""
+    plain = isinstance(dl, DataLoader) and type(dl).__len__ is DataLoader.__len__
+    return plain and not isinstance(dl.dataset, IterableDataset)
 
 
 def distributed_sampler(dl: Any) -> DistributedSampler[Any] | None:
@@ -90,7 +92,7 @@ class TorchSource(Source):
             if not (twin.started and self.dl.persistent_workers):
                 twin.loader.generator.manual_seed(draw_base_seed(self.dl.generator) + 1000 * self.rank)
             twin.started = True
-            order = list(self._sampler)
+            order = self.agree(list(self._sampler))
         if self._drop_last:
             del order[len(order) - len(order) % (start.size or self._step_size) :]
         if self.size:

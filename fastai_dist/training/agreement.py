@@ -63,6 +63,21 @@ def agree_on_loader(job: Job, dl: Any, what: str) -> None:
     set_loader_state(dl, posts[0][1])
 
 
+def agree_on_order(job: Job, order: list[Any]) -> list[Any]:
+    """A sampler may draw from a generator of its own, which differs between ranks. Only then is the order sent."""
+    samples = job.exchange("the order of the items", (len(order), repr(order[:: max(1, len(order) // 256)])))
+    if len(set(samples)) == 1:
+        return order
+    if job.rank == 0:
+        warnings.warn(
+            "The loader orders its items differently on each rank, and all follow rank 0's order. Have it draw from "
+            "torch's, NumPy's or Python's global generator or, if it gives each rank its own part of the data, set "
+            "`presharded = True` on the loader.",
+            stacklevel=1,
+        )
+    return list(job.broadcast("rank 0's order", order))
+
+
 def realign(job: Job, learn: Any) -> None:
     """After a training pass. Buffers drift by design without sync_bn; weights only if a callback makes them."""
     groups = all_parameters(learn), list(learn.model.buffers())

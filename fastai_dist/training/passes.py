@@ -58,7 +58,7 @@ class Pass:
         self.source.set_state(self.plan.loader)
         rng.set_state(self.plan.random, self.run.backend)
         self.streams = self.make_streams()
-        self.pieces = self.source.open(self.streams, self.plan.start, self.training)
+        self.pieces = self.open()
         self.position = self.plan.start.position
         if resumed and length(self.source) is not None:
             self.index = max(0, len(dl) - self.source.remaining(resumed.start)) - 1
@@ -77,6 +77,9 @@ class Pass:
 
     def make_streams(self) -> rng.Streams:
         return rng.PlainStreams(self.run.backend, 0, self.plan.random)
+
+    def open(self) -> Iterator[Piece]:
+        return self.source.open(self.streams, self.plan.start, self.training)
 
     def run_batches(self, all_batches: Call) -> None:
         all_batches()

@@ -7,6 +7,7 @@ it up. That is why a callback's right to cancel costs nothing in the steps in wh
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fastai.torch_core import find_bs
@@ -20,6 +21,7 @@ from ..model.loss import TALLY_SIZE, LossWatch
 from ..nested import count_rows, to_host
 from ..process import rng
 from ..process.job import Job
+from . import agreement
 from .cancels import CANCELS, Call, finish, widest, width
 from .passes import Pass, Plan
 
@@ -70,6 +72,10 @@ class VotingPass(Pass):
 
     def make_streams(self) -> rng.Streams:
         return rng.Streams(self.job.backend, self.job.rank, self.plan.random)
+
+    def open(self) -> Iterator[Piece]:
+        self.source.agree = partial(agreement.agree_on_order, self.job)
+        return super().open()
 
     @property
     def rows(self) -> int:
