@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from functools import partial
-from statistics import median
+from statistics import median, quantiles
 
 import matplotlib.pyplot as plt
 import torch
 
-from tests.harness import ranks
+from tests.harness import Processes, ranks, values
 
 from .contenders import CONTENDERS, VALIDATORS
 from .workloads import WORKLOADS
@@ -22,9 +22,9 @@ def _rank(contender, workload, w):
     return 1000 * CONTENDERS[contender](load, load.model(), items) / load.batches
 
 
-def measure(contender, workload, n=2):
-    env = lambda rank: {"LOCAL_RANK": rank} if n > 1 else {}
-    return max(ranks(partial(_rank, contender, workload), n, imports=False, env=env, limit=600))
+def measure(contender, workload):
+    env = lambda rank: {"LOCAL_RANK": rank}
+    return max(ranks(partial(_rank, contender, workload), imports=False, env=env, limit=600))
 
 
 def run(rounds, workloads, contenders, chart):
@@ -66,8 +66,12 @@ def _draw(times, workloads, ratio, file):
 
 
 def alone(rounds):
-    """A world of one against plain fastai, fit by fit in turn, on the workload in which overhead shows most."""
-    best = lambda contender: min(measure(contender, "small", 1) for _ in range(2))
-    pairs = [(best("Learners that never communicate"), best("fastai_dist")) for _ in range(2 * rounds)]
-    costs = sorted(100 * (ours / plain - 1) for plain, ours in pairs)
-    print(f"\nA world of one costs {median(costs):+.1f}% ({costs[0]:+.1f} to {costs[-1]:+.1f}, {len(costs)} pairs)")
+    """A world of one against plain fastai, where overhead shows most. A pair runs at once, and so meets one noise."""
+    costs = []
+    for index in range(8 * rounds):
+        names = ["fastai_dist", "Learners that never communicate"][:: 1 if index % 2 else -1]
+        pair = {name: Processes(partial(_rank, name, "small"), imports=False) for name in names}
+        ours, plain = (values(pair[name].wait())[0] for name in sorted(names, key=str.lower))
+        costs.append(100 * (ours / plain - 1))
+    low, middle, high = quantiles(costs)
+    print(f"\nA world of one costs {middle:+.1f}% (quartiles {low:+.1f} and {high:+.1f}, {len(costs)} pairs)")

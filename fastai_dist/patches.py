@@ -21,6 +21,7 @@ from fastcore.imports import noop
 
 from . import saving, settings
 from .checkpoint.callback import keeper_for
+from .evaluation import predictions
 from .model import fused
 from .process.state import ProcessState, current_job, process_state
 from .rebinding import rebind
@@ -127,7 +128,7 @@ def _with_events(stock: Function, learn: Learner, body: Function, stage: str, ca
 @_around(Learner, "_call_one")
 def _call_one(stock: Function, learn: Learner, event: str) -> Any:
     run = run_of(learn)
-    return run.call(event) if run and run.steers and hasattr(learner.event, event) else stock(learn, event)
+    return run.call(event) if run and hasattr(learner.event, event) else stock(learn, event)
 
 
 # Evaluations choose their loader and fix its order before any event, and have no `_with_events` around the whole.
@@ -141,10 +142,10 @@ _around(Learner, "lr_find")(entries.lr_find)  # it reads the loader's length bef
 
 @_around(GatherPredsCallback, "all_tensors")
 def _all_tensors(stock: Function, callback: Any) -> Any:
-    """Let go of the raw predictions, so that there are two copies at the peak and not three."""
+    """So that get_preds has two copies of its result at the peak, and not four."""
     tensors = stock(callback)
     if (run := run_of(callback.learn)) and run.job:
-        callback.preds = []
+        predictions.let_go(callback)
     return tensors
 
 

@@ -1,5 +1,6 @@
 """Putting together what `get_preds` has collected on each rank."""
 
+import ctypes
 from collections import defaultdict
 from contextlib import suppress
 from typing import Any
@@ -66,6 +67,13 @@ class Collector:
             torch.save(saved, folder / str(step), pickle_protocol=callback.pickle_protocol)
         if {"preds": callback.with_preds, "targets": callback.with_targs}.get(name, True):
             getattr(callback, name).extend(batches)
+
+
+def let_go(callback: Any) -> None:
+    """Once the batches are joined, drop them and the raw predictions: get_preds makes two more copies of its result."""
+    callback.preds = []
+    with suppress(AttributeError, OSError):  # glibc would keep the batches' many small blocks for itself
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _own_storage(tensor: Tensor) -> Tensor:
