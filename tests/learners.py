@@ -9,6 +9,16 @@ def points(count, seed=0, classes=3):
     return list(zip(x, (x[:, :classes] + 0.5 * torch.randn(count, classes, generator=generator)).argmax(1)))
 
 
+class Counting(list):
+    """A dataset that notes the indices which this process loads."""
+
+    loaded = []
+
+    def __getitem__(self, index):
+        self.loaded.append(index)
+        return super().__getitem__(index)
+
+
 def mlp(norm=False, dropout=0.0):
     middle = [nn.BatchNorm1d(8)] * norm + [nn.Tanh()] + [nn.Dropout(dropout)] * (dropout > 0)
     return nn.Sequential(nn.Linear(5, 8, bias=not norm), *middle, nn.Linear(8, 3))

@@ -46,9 +46,9 @@ class Gradients:
         """Whether the backward pass from `loss` will give a gradient to each of DDP's parameters, exactly once."""
         if self.job.backend.lazy or [id(p) for p in self.params if p.requires_grad] != self._fixed:
             return False
-        seen, todo, reached = {None}, [loss.grad_fn] if loss.grad_fn else [], set()
-        while todo:
-            node: Any = todo.pop()
+        seen, pending, reached = {None}, [loss.grad_fn] if loss.grad_fn else [], set()
+        while pending:
+            node: Any = pending.pop()
             kind = type(node).__name__
             if kind == "AccumulateGrad":
                 reached.add(id(node.variable))
@@ -58,7 +58,7 @@ class Gradients:
             for child, _ in node.next_functions:
                 if child not in seen:
                     seen.add(child)
-                    todo.append(child)
+                    pending.append(child)
         return reached.issuperset(self._fixed) and self._unreduced.issubset(self._fixed)
 
     def backward(self, run: Callable[[Tensor], None], loss: Tensor, reduce: bool, with_ddp: bool) -> None:

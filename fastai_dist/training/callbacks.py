@@ -38,7 +38,8 @@ def is_stock(callback: Any, event: str) -> bool:
 def _listens(callback: Any, event: str) -> bool:
     """Asking the callback itself is slow: what it lacks is looked for in the Learner, and then in the model."""
     kind = type(callback)
-    return event in vars(callback) or hasattr(kind, event) or kind.__call__ is not Callback.__call__
+    usual = kind.__call__ is Callback.__call__ and kind.__getattr__ is Callback.__getattr__ and kind._default == "learn"
+    return not usual or event in vars(callback) or hasattr(kind, event)
 
 
 @contextmanager

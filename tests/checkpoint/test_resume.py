@@ -7,7 +7,7 @@ from fastai.text.all import *
 from torch.utils import data as td
 
 from tests.harness import assert_close, job, oracle, ranks, values
-from tests.learners import Note, at, halves, learner, loaders, points, report
+from tests.learners import Counting, Note, at, halves, learner, loaders, points, report
 
 
 class Crash(Exception):
@@ -164,24 +164,17 @@ def test_on_another_number_of_ranks_the_rest_of_the_epoch_is_seen_once_and_the_s
 
 
 def test_skipped_batches_are_not_loaded_and_one_line_says_what_happened():
-    class Counting(list):
-        def __getitem__(self, index):
-            loaded.append(index)
-            return super().__getitem__(index)
-
-    loaded = []
-
     def scenario(w):
         def counting(w):
             return learner(w, dls=lambda: DataLoaders(DataLoader(Counting(points(48)), bs=4), DataLoader([], bs=4)))
 
         def train(learn):
-            loaded.clear()
+            Counting.loaded.clear()
             learn.fit(1)
             learn.fit(1)
 
         resumable(w, counting, train, [6 + 5], 2)
-        return loaded
+        return Counting.loaded
 
     outcomes = job(scenario)
     assert values(outcomes) == [[32, 33, 34, 35, 40, 41, 42, 43], [36, 37, 38, 39, 44, 45, 46, 47]]

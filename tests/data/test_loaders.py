@@ -5,7 +5,7 @@ from fastai.vision.all import *
 from torch.utils import data as td
 
 from tests.harness import assert_close, ranks, same_as_one
-from tests.learners import Note, fitted, learner, loaders, mlp, points
+from tests.learners import Counting, Note, fitted, learner, loaders, mlp, points
 
 
 def trained_on(w, make, epochs=2, **options):
@@ -157,10 +157,7 @@ def test_a_stream_without_a_length_is_read_once_an_epoch_if_no_schedule_needs_it
 
 
 class Holes(list):
-    loaded = 0
-
     def __getitem__(self, index):
-        self.loaded += 1
         if index % 5 == 1 or 20 < index < 31:
             raise SkipItemException
         return super().__getitem__(index)
@@ -178,20 +175,13 @@ def test_skipped_items_are_made_up_for_as_in_one_process(n, drop_last):
 
 
 def test_a_rank_loads_only_its_own_items():
-    class Counting(list):
-        def __getitem__(self, index):
-            loaded.append(index)
-            return super().__getitem__(index)
-
-    loaded = []
-
     def scenario(w):
         counts = []
         for make in (partial(DataLoader, bs=4, shuffle=True), partial(td.DataLoader, batch_size=4, shuffle=True)):
             learn = learner(w, dls=lambda make=make: DataLoaders(make(Counting(points(48))), make(points(4))))
             with w.ctx(learn):
-                learn.fit(1, cbs=Callback(before_train=lambda _: loaded.clear()))
-            counts.append(list(loaded))
+                learn.fit(1, cbs=Callback(before_train=lambda _: Counting.loaded.clear()))
+            counts.append(list(Counting.loaded))
         return counts
 
     for parts in zip(*ranks(scenario, 3)):

@@ -177,3 +177,19 @@ def test_weights_that_a_callback_sets_apart_are_brought_together_with_a_warning(
     outcomes = job(scenario)
     assert_close(*values(outcomes), 0)
     assert "weights differed" in outcomes[0].err
+
+
+def test_a_callback_that_delegates_its_events_is_called():
+    class Wrapper(Callback):
+        _default = "inner"
+
+        def __init__(self, inner):
+            self.inner = inner
+
+    def scenario(w):
+        calls = []
+        inner = types.SimpleNamespace(after_step=lambda: calls.append("step"))
+        fitted(w, learner(w), 1, cbs=Wrapper(inner))
+        return calls
+
+    assert same_as_one(scenario, 2) == ["step"] * 7

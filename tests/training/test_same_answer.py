@@ -258,3 +258,15 @@ def test_the_model_trains_on_the_ranks_device_whichever_the_loaders_name():
         return fitted(w, learn)
 
     same_as_one(scenario, 2)
+
+
+def test_sparse_gradients():
+    class Lookup(Module):
+        def __init__(self):
+            self.table = nn.Embedding(5, 3, sparse=True)
+
+        def forward(self, x):
+            return self.table(x.argmax(1))
+
+    sparse_sgd = partial(OptimWrapper, opt=torch.optim.SGD)
+    same_as_one(lambda w: fitted(w, learner(w, model=Lookup, opt_func=sparse_sgd)), 2)
