@@ -1,11 +1,13 @@
 """torch's default process group, which we make on joining but which the script may make or destroy too."""
 
+import os
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ..backends.base import Backend
@@ -13,6 +15,23 @@ from ..errors import DistributedError
 from ..rebinding import rebind
 
 _init_process_group, _destroy_process_group = dist.init_process_group, dist.destroy_process_group
+
+
+@contextmanager
+def without_greeting() -> Iterator[None]:
+    """torch 2.9's gloo writes a line to stdout on every rank whenever a group is made."""
+    if not torch.__version__.startswith("2.9."):
+        yield
+        return
+    sys.stdout.flush()
+    kept = os.dup(1)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 class DefaultGroup:

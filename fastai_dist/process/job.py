@@ -18,7 +18,7 @@ from ..backends.base import Backend, Claim
 from ..errors import OutOfStepError, PeerError
 from ..network import interface_of, is_loopback
 from . import pickling, rng
-from .groups import DefaultGroup
+from .groups import DefaultGroup, without_greeting
 from .monitor import Monitor
 from .rendezvous import meet
 from .seat import Seat
@@ -70,7 +70,7 @@ class Job:
         names = {"GLOO_SOCKET_IFNAME": interface} if interface else {}
         if interface and is_loopback(self._address) and "NCCL_SOCKET_IFNAME" not in os.environ:
             names["NCCL_SOCKET_IFNAME"] = interface
-        with settings.variables(**names):
+        with settings.variables(**names), without_greeting():
             yield timedelta(seconds=self.timeout + 120)
 
     @contextmanager

@@ -1,5 +1,6 @@
 """FSDP2 for the length of a run. It has no undo, so what it adds to the modules is noted, and taken off again."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.distributed import _composable_state
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.overrides import TorchFunctionMode
 
 from ..model import optimizers
 from ..process.job import Job
@@ -26,6 +28,15 @@ def _remove_hooks(module: nn.Module) -> None:
 
 def _is_fsdp(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
+
+
+class _ExactMeans(TorchFunctionMode):
+    """torch 2.9 takes the mean of uneven shards as the mean of their means. Lamb's trust ratio needs the true one."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.mean, torch.mean) and len(args) == 1 and not kwargs and isinstance(args[0], DTensor):
+            return args[0].sum() / args[0].numel()
+        return func(*args, **(kwargs or {}))
 
 
 class ShardedModel(Sharded):
@@ -62,6 +73,10 @@ class ShardedModel(Sharded):
                 shard.grad = split(shard, grad)
         optimizers.replace_parameters(opt, {id(param): shard for param, shard in self._shards.items()})
         optimizers.map_state(opt, split)
+
+    def step(self, step: Callable[[], None]) -> None:
+        with _ExactMeans():
+            step()
 
     @torch.no_grad()
     def leave(self, final: bool = True) -> None:
