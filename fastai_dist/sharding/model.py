@@ -30,13 +30,18 @@ def _is_fsdp(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
 
 
-class _ExactMeans(TorchFunctionMode):
-    """torch 2.9 takes the mean of uneven shards as the mean of their means. Lamb's trust ratio needs the true one."""
+class _WholeReductions(TorchFunctionMode):
+    """Completes a parameter's norm or mean at once, for Lamb and Larc.
+
+    torch 2.9 computes on with each rank's part of a norm, and takes the mean of uneven shards as that of their means.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.mean, torch.mean) and len(args) == 1 and not kwargs and isinstance(args[0], DTensor):
-            return args[0].sum() / args[0].numel()
-        return func(*args, **(kwargs or {}))
+            result = args[0].sum() / args[0].numel()
+        else:
+            result = func(*args, **(kwargs or {}))
+        return result.full_tensor() if isinstance(result, DTensor) and result.ndim == 0 else result
 
 
 class ShardedModel(Sharded):
@@ -75,7 +80,7 @@ class ShardedModel(Sharded):
         optimizers.map_state(opt, split)
 
     def step(self, step: Callable[[], None]) -> None:
-        with _ExactMeans():
+        with _WholeReductions():
             step()
 
     @torch.no_grad()
