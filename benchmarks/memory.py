@@ -70,11 +70,11 @@ def _plan(count, world_size, w):
 
 
 def _arithmetic(w):
-    from fastai_dist.shares import batch_count, batch_span, share
+    from fastai_dist.batching import batch_count, batch_span, rank_slice
 
     began, size = time.perf_counter(), 64 * 1024
     spans = [batch_span(10**7, size, step) for step in range(batch_count(10**7, size))]
-    assert sum(len(share(len(span), rank, 1024)) for span in spans for rank in range(1024)) == 10**7
+    assert sum(len(rank_slice(len(span), rank, 1024)) for span in spans for rank in range(1024)) == 10**7
     return (time.perf_counter() - began) / 1024
 
 

@@ -21,10 +21,10 @@ from fastcore.imports import noop
 
 from . import saving, settings
 from .checkpoint.callback import keeper_for
+from .compat.patching import rebind
 from .evaluation import predictions
 from .model import fused
 from .process.state import ProcessState, current_job, process_state
-from .rebinding import rebind
 from .training import entries
 from .training.cancels import CANCELS
 from .training.run import Run, active_runs, run_of

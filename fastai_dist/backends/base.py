@@ -44,7 +44,7 @@ class Backend:
         """Prove, once the process group stands, that reductions work."""
 
     @property
-    def wire(self) -> torch.device:
+    def comm_device(self) -> torch.device:
         """Where a tensor must be for the default process group to carry it."""
         return self.device
 

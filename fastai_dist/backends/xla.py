@@ -107,7 +107,7 @@ class XlaBackend(Backend):
             )
 
     @property
-    def wire(self) -> torch.device:
+    def comm_device(self) -> torch.device:
         return torch.device("cpu")
 
     def all_reduce(self, tensor: Tensor) -> None:

@@ -176,7 +176,7 @@ class CheckpointKeeper:
         self._stop(run, self._signalled(run))
 
     def _signalled(self, run: Run) -> int:
-        return max(run.job.exchange("news of a signal", self._signal)) if run.job else self._signal
+        return max(run.job.all_gather("news of a signal", self._signal)) if run.job else self._signal
 
     def _stop(self, run: Run, number: int) -> None:
         if number:
@@ -195,7 +195,7 @@ class CheckpointKeeper:
             own = contents.take_own(learn.model, bool(job) and not run.options.sync_bn)
             own["random"] = rng.get_state(run.backend)
         mine = own, contents.has_gradients(learn)
-        ranks, pending = zip(*(job.exchange("a checkpoint", mine) if job else [mine]))
+        ranks, pending = zip(*(job.all_gather("a checkpoint", mine) if job else [mine]))
         weights = {**contents.take_weights(learn), **(contents.take_gradients(learn) if any(pending) else {})}
         sharded = job is not None and run.placement.sharded
         file = None
@@ -204,7 +204,7 @@ class CheckpointKeeper:
             with job.waiting("the shards of a checkpoint"):
                 shards.write(file, {name: value for name, value in weights.items() if isinstance(value, Tensor)})
             rest = {name: value for name, value in weights.items() if not isinstance(value, Tensor)}
-            weights = {name: value for part in job.exchange("a checkpoint", rest) for name, value in part.items()}
+            weights = {name: value for part in job.all_gather("a checkpoint", rest) for name, value in part.items()}
 
         def write() -> None:
             state = {

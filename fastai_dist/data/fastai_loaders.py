@@ -12,11 +12,11 @@ from fastai.text.data import LMDataLoader, SortedDL
 from fastai.torch_core import to_device
 from fastcore.foundation import L
 
+from ..batching import batch_count, rank_slice
 from ..errors import DistributedError
 from ..nested import take_rows
-from ..process.rng import Streams, seed_host
-from ..shares import batch_count, share
-from .source import Piece, Source, Start, Task, draw_base_seed, outlast_sigterm
+from ..process.rng import PassRng, seed_host
+from .source import LocalBatch, Source, Start, Task, draw_base_seed, outlast_sigterm
 
 
 def is_plain(dl: Any) -> bool:
@@ -71,7 +71,7 @@ class FastaiSource(Source):
             return self.world_size
         return laid_out if laid_out and isinstance(self.dl, LMDataLoader) else self.size  # its rows must go on
 
-    def open(self, streams: Streams, start: Start, training: bool) -> Iterator[Piece]:
+    def open(self, streams: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
         dl, self._streams, self._training = self.dl, streams, training
         self._laid_out = start.size or self.size
         with streams.shared(), resized(dl, self._laid_out):
@@ -85,7 +85,7 @@ class FastaiSource(Source):
             self._stop -= self._stop % self._laid_out
         order = self._order if self._stop == len(self._order) else self._order[: self._stop]
         tasks = self.cut(order, self._step_size(self._laid_out), start.position, training)
-        return (Piece(*fields) for fields in self._run(tasks, self._load))
+        return (LocalBatch(*fields) for fields in self._run(tasks, self._load))
 
     def remaining(self, start: Start) -> int:
         return batch_count(self._stop - start.position, self._step_size(self._laid_out))
@@ -96,7 +96,7 @@ class FastaiSource(Source):
             return [self.dl.do_item(index) for index in task.indices]
 
     def _load(self, task: Task) -> list[Any]:
-        """The fields of a Piece, in a list so that torch can pin them."""
+        """The fields of a LocalBatch, in a list so that torch can pin them."""
         items = [item for item in self._items(task) if item is not None]
         short = task.real and len(items) < len(task.indices) and self.size is not None
         batch = self._collate(items, self._order[task.span.start : task.span.stop], task.indices) if items else None
@@ -132,21 +132,21 @@ class FastaiSource(Source):
             generator=torch.Generator().manual_seed(self._base_seed + 1000 * self.rank),
         )
 
-    def refill(self, position: int, exchange: Callable[[Any], list[Any]]) -> Iterator[Piece]:
+    def refill(self, position: int, exchange: Callable[[Any], list[Any]]) -> Iterator[LocalBatch]:
         """One process fills a batch up from the next items. Ranks do so by telling each other which items they got."""
         size = self._step_size(self._laid_out)
         tasks, to_load = tee(self.cut(self._order, size, position, self._training))
         queue: deque[tuple[int, Any]] = deque()  # the surviving positions, with their item if it is ours
 
-        def piece(count: int) -> Piece:
+        def piece(count: int) -> LocalBatch:
             taken = [queue.popleft() for _ in range(count)]
             mine = [(self._order[at], item) for at, item in taken if item is not None]
             whole = [self._order[at] for at, _ in taken]
             batch = self._collate([item for _, item in mine], whole, [i for i, _ in mine]) if mine else None
-            return Piece(batch, bool(mine), taken[-1][0] + 1)
+            return LocalBatch(batch, bool(mine), taken[-1][0] + 1)
 
         for task, items in zip(tasks, self._run(to_load, self._items)):
-            first = task.span.start + share(len(task.span), self.rank, self.world_size).start
+            first = task.span.start + rank_slice(len(task.span), self.rank, self.world_size).start
             got = {first + i: item for i, item in enumerate(items) if item is not None and task.real}
             queue.extend((at, got.get(at)) for positions in exchange(list(got)) for at in positions)
             if len(queue) >= size:

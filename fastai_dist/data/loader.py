@@ -8,8 +8,8 @@ from fastai.torch_core import to_device
 from ..process import rng
 from ..process.state import backend, current_job, process_state
 from . import fastai_loaders, torch_loaders
+from .iterables import PreshardedSource, StreamSource
 from .source import Source, Start
-from .streams import PreshardedSource, StreamSource
 
 
 def source_for(dl: Any, rank: int, world_size: int, split_batches: bool, training: bool) -> Source:
@@ -93,7 +93,7 @@ class DistributedDL:
         if job and (job.rank, job.world_size) == (self.rank, self.world_size):
             state, loader = job.broadcast("a loop over a DistributedDL", (state, source.get_state()))
             source.set_state(loader)
-        streams = rng.Streams(backend(), self.rank, state)
+        streams = rng.PassRng(backend(), self.rank, state)
         try:
             for piece in source.open(streams, Start(), False):
                 if piece.real:

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from ..process.rng import Streams
-from ..shares import batch_count, batch_span, share
+from ..batching import batch_count, batch_span, rank_slice
+from ..process.rng import PassRng
 
 
 @dataclass
-class Piece:
+class LocalBatch:
     """One rank's part of one global batch."""
 
     batch: Any  # before `Source.finish`; None if nothing could be loaded
@@ -65,7 +65,7 @@ class Source:
         """How many items (or whole batches, if those are dealt out) there are in an epoch, and in a step."""
         return 0, 0
 
-    def open(self, streams: Streams, start: Start, training: bool) -> Iterator[Piece]:
+    def open(self, streams: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
         """Lay out an epoch now, and return its pieces from `start` on. Loading waits until they are asked for."""
         raise NotImplementedError
 
@@ -73,7 +73,7 @@ class Source:
         """Steps from `start` to the end of the epoch that has been opened."""
         return len(self) - start.position
 
-    def refill(self, position: int, exchange: Callable[[Any], list[Any]]) -> Iterator[Piece]:
+    def refill(self, position: int, exchange: Callable[[Any], list[Any]]) -> Iterator[LocalBatch]:
         """The rest of the open epoch, after a piece has come up short."""
         raise NotImplementedError
 
@@ -98,7 +98,7 @@ class Source:
             yield self.task(order[span.start : span.stop], span, training)
 
     def task(self, indices: Sequence[Any], span: range, training: bool) -> Task:
-        mine = share(len(indices), self.rank, self.world_size)
+        mine = rank_slice(len(indices), self.rank, self.world_size)
         # A training dummy has two rows where it can, for layers that refuse a batch of one.
         return Task(indices[mine.start : mine.stop] if mine else indices[: 1 + training], bool(mine), span)
 

@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from ..process.rng import Streams
-from ..shares import batch_count
-from .source import Piece, Source, Start, Task, draw_base_seed, outlast_sigterm
+from ..batching import batch_count
+from ..process.rng import PassRng
+from .source import LocalBatch, Source, Start, Task, draw_base_seed, outlast_sigterm
 
 
 def is_indexed(dl: Any) -> bool:
@@ -86,7 +86,7 @@ class TorchSource(Source):
     def units(self) -> tuple[int, int]:
         return len(self._sampler), self._step_size
 
-    def open(self, streams: Streams, start: Start, training: bool) -> Iterator[Piece]:
+    def open(self, streams: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
         twin = _twin_of(self.dl)
         with streams.shared():
             if not (twin.started and self.dl.persistent_workers):
@@ -110,11 +110,11 @@ class TorchSource(Source):
     def remaining(self, start: Start) -> int:
         return self._remaining
 
-    def _load(self, loader: Any, tasks: list[Task], streams: Streams) -> Iterator[Piece]:
+    def _load(self, loader: Any, tasks: list[Task], streams: PassRng) -> Iterator[LocalBatch]:
         batches = iter(loader)
         for task in tasks:
             streams.private("items", task.span.start)
-            yield Piece(next(batches), task.real, task.span.stop)
+            yield LocalBatch(next(batches), task.real, task.span.stop)
 
     def get_state(self) -> dict[str, Any]:
         return {**super().get_state(), "started": _twin_of(self.dl).started}

@@ -87,9 +87,9 @@ class Meter:
         simple = all(getattr(m.accumulate, "__func__", None) is AvgMetric.accumulate for m in self._others)
         names = ("pred", "yb") if simple else ("pred", "yb", "xb")
         mine = (rows, to_host([getattr(learn, name) for name in names])) if rows else None
-        parts = [part for part in self.job.gather("a batch for the metrics", mine) if part]
+        parts = [part for part in self.job.all_gather_user_object("a batch for the metrics", mine) if part]
         self._batch = {} if parts else None
-        device = self.job.backend.wire if self.job.backend.lazy else next(learn.model.parameters()).device
+        device = self.job.backend.comm_device if self.job.backend.lazy else next(learn.model.parameters()).device
         for index, name in enumerate(names if parts else ()):
             try:
                 whole = join_rows([fields[index] for _, fields in parts], [count for count, _ in parts])
@@ -172,7 +172,7 @@ class LossParts:
             mine = {
                 name: (to_host(v), rows) for name, (v, rows) in self._last.items() if isinstance(v, Tensor) and rows
             }
-            posts = self.job.exchange("the parts of the loss", mine)
+            posts = self.job.all_gather("the parts of the loss", mine)
             for name in self._last:
                 parts = [post[name] for post in posts if name in post and post[name][0].ndim == 0]
                 if parts:

@@ -46,7 +46,7 @@ class Collector:
             while self._slices and size < _ROUND_BYTES:
                 parcel.append(self._slices.pop())
                 size += sum(tensor.nbytes for tensor in tensors_in(parcel[-1][2]))
-            parcels = self.job.gather("the predictions", (parcel, bool(self._slices)))
+            parcels = self.job.all_gather_user_object("the predictions", (parcel, bool(self._slices)))
             more = any(left for _, left in parcels)
             for rank, (slices, _) in enumerate(parcels):
                 for step, rows, fields in slices:

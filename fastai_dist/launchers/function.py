@@ -47,7 +47,7 @@ def launch(fn: Callable[..., T], /, *args: Any, nprocs: int | None = None) -> T:
             )
         result = fn(*args)
         with keeping_history():
-            return job.gather("the result of launch", result if job.rank == 0 else None)[0]
+            return job.all_gather_user_object("the result of launch", result if job.rank == 0 else None)[0]
     with tempfile.TemporaryDirectory(prefix="fastai_dist-") as name:
         folder = Path(name)
         imports, data = pack((fn, args))

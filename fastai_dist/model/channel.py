@@ -16,7 +16,7 @@ class Channel:
     def __init__(self, job: Job, vote_size: int, statistics_size: int) -> None:
         self.job, self._votes = job, 1 + vote_size
         self._size = self._votes + statistics_size
-        self._wire = torch.device("cpu") if job.memory and not statistics_size else job.backend.wire
+        self._wire = torch.device("cpu") if job.memory and not statistics_size else job.backend.comm_device
 
     def vote(self, values: Sequence[float], what: str) -> tuple[list[float], bool]:
         """The sums of `values` over the ranks, and whether others were still in a forward pass when we came."""

@@ -35,7 +35,7 @@ def checksum(tensors: Any, job: Job) -> int:
 def broadcast(tensors: Sequence[Tensor], job: Job) -> None:
     with job.waiting("rank 0's weights"):
         for tensor in _replicated(tensors):
-            carried = tensor.to(job.backend.wire).contiguous()
+            carried = tensor.to(job.backend.comm_device).contiguous()
             dist.broadcast(carried.view(torch.uint8) if carried.dtype is torch.bool else carried, 0)
             if job.rank and carried is not tensor:
                 tensor.copy_(carried)

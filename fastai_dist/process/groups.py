@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from ..backends.base import Backend
+from ..compat.patching import rebind
 from ..errors import DistributedError
-from ..rebinding import rebind
 
 _init_process_group, _destroy_process_group = dist.init_process_group, dist.destroy_process_group
 

@@ -43,12 +43,13 @@ class Job:
         self.monitor = Monitor(self.rank, meeting.lines, self.timeout)
         self.group = DefaultGroup(self.store, self.rank, self.world_size, backend, self._group_setting)
         self.memory: SharedMemory | None = None
-        self._bulk: Any = None
+        self._host_group: Any = None
+        self._host_groups_made = 0
 
     def start(self) -> None:
         """Learn who is where, take a device and rank 0's random state, and make the process group."""
         machine, visible = (socket.gethostname(), self.seat.node), self.backend.visible()
-        machines, views, handles = zip(*self.exchange("the start of the job", (machine, visible, Handle.own())))
+        machines, views, handles = zip(*self.all_gather("the start of the job", (machine, visible, Handle.own())))
         self.nodes = [list(dict.fromkeys(machines)).index(m) for m in machines]
         here = [rank for rank in range(self.world_size) if machines[rank] == machine]
         self.local_rank, self.node_rank = here.index(self.rank), self.nodes[self.rank]
@@ -58,7 +59,7 @@ class Job:
         self.backend.claim(Claim(sharers.index(self.rank), len(sharers), self.world_size, over_gloo))
         rng.set_state(self.broadcast("the start of the job", rng.get_state(self.backend)), self.backend)
         if len(here) == self.world_size:
-            self.memory = SharedMemory.connect(self.rank, self.world_size, partial(self.exchange, "shared memory"))
+            self.memory = SharedMemory.connect(self.rank, self.world_size, partial(self.all_gather, "shared memory"))
         with self.waiting("the process group"):
             self.group.ensure()
             self.backend.check(self.world_size)
@@ -74,16 +75,16 @@ class Job:
             yield timedelta(seconds=self.timeout + 120)
 
     @contextmanager
-    def waiting(self, what: str, patient: bool = False) -> Iterator[None]:
+    def waiting(self, what: str, no_timeout: bool = False) -> Iterator[None]:
         """Tell the watchdog that this rank depends on the others now. A patient wait has no time limit."""
         status = self.monitor.status
-        before = status.waiting, status.patient
+        before = status.waiting, status.no_timeout
         status.call += 1
-        status.waiting, status.patient = what, patient
+        status.waiting, status.no_timeout = what, no_timeout
         try:
             yield
         finally:
-            status.waiting, status.patient = before
+            status.waiting, status.no_timeout = before
 
     def poll(self, done: Callable[[], Any]) -> None:
         """Wait by polling: a blocking call on the store could not be interrupted."""
@@ -93,11 +94,11 @@ class Job:
             if self.monitor.over.is_set() and not self.monitor.leaving:
                 time.sleep(10)  # the watchdog is ending this process, and a call on a dead store would fill stderr
 
-    def exchange(self, what: str, value: Any = None, patient: bool = False) -> list[Any]:
+    def all_gather(self, what: str, value: Any = None, no_timeout: bool = False) -> list[Any]:
         """Every rank's `value`, by rank. Ranks that have come here for another `what` all get an OutOfStepError."""
         while True:
             try:
-                return self._exchange(what, value, patient)
+                return self._exchange(what, value, no_timeout)
             except OutOfStepError as error:
                 if all(call != _ASKING for call, _ in error.calls):
                     raise
@@ -109,7 +110,7 @@ class Job:
         except OutOfStepError:
             return False
 
-    def _exchange(self, what: str, value: Any, patient: bool) -> list[Any]:
+    def _exchange(self, what: str, value: Any, no_timeout: bool) -> list[Any]:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         self.exchanges += 1
         keys = [f"{self.exchanges}/{rank}" for rank in range(self.world_size)]
@@ -124,7 +125,7 @@ class Job:
                     raise PeerError(ended_early(rank, self.rank, what))
             return False
 
-        with self.waiting(what, patient):
+        with self.waiting(what, no_timeout):
             self.poll(arrived)
             calls, bodies = zip(*map(pickle.loads, self.store.multi_get(keys)))
             self.store.delete_key(f"{self.exchanges - 1}/{self.rank}")  # all have read it, or they would not be here
@@ -135,26 +136,31 @@ class Job:
             bodies = tuple(self._carry(data, b, rank) if isinstance(b, int) else b for rank, b in enumerate(bodies))
         return [value if rank == self.rank else pickle.loads(body) for rank, body in enumerate(bodies)]
 
-    def _carry(self, data: bytes, size: int, sender: int) -> Any:
-        if self._bulk is None:  # a group of its own: the script may destroy the default one, and NCCL's is for GPUs
+    def host_group(self) -> Any:
+        """A gloo group of our own, for host tensors. It is made on first use, which every rank must reach."""
+        if self._host_group is None:
+            self._host_groups_made += 1
             with self._group_setting() as timeout:
-                store = dist.PrefixStore("bulk", self.store)
-                self._bulk = dist.ProcessGroupGloo(store, self.rank, self.world_size, timeout)
+                store = dist.PrefixStore(f"host group {self._host_groups_made}", self.store)
+                self._host_group = dist.ProcessGroupGloo(store, self.rank, self.world_size, timeout)
+        return self._host_group
+
+    def _carry(self, data: bytes, size: int, sender: int) -> Any:
         buffer = bytearray(data) if sender == self.rank else bytearray(size)
-        self._bulk.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), sender).wait()
+        self.host_group().broadcast(torch.frombuffer(buffer, dtype=torch.uint8), sender).wait()
         return buffer
 
     def broadcast(self, what: str, value: Any) -> Any:
         """Rank 0's `value`."""
-        return self.exchange(what, value if self.rank == 0 else None)[0]
+        return self.all_gather(what, value if self.rank == 0 else None)[0]
 
-    def gather(self, what: str, obj: Any) -> list[Any]:
-        """Like `exchange`, for objects of the user's: they may hold lambdas, or tensors on a GPU."""
+    def all_gather_user_object(self, what: str, obj: Any) -> list[Any]:
+        """Like `all_gather`, for objects of the user's: they may hold lambdas, or tensors on a GPU."""
         try:
             data: bytes | str = pickling.dumps(obj)
         except Exception as error:
             data = f"{type(error).__name__}: {error}"
-        received = self.exchange(what, data)
+        received = self.all_gather(what, data)
         for rank, body in enumerate(received):
             if isinstance(body, str):
                 raise TypeError(f"{what}: the object of rank {rank} cannot be pickled ({body}). Send plain data.")
@@ -179,7 +185,7 @@ class Job:
                 self.group.ensure()
 
     def close_groups(self) -> None:
-        self._bulk = None
+        self._host_group = None
         self.group.destroy()
 
 

@@ -146,7 +146,7 @@ class Monitor:
             if not any(status.stopped for status in self._peers.values()):
                 own.waiting = None
             else:
-                own = replace(own, ended=False, waiting="the end of the job", patient=True)
+                own = replace(own, ended=False, waiting="the end of the job", no_timeout=True)
         statuses = {**self._peers, self.rank: own}
         stall = self._judge.look(statuses, now)
         if stall is None or stall.seconds < warn_after(self.timeout):

@@ -51,7 +51,7 @@ def main_process_first(local: bool = False) -> Iterator[None]:
         return
     what, raised = "main_process_first", None
     leads = job.rank == _leader(job, local)
-    job.exchange(what, patient=not leads)
+    job.all_gather(what, no_timeout=not leads)
     try:
         if leads:
             yield
@@ -59,7 +59,7 @@ def main_process_first(local: bool = False) -> Iterator[None]:
         raised = Raised.pack(error, job.rank, pickling.dumps)
         raise
     finally:
-        failures = job.exchange(f"the end of {what}", raised, patient=True)
+        failures = job.all_gather(f"the end of {what}", raised, no_timeout=True)
     _raise_first(job, failures)
     if not leads:
         yield
@@ -68,7 +68,7 @@ def main_process_first(local: bool = False) -> Iterator[None]:
 def gather_objects(obj: T) -> list[T]:
     """Every rank's `obj`, in a list by rank, on every rank."""
     job = current_job()
-    return job.gather("gather_objects", obj) if job else [obj]
+    return job.all_gather_user_object("gather_objects", obj) if job else [obj]
 
 
 def _leader(job: Job, local: bool) -> int:
@@ -87,7 +87,7 @@ def _once(caller: str, call: Callable[[], T], func: Any, local: bool) -> T:
     leader = _leader(job, local)
     leads = job.rank == leader
     before = rng.get_state(job.backend)
-    leader_before = job.exchange(caller, before if leads else None, patient=not leads)[leader]
+    leader_before = job.all_gather(caller, before if leads else None, no_timeout=not leads)[leader]
     result: Any = None
     outcome = _Outcome()
     try:
@@ -100,7 +100,7 @@ def _once(caller: str, call: Callable[[], T], func: Any, local: bool) -> T:
         raise
     finally:
         outcome.random = rng.get_state(job.backend) if leads else None
-        outcomes = job.exchange(f"the result of {caller}", outcome, patient=True)
+        outcomes = job.all_gather(f"the result of {caller}", outcome, no_timeout=True)
     outcome = outcomes[leader]
     after = rng.follow(before, leader_before, outcome.random or {})
     rng.set_state(after, job.backend)
@@ -113,7 +113,7 @@ def _once(caller: str, call: Callable[[], T], func: Any, local: bool) -> T:
         except Exception as error:
             trouble = f"{type(error).__name__}: {error}"
         missing = outcome.path_exists and not trouble and not os.path.exists(result)
-    troubles, lacking = zip(*job.exchange(f"the end of {caller}", (trouble, missing), patient=True))
+    troubles, lacking = zip(*job.all_gather(f"the end of {caller}", (trouble, missing), no_timeout=True))
     if job.rank == 0:
         _warn(caller, getattr(func, "__name__", repr(func)), troubles, lacking, result)
     if trouble and not leads:

@@ -47,7 +47,7 @@ def seed_host(*parts: int | str) -> int:
     return seed
 
 
-class Streams:
+class PassRng:
     """The randomness of one pass over a loader.
 
     What orders the data draws from a shared state, which moves on as one process's would. What is random per item
@@ -77,7 +77,7 @@ class Streams:
         set_state(follow(self._own, self._first, self._shared), self._backend)
 
 
-class PlainStreams(Streams):
+class UntouchedRng(PassRng):
     """In a world of one the generators are left alone, so that even dropout is that of plain fastai."""
 
     @contextmanager

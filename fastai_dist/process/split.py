@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from fastcore.foundation import L
 
-from ..shares import share
+from ..batching import rank_slice
 from .state import process_state
 
 _SLICEABLE = (list, tuple, range, L, torch.Tensor, np.ndarray, pd.DataFrame, pd.Series)
@@ -41,8 +41,8 @@ def split(inputs: Any, rank: int, world_size: int, pad: bool = False) -> Any:
         listed = ", ".join(f"{name} has {length}" for name, length in lengths.items())
         raise ValueError(f"split_between_processes needs the values of a dict to be equally long, but {listed}.")
     count = next(iter(lengths.values()), 0)
-    part = share(count, rank, world_size)
-    return _take(inputs, part, len(share(count, 0, world_size)) - len(part) if pad else 0)
+    part = rank_slice(count, rank, world_size)
+    return _take(inputs, part, len(rank_slice(count, 0, world_size)) - len(part) if pad else 0)
 
 
 def _lengths(inputs: Any, name: str) -> dict[str, int]:

@@ -46,7 +46,7 @@ class ProcessState:
     def barrier(self) -> None:
         """Wait until every rank has come here."""
         if self._job:
-            self._job.exchange("barrier()")
+            self._job.all_gather("barrier()")
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """Print on rank 0 only."""

@@ -10,7 +10,7 @@ class Status:
     doing: str = "the script"
     waiting: str | None = None  # the collective call that the rank is in
     call: int = 0  # counts those calls, to tell a long wait from many short ones
-    patient: bool = False  # this wait has no time limit
+    no_timeout: bool = False  # this wait has no time limit
     run: int = 0  # the fit or evaluation that the rank is in; 0 outside any
     runs: int = 0  # how many it has begun
     failed_run: int = 0  # the last one that it left with an exception, and that exception
@@ -54,7 +54,7 @@ class Judge:
     def look(self, statuses: Mapping[int, Status], now: float) -> Stall | None:
         waiting = [rank for rank, status in statuses.items() if status.waits]
         awaited = [rank for rank, status in statuses.items() if not status.waits and not _excused(rank, status)]
-        if all(statuses[rank].patient for rank in waiting):
+        if all(statuses[rank].no_timeout for rank in waiting):
             awaited = [rank for rank in awaited if statuses[rank].stopped]
         elif len(waiting) == len(statuses):
             awaited = _odd_ones(statuses)

@@ -23,7 +23,7 @@ class Sharded(Placement):
 
     @contextmanager
     def whole(self) -> Iterator[None]:
-        self.job.exchange("a save or load of sharded state")
+        self.job.all_gather("a save or load of sharded state")
         with super().whole():
             yield
 
@@ -47,4 +47,4 @@ class Sharded(Placement):
             fits = True
         except torch.OutOfMemoryError:
             fits = False
-        return all(self.job.exchange("the gathering of sharded state", fits))
+        return all(self.job.all_gather("the gathering of sharded state", fits))

@@ -65,13 +65,13 @@ class ShardedOptimizer(Sharded):
             for index, (param, owner) in enumerate(self._owners.items())
             if owner == job.rank
         }
-        outlines = {i: state for part in job.exchange("the optimizer's state", outline) for i, state in part.items()}
+        outlines = {i: state for part in job.all_gather("the optimizer's state", outline) for i, state in part.items()}
         large = [v for state in outlines.values() for v in state.values() if isinstance(v, Tensor) and v.is_meta]
         on_device = final and self.fit_on_device(large)
 
         def receive(param: Tensor, own: Any, like: Tensor) -> Tensor:
             mine = self._owners[param] == job.rank
-            tensor = own.to(job.backend.wire) if mine else torch.empty_like(like, device=job.backend.wire)
+            tensor = own.to(job.backend.comm_device) if mine else torch.empty_like(like, device=job.backend.comm_device)
             dist.broadcast(tensor, self._owners[param])
             return tensor.to(param.device if on_device else "cpu")
 

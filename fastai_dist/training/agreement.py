@@ -46,7 +46,7 @@ def agree_on_learner(job: Job, learn: Any, what: str, settings: dict[str, Any]) 
         found.update(data=of_data(learn), trainable={"what is frozen": frozen})
     checksum = weights.checksum([*all_parameters(learn), *learn.model.buffers()], job)
     state = rng.get_state(job.backend) if job.rank == 0 else None
-    prints, checksums, states = zip(*job.exchange(what, (found, checksum, state)))
+    prints, checksums, states = zip(*job.all_gather(what, (found, checksum, state)))
     _compare(list(prints))
     if len(set(checksums)) > 1:
         weights.adopt_rank0(learn, job)
@@ -57,7 +57,7 @@ def agree_on_loader(job: Job, dl: Any, what: str) -> None:
     """Before an evaluation, which fixes its order before any callback runs."""
     found = {"data": fingerprint.of_loader(dl, f"data given to {what}")}
     states = (rng.get_state(job.backend), loader_state(dl)) if job.rank == 0 else None
-    prints, posts = zip(*job.exchange(what, (found, states)))
+    prints, posts = zip(*job.all_gather(what, (found, states)))
     _compare(list(prints))
     rng.set_state(posts[0][0], job.backend)
     set_loader_state(dl, posts[0][1])
@@ -65,7 +65,7 @@ def agree_on_loader(job: Job, dl: Any, what: str) -> None:
 
 def agree_on_order(job: Job, order: list[Any]) -> list[Any]:
     """A sampler may draw from a generator of its own, which differs between ranks. Only then is the order sent."""
-    samples = job.exchange("the order of the items", (len(order), repr(order[:: max(1, len(order) // 256)])))
+    samples = job.all_gather("the order of the items", (len(order), repr(order[:: max(1, len(order) // 256)])))
     if len(set(samples)) == 1:
         return order
     if job.rank == 0:
@@ -81,7 +81,7 @@ def agree_on_order(job: Job, order: list[Any]) -> list[Any]:
 def realign(job: Job, learn: Any) -> None:
     """After a training pass. Buffers drift by design without sync_bn; weights only if a callback makes them."""
     groups = all_parameters(learn), list(learn.model.buffers())
-    checksums = job.exchange("the end of training", [weights.checksum(group, job) for group in groups])
+    checksums = job.all_gather("the end of training", [weights.checksum(group, job) for group in groups])
     drifted = [len(set(column)) > 1 for column in zip(*checksums)]
     if drifted[0] and job.rank == 0:
         warnings.warn(

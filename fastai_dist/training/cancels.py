@@ -52,6 +52,6 @@ def call_together(job: Job, event: str, calls: Sequence[tuple[Any, Call]], news:
             if not job.is_unanimous((event, type(callback).__name__, width(raised))):
                 cancel = finish((call for _, call in calls[index + 1 :]), raised)
             break
-    posts = job.exchange(f"the end of {event}", (None if cancel is None else width(cancel), news()))
+    posts = job.all_gather(f"the end of {event}", (None if cancel is None else width(cancel), news()))
     widths = [post for post, _ in posts if post is not None]
     return widest(widths, cancel) if widths else None, posts[0][1]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from fastai.callback.core import GatherPredsCallback
 
-from ..data.source import Piece
+from ..data.source import LocalBatch
 from ..evaluation.metrics import Meter
 from ..evaluation.predictions import Collector
 from ..process.job import Job
@@ -25,7 +25,7 @@ class EvaluationPass(VotingPass):
         self.lockstep = self.fenced or bool(self.meter and self.meter.needs_batches)
         self._collectors = [Collector(job, cb) for cb in self.learn.cbs if isinstance(cb, GatherPredsCallback)]
 
-    def read(self) -> Iterator[Piece]:
+    def read(self) -> Iterator[LocalBatch]:
         if self.lockstep:
             yield from super().read()
             return
@@ -50,7 +50,9 @@ class EvaluationPass(VotingPass):
         except CANCELS as raised:
             cancel = raised
         notes = self.meter.take_notes() if self.meter else {}
-        posts = self.job.gather("the end of the evaluation", (cancel and (self.index, width(cancel)), notes))
+        posts = self.job.all_gather_user_object(
+            "the end of the evaluation", (cancel and (self.index, width(cancel)), notes)
+        )
         stops = [stop for stop, _ in posts if stop]
         last = min(stops)[0] if stops else float("inf")  # what other ranks did after that batch does not count
         if self.meter:

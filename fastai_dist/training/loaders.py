@@ -42,7 +42,7 @@ class Loaders:
         if steps is None:
             steps = wrapped.steps or (self._count(source) if training and self._follows_schedule() else ENDLESS)
         if job and source.presharded:
-            steps = max(job.exchange("the lengths of the shards", steps))
+            steps = max(job.all_gather("the lengths of the shards", steps))
         if training and job and job.rank == 0 and steps == 0 and length(wrapped.dl):
             warnings.warn(
                 f"Nothing is trained: the training set is smaller than one global batch of {source.size} items, which "
@@ -59,7 +59,7 @@ class Loaders:
         """A schedule needs the length of an epoch, so a stream that has none is read through once."""
         backend, job = self.run.backend, self.run.job
         state, own = rng.get_state(backend), source.get_state()
-        count = sum(1 for _ in source.open(rng.Streams(backend, source.rank, state), Start(), True))
+        count = sum(1 for _ in source.open(rng.PassRng(backend, source.rank, state), Start(), True))
         rng.set_state(state, backend)
         source.set_state(own)
         return job.broadcast("the length of the stream", count) if job and not source.presharded else count

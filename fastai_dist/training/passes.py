@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from fastcore.imports import noop
 
-from ..data.source import Piece, Start
+from ..data.source import LocalBatch, Start
 from ..model import batchnorm
 from ..nested import map_tensors
 from ..process import rng
@@ -48,7 +48,7 @@ class Pass:
         self.started = self.expects_batch = self.in_batch = self.stepped = False
         self.real = True  # not a dummy batch
         self.index = -1  # of the current batch in the epoch
-        self.ahead: Piece | None = None
+        self.ahead: LocalBatch | None = None
 
     def loop(self, all_batches: Call) -> None:
         dl = self.learn.dl = self.run.loaders.wrap(self.learn.dl, self.training)
@@ -75,10 +75,10 @@ class Pass:
     def make_plan(self) -> Plan:
         return Plan(rng.get_state(self.run.backend), self.source.get_state(), Start(0, self.source.size))
 
-    def make_streams(self) -> rng.Streams:
-        return rng.PlainStreams(self.run.backend, 0, self.plan.random)
+    def make_streams(self) -> rng.PassRng:
+        return rng.UntouchedRng(self.run.backend, 0, self.plan.random)
 
-    def open(self) -> Iterator[Piece]:
+    def open(self) -> Iterator[LocalBatch]:
         return self.source.open(self.streams, self.plan.start, self.training)
 
     def run_batches(self, all_batches: Call) -> None:
@@ -95,7 +95,7 @@ class Pass:
             yield batch if self.run.placement.device is None else map_tensors(self.run.backend.put, batch)
         self.source.close()
 
-    def read(self) -> Iterator[Piece]:
+    def read(self) -> Iterator[LocalBatch]:
         while piece := self.ahead or next(self.pieces, None):
             self.ahead = None
             if piece.short:

@@ -51,7 +51,7 @@ class TrainingPass(VotingPass):
         of = self.run.callbacks.of
         mine = {(event, cb.order) for event in _POLLED for cb, _ in of(event) if not is_stock(cb, event)}
         polls = defaultdict(list)
-        for event, order in sorted(set().union(*self.job.exchange("the start of training", mine))):
+        for event, order in sorted(set().union(*self.job.all_gather("the start of training", mine))):
             polls[event].append(order)
         return dict(polls)
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastai.torch_core import find_bs
 
-from ..data.source import Piece
+from ..data.source import LocalBatch
 from ..errors import DistributedError, OutOfStepError
 from ..evaluation.metrics import Meter
 from ..model import optimizers
@@ -64,16 +64,16 @@ class VotingPass(Pass):
         self._cut_off: list[tuple[Any, Call]] = []
 
     def make_plan(self) -> Plan:
-        sizes, plans = zip(*self.job.exchange("the start of a pass", (self.source.size, super().make_plan())))
+        sizes, plans = zip(*self.job.all_gather("the start of a pass", (self.source.size, super().make_plan())))
         if len(set(sizes)) > 1:
             raise DistributedError("The ranks' loaders have different batch sizes. Give every rank the same bs.")
         first: Plan = plans[0]
         return first
 
-    def make_streams(self) -> rng.Streams:
-        return rng.Streams(self.job.backend, self.job.rank, self.plan.random)
+    def make_streams(self) -> rng.PassRng:
+        return rng.PassRng(self.job.backend, self.job.rank, self.plan.random)
 
-    def open(self) -> Iterator[Piece]:
+    def open(self) -> Iterator[LocalBatch]:
         self.source.agree = partial(agreement.agree_on_order, self.job)
         return super().open()
 
@@ -82,7 +82,7 @@ class VotingPass(Pass):
         learn = self.learn
         return 0 if not self.real else int(find_bs(learn.yb)) if len(learn.yb) else count_rows(learn.xb)
 
-    def read(self) -> Iterator[Piece]:
+    def read(self) -> Iterator[LocalBatch]:
         """Loads one piece ahead, so that the vote can tell whether any rank has more, or has come up short."""
         spare = self._begin_reading()
         while self._more:
@@ -93,7 +93,7 @@ class VotingPass(Pass):
                     return
             self.ahead = next(self.pieces, None)
             if piece is None or piece.batch is None:
-                piece = Piece(spare, False, piece.end if piece else self.position + 1)
+                piece = LocalBatch(spare, False, piece.end if piece else self.position + 1)
             spare, self.voted = piece.batch, False
             yield piece
             if not self.voted:
@@ -103,18 +103,22 @@ class VotingPass(Pass):
         """Returns a batch to use as a dummy, from another rank if this one has none."""
         first = self.ahead = next(self.pieces, None)
         own = first.batch if first else None
-        posts = self.job.exchange("the first batch", (first is not None, bool(first and first.short), own is not None))
+        posts = self.job.all_gather(
+            "the first batch", (first is not None, bool(first and first.short), own is not None)
+        )
         more, short, loaded = zip(*posts)
         self._more, self._short = any(more), any(short)
         if any(loaded) and not all(loaded):
             lender = loaded.index(True)
-            lent = self.job.gather("a dummy batch", to_host(own) if self.job.rank == lender else None)[lender]
+            lent = self.job.all_gather_user_object("a dummy batch", to_host(own) if self.job.rank == lender else None)[
+                lender
+            ]
             return lent if own is None else own
         return own
 
     def _exchange_between_batches(self, value: Any) -> list[Any]:
         self.vote("the next batch")
-        return self.job.exchange("the items that were loaded", value)
+        return self.job.all_gather("the items that were loaded", value)
 
     def run_batches(self, all_batches: Call) -> None:
         try:
@@ -199,7 +203,7 @@ class VotingPass(Pass):
 
     def fold_metrics(self) -> None:
         if self.meter:
-            self.meter.fold(self.job.gather("the metrics", self.meter.take_notes()))
+            self.meter.fold(self.job.all_gather_user_object("the metrics", self.meter.take_notes()))
 
     def wishes(self) -> tuple[bool, int]:
         return self._wishes
@@ -240,7 +244,7 @@ class VotingPass(Pass):
     def _follow(self, own: Exception | None, counted: bool) -> Exception:
         by = type(self._cut_off[0][0]).__name__ if self._cut_off else ""
         mine = own and _Held(width(own), self.stage, by, optimizers.get_hypers(self.learn.opt))
-        posts = self.job.exchange("the reason for a cancel", mine)
+        posts = self.job.all_gather("the reason for a cancel", mine)
         held = [post for post in posts if post]
         late = [post for post in held if post.stage == OVER]
         cancel = self._agreed = widest((post.width for post in late or held), own)

@@ -1,7 +1,7 @@
 """Batch arithmetic: pure functions, and constant in time whatever the number of items or ranks."""
 
 
-def share(count: int, rank: int, world_size: int) -> range:
+def rank_slice(count: int, rank: int, world_size: int) -> range:
     """Which of `count` items `rank` takes. The first ranks take one more if it does not divide."""
     size, extra = divmod(count, world_size)
     start = rank * size + min(rank, extra)

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastai_dist.shares import batch_count, batch_span, share
+from fastai_dist.batching import batch_count, batch_span, rank_slice
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 
@@ -9,7 +9,7 @@ seeded = settings(derandomize=True, max_examples=200, deadline=None, database=No
 @seeded
 @given(st.integers(0, 3000), st.integers(1, 1024))
 def test_shares_cover_everything_once_in_order_and_differ_by_at_most_one(count, world_size):
-    parts = [share(count, rank, world_size) for rank in range(world_size)]
+    parts = [rank_slice(count, rank, world_size) for rank in range(world_size)]
     assert [item for part in parts for item in part] == list(range(count))
     sizes = [len(part) for part in parts]
     assert sizes == sorted(sizes, reverse=True) and sizes[0] - sizes[-1] <= 1

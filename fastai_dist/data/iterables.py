@@ -9,11 +9,11 @@ from typing import Any
 from fastai.data.load import DataLoader as FastaiLoader
 from torch.utils.data import BatchSampler, DataLoader
 
+from ..batching import batch_count, rank_slice
 from ..nested import count_rows, take_rows
-from ..process.rng import Streams
-from ..shares import batch_count, share
+from ..process.rng import PassRng
 from .fastai_loaders import resized
-from .source import Piece, Source, Start, draw_base_seed
+from .source import LocalBatch, Source, Start, draw_base_seed
 from .torch_loaders import distributed_sampler, has_batch_size
 
 
@@ -49,7 +49,7 @@ class StreamSource(Source):
         with context():
             return (len(dl), self.size or self.world_size) if self.size or self._dealt else super().units()
 
-    def open(self, streams: Streams, start: Start, training: bool) -> Iterator[Piece]:
+    def open(self, streams: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
         self._laid_out = start.size or self.size
         dl, context = self._at(self._laid_out)
         with streams.shared(), context():
@@ -62,7 +62,9 @@ class StreamSource(Source):
         with context():
             return batch_count(len(dl) - start.position, self.world_size if self._dealt else 1)
 
-    def _read(self, batches: Any, context: Any, streams: Streams, position: int, training: bool) -> Iterator[Piece]:
+    def _read(
+        self, batches: Any, context: Any, streams: PassRng, position: int, training: bool
+    ) -> Iterator[LocalBatch]:
         while True:
             with streams.shared(), context():
                 group = list(islice(batches, self.world_size if self._dealt else 1))
@@ -70,11 +72,11 @@ class StreamSource(Source):
                 return
             position += len(group)
             if self._dealt:
-                yield Piece(group[self.rank % len(group)], self.rank < len(group), position)
+                yield LocalBatch(group[self.rank % len(group)], self.rank < len(group), position)
             else:
                 rows = count_rows(group[0])
-                mine = share(rows, self.rank, self.world_size)
-                yield Piece(take_rows(group[0], mine or range(1 + training), rows), bool(mine), position)
+                mine = rank_slice(rows, self.rank, self.world_size)
+                yield LocalBatch(take_rows(group[0], mine or range(1 + training), rows), bool(mine), position)
 
 
 class PreshardedSource(Source):
@@ -85,12 +87,12 @@ class PreshardedSource(Source):
     def __len__(self) -> int:
         return len(self.dl)
 
-    def open(self, streams: Streams, start: Start, training: bool) -> Iterator[Piece]:
+    def open(self, streams: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
         with streams.shared():
             draw_base_seed()  # so that the next epoch's private seeds are new
         return self._read(streams, start.position)
 
-    def _read(self, streams: Streams, start: int) -> Iterator[Piece]:
+    def _read(self, streams: PassRng, start: int) -> Iterator[LocalBatch]:
         streams.private("loader", 0)
         batches = iter(self.dl)
         for position in count():
@@ -99,7 +101,7 @@ class PreshardedSource(Source):
             if batch is None:
                 break
             if position >= start:
-                yield Piece(batch, True, position + 1)
+                yield LocalBatch(batch, True, position + 1)
         if (
             sampler := distributed_sampler(self.dl)
         ) is not None:  # fastai never does, so each epoch would have the same order
