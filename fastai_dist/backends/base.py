@@ -1,5 +1,6 @@
 """What a back end provides. The defaults suit any device on which torch runs eagerly."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -51,6 +52,10 @@ class Backend:
     def all_reduce(self, tensor: Tensor) -> None:
         """Sum a tensor on `device` over the ranks, in place."""
         dist.all_reduce(tensor)
+
+    def record_event(self) -> Callable[[], bool] | None:
+        """Mark the work queued so far. The result tells any thread whether it is done; None if collectives block."""
+        return None
 
     def flush(self) -> None:
         """Start the work that has been traced so far."""

@@ -1,6 +1,7 @@
 """CPU processes over gloo and GPUs over NCCL. They differ only in how the device is chosen and seeded."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,6 +42,18 @@ class CudaBackend(Backend):
             )
         self.device = torch.device("cuda", claim.index % cards)
         torch.cuda.set_device(self.device)
+
+    def record_event(self) -> Callable[[], bool] | None:
+        if torch.cuda.is_current_stream_capturing():
+            return None  # an event inside a CUDA graph cannot be queried
+        event = torch.cuda.Event()
+        event.record()
+
+        def is_done() -> bool:
+            torch.cuda.set_device(self.device)  # a new thread starts on card 0, and must make no context there
+            return bool(event.query())
+
+        return is_done
 
     def seed(self, seed: int) -> None:
         torch.cuda.manual_seed(seed)

@@ -10,23 +10,11 @@ from types import TracebackType
 
 import torch.distributed as dist
 
-from ..errors import DistributedError, PeerError, RemoteTraceback
+from ..errors import PeerError, RemoteTraceback
 from .files import offers, stop_serving
 from .job import Job
-from .stacks import is_ours, without_ours
+from .stacks import format_error
 from .verdict import ended_early
-
-
-def format_error(error: BaseException) -> str:
-    """A traceback, except for our own errors, whose message says it all."""
-    if isinstance(error, DistributedError):
-        frames = traceback.extract_tb(error.__traceback__)
-        script = [f for f in frames if "site-packages" not in f.filename and not is_ours(f)]
-        where = "".join(traceback.format_list([f for f in script if not f.filename.startswith("<")][-1:]))
-        return f"{where}{type(error).__name__}: {error}"
-    report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = without_ours(report.stack)
-    return "".join(report.format()).rstrip()
 
 
 def _is_echo(error: BaseException) -> bool:
@@ -68,6 +56,15 @@ class Ending:
         if multiprocessing.parent_process() is not None:
             self.leave()
 
+    def _can_destroy_groups(self) -> bool:
+        """NCCL's destroy is a collective: it would block for as long as another rank is still in a run."""
+        if self.job.backend.name != "nccl":
+            return True
+        monitor = self.job.monitor
+        deadline = time.monotonic() + 2  # the last heartbeats may be from before the end of the run
+        self.job.poll(lambda: not monitor.others_in_run() or time.monotonic() > deadline)
+        return not monitor.others_in_run()
+
     def leave(self) -> None:
         if self._done or os.getpid() != self.job.pid:
             return
@@ -78,7 +75,8 @@ class Ending:
             self.report(error)  # the script put an excepthook of its own in place of ours
         if not self._failed:
             monitor.goodbye()
-            job.close_groups()
+            if self._can_destroy_groups():
+                job.close_groups()
             if job.hosts_store or offers(job):
                 job.poll(lambda: len(monitor.ended - {0}) == job.world_size - 1 or monitor.over.is_set())
             monitor.close()

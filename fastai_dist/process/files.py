@@ -144,7 +144,7 @@ def reading(job: Job | None, file: Any) -> Iterator[Any]:
         yield file
         return
     moved_on = f"{job.exchanges + 1}/0"  # rank 0 has come to the next exchange without such a load
-    with job.waiting(f"rank 0 to load {path.name}", no_timeout=not job.monitor.status.run):
+    with job.waiting(f"rank 0 to load {path.name}", no_timeout=not job.in_run):
         job.poll(lambda: 0 in job.monitor.ended or job.store.check([key]) or job.store.check([moved_on]))
     theirs, version = (job.store.check([key]) and pickle.loads(job.store.get(key))) or ("", (0, 0, 0))
     elsewhere = job.node_rank != job.nodes[0] or not path.exists()

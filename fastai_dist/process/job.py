@@ -5,7 +5,7 @@ import pickle
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -19,15 +19,33 @@ from ..errors import OutOfStepError, PeerError
 from ..network import interface_of, is_loopback
 from . import pickling, rng
 from .groups import DefaultGroup, without_greeting
-from .monitor import Monitor
+from .monitor import DeviceWork, Monitor
 from .rendezvous import meet
 from .seat import Seat
 from .shared_memory import SharedMemory, stay_awake
-from .stacks import Handle
-from .verdict import ended_early, name_ranks
+from .stacks import Handle, format_error
+from .verdict import Status, Wait, ended_early, name_ranks
 
 _ASKING = "the other ranks to cancel too"
 _INLINE = 1 << 17  # larger messages go over gloo: the store has one server, and a limit of 8 MiB
+
+
+class _Waiting:
+    """The context of `Job.waiting`. A class, since it is entered several times a step and a generator is slower."""
+
+    __slots__ = ("_outer", "_status", "_wait")
+
+    def __init__(self, status: Status, wait: Wait) -> None:
+        self._status = status
+        self._wait = wait
+
+    def __enter__(self) -> None:
+        self._outer = self._status.wait
+        self._status.call += 1
+        self._status.wait = self._wait
+
+    def __exit__(self, *exception: object) -> None:
+        self._status.wait = self._outer
 
 
 class Job:
@@ -74,17 +92,62 @@ class Job:
         with settings.variables(**names), without_greeting():
             yield timedelta(seconds=self.timeout + 120)
 
+    def doing(self, text: str) -> None:
+        """Tell the watchdog what this rank is doing, such as "training, batch 3 of epoch 0"."""
+        self.monitor.status.doing = text
+
     @contextmanager
-    def waiting(self, what: str, no_timeout: bool = False) -> Iterator[None]:
-        """Tell the watchdog that this rank depends on the others now. A patient wait has no time limit."""
+    def running(self, what: str) -> Iterator[None]:
+        """Mark a run: a fit or an evaluation that all ranks take part in. Runs may nest.
+
+        If an exception leaves the block, the watchdog ends the job with it once other ranks wait in the same run.
+        """
         status = self.monitor.status
-        before = status.waiting, status.no_timeout
-        status.call += 1
-        status.waiting, status.no_timeout = what, no_timeout
+        outer_run, outer_doing = status.run, status.doing
+        status.runs += 1
+        status.run = status.runs
+        status.doing = what
         try:
             yield
+        except BaseException as error:
+            status.error = format_error(error)
+            status.failed_run = status.run
+            raise
         finally:
-            status.waiting, status.no_timeout = before
+            status.run = outer_run
+            status.doing = outer_doing
+
+    @property
+    def run_number(self) -> int:
+        """The number of the innermost open run, counted from 1 and equal on all ranks; 0 outside any."""
+        return self.monitor.status.run
+
+    @property
+    def in_run(self) -> bool:
+        """Whether this rank is inside `running`."""
+        return self.monitor.status.run > 0
+
+    def waiting(
+        self, what: str, no_timeout: bool = False, computing: bool = False, mismatch: str = ""
+    ) -> AbstractContextManager[None]:
+        """A context that tells the watchdog that this rank is waiting for the others, for `what`.
+
+        `no_timeout` lifts the time limit. `computing` marks a block that mixes computation with collectives, such as
+        a backward pass. `mismatch` is for a small blocking collective, which completes as soon as all ranks are in
+        it: it is the error that ends the job if all ranks stay blocked for some seconds, in different collectives.
+        """
+        return _Waiting(self.monitor.status, Wait(what, no_timeout, computing, mismatch))
+
+    def watch_device(self, what: str) -> None:
+        """Count this rank as waiting for `what` until the device has done the work queued so far. Does not block.
+
+        Call it after queueing a collective (for `async_op=True`, after `work.wait()`). NCCL returns at once, and the
+        host blocks later, in some unrelated operation.
+        """
+        is_done = self.backend.record_event()
+        if is_done is not None:
+            self.monitor.status.call += 1
+            self.monitor.device_work = DeviceWork(what, is_done)
 
     def poll(self, done: Callable[[], Any]) -> None:
         """Wait by polling: a blocking call on the store could not be interrupted."""
@@ -170,6 +233,8 @@ class Job:
         """Sum a flat tensor over the ranks, in place, and return it."""
         if not tensor.is_cpu:
             self.backend.all_reduce(tensor)
+            wait = self.monitor.status.wait
+            self.watch_device(wait.what if wait else "an all-reduce")
         elif self.memory:
             self.memory.all_reduce(tensor)
         else:

@@ -12,13 +12,14 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from .. import settings
 from . import stacks
-from .verdict import Judge, Stall, Status, describe, warn_after
+from .verdict import Judge, Stall, Status, Wait, describe, warn_after
 
 _BEAT = 0.25
 _SILENCE = 1.5  # without a heartbeat for this long, a rank's last status is no longer believed
@@ -30,15 +31,24 @@ def say(text: str) -> None:
         os.write(2, f"fastai_dist: {text}\n".encode(errors="replace"))
 
 
+class DeviceWork(NamedTuple):
+    """The latest collective that was queued on the device."""
+
+    what: str
+    is_done: Callable[[], bool]
+
+
 class Monitor:
     def __init__(self, rank: int, lines: dict[int, socket.socket], timeout: float) -> None:
         self.rank, self.timeout = rank, timeout
         self.status = Status()  # the main thread keeps this up to date
+        self.device_work: DeviceWork | None = None
         self.neighbours: dict[int, stacks.Handle] = {}  # the ranks on this machine
         self.ended: set[int] = set()
         self.over = threading.Event()  # the reason for a failure has been given
         self.leaving = False  # the process is on its way out, with an exit code of its own
         self._lines = lines
+        self._in_run: dict[int, list[int]] = {}  # by peer: the ranks that it knows to be in a run
         self._peers = {peer: Status() for peer in lines}
         self._heard = dict.fromkeys(lines, time.monotonic())
         self._unread = dict.fromkeys(lines, b"")
@@ -73,6 +83,10 @@ class Monitor:
         """Tell the others that this rank has finished, so that its going is no death."""
         self.leaving = self.status.ended = True
         self._beat()
+
+    def others_in_run(self) -> bool:
+        """Whether, by the last heartbeats, another rank is in a fit or an evaluation."""
+        return any(rank != self.rank for ranks in list(self._in_run.values()) for rank in ranks)
 
     def close(self) -> None:
         with self._lock:
@@ -112,7 +126,10 @@ class Monitor:
             elif "abort" in message:
                 self._end(message["abort"], told=True)
             else:
-                self._peers[peer] = Status(**message["status"])
+                status = Status(**message["status"])
+                status.wait = Wait(*status.wait) if status.wait else None  # JSON has made it a list
+                self._peers[peer] = status
+                self._in_run[peer] = message["in_run"]
                 self.ended.update(message["ended"])
         return True
 
@@ -129,9 +146,15 @@ class Monitor:
         moved, self._last = self._last != (status.call, status.doing), (status.call, status.doing)
         if not moved:
             status.stack = stacks.stack_of(self._main)
-            if status.waiting and stacks.in_user_code(self._main):
-                status.waiting = None
-        self._send({"status": vars(status), "ended": [*self.ended, *([self.rank] if status.ended else [])]})
+            work = self.device_work
+            if work and not status.ended and not work.is_done():
+                status.wait = Wait(work.what, on_device=True)
+            elif status.wait and stacks.in_user_code(self._main):
+                status.wait = None
+        known = {**self._peers, self.rank: status} if self.rank == 0 else {self.rank: status}
+        in_run = [rank for rank, other in known.items() if other.run and not other.ended]
+        ended = [*self.ended, *([self.rank] if status.ended else [])]
+        self._send({"status": vars(status), "ended": ended, "in_run": in_run})
         return status
 
     def _look(self, own: Status) -> None:
@@ -144,9 +167,9 @@ class Monitor:
             return  # rank 0 judges, for as long as it can
         if own.ended:  # rank 0 is only staying for the others' sake
             if not any(status.stopped for status in self._peers.values()):
-                own.waiting = None
+                own.wait = None
             else:
-                own = replace(own, ended=False, waiting="the end of the job", no_timeout=True)
+                own = replace(own, ended=False, wait=Wait("the end of the job", no_timeout=True))
         statuses = {**self._peers, self.rank: own}
         stall = self._judge.look(statuses, now)
         if stall is None or stall.seconds < warn_after(self.timeout):

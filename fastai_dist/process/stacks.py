@@ -14,6 +14,8 @@ from pathlib import Path
 
 import psutil
 
+from ..errors import DistributedError
+
 _DUMP_SIGNAL = getattr(signal, "SIGRTMAX", None)  # Linux only, and of no use to anyone else
 _WAITING_PACKAGES = ("torch", "torch_xla", "fastai_dist", "contextlib", "threading")
 _PACKAGE = f"{Path(__file__).parent.parent}{os.sep}"
@@ -28,6 +30,18 @@ def without_ours(frames: Sequence[traceback.FrameSummary]) -> list[traceback.Fra
     """Our wrappers would double the length of a stack. Those at its end stay: they are where it happened."""
     last = max((index for index, frame in enumerate(frames) if not is_ours(frame)), default=0)
     return [frame for index, frame in enumerate(frames) if index > last or not is_ours(frame)]
+
+
+def format_error(error: BaseException) -> str:
+    """A traceback, except for our own errors, whose message says it all."""
+    if isinstance(error, DistributedError):
+        frames = traceback.extract_tb(error.__traceback__)
+        script = [f for f in frames if "site-packages" not in f.filename and not is_ours(f)]
+        where = "".join(traceback.format_list([f for f in script if not f.filename.startswith("<")][-1:]))
+        return f"{where}{type(error).__name__}: {error}"
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = without_ours(report.stack)
+    return "".join(report.format()).rstrip()
 
 
 def stack_of(thread: int) -> str:

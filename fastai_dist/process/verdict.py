@@ -3,14 +3,31 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+MISMATCH_SECONDS = 5.0  # how long all ranks must be blocked in different collectives for that to be a deadlock
+
+
+class Wait(NamedTuple):
+    """The collective call that a rank is in. See `Job.waiting` for the fields."""
+
+    what: str
+    no_timeout: bool = False
+    computing: bool = False
+    mismatch: str = ""
+    on_device: bool = False  # the collective is queued on the device, and the host may be anywhere
+
+    @property
+    def is_blocking(self) -> bool:
+        """Whether the rank can do nothing more until the others come to the same call."""
+        return not (self.no_timeout or self.computing or self.on_device)
 
 
 @dataclass
 class Status:
     doing: str = "the script"
-    waiting: str | None = None  # the collective call that the rank is in
-    call: int = 0  # counts those calls, to tell a long wait from many short ones
-    no_timeout: bool = False  # this wait has no time limit
+    wait: Wait | None = None
+    call: int = 0  # counts the waits, to tell a long wait from many short ones
     run: int = 0  # the fit or evaluation that the rank is in; 0 outside any
     runs: int = 0  # how many it has begun
     failed_run: int = 0  # the last one that it left with an exception, and that exception
@@ -23,7 +40,7 @@ class Status:
 
     @property
     def waits(self) -> bool:
-        return self.waiting is not None and not self.silent and not self.ended
+        return self.wait is not None and not self.silent and not self.ended
 
 
 @dataclass
@@ -52,12 +69,13 @@ class Judge:
     _since: dict[tuple[int, int], float] = field(default_factory=dict)
 
     def look(self, statuses: Mapping[int, Status], now: float) -> Stall | None:
-        waiting = [rank for rank, status in statuses.items() if status.waits]
+        waits = {rank: status.wait for rank, status in statuses.items() if status.wait and status.waits}
+        waiting = list(waits)
         awaited = [rank for rank, status in statuses.items() if not status.waits and not _excused(rank, status)]
-        if all(statuses[rank].no_timeout for rank in waiting):
+        if all(wait.no_timeout for wait in waits.values()):
             awaited = [rank for rank in awaited if statuses[rank].stopped]
         elif len(waiting) == len(statuses):
-            awaited = _odd_ones(statuses)
+            awaited = _odd_ones(waits)
         if not waiting or not awaited:
             self._since = {}
             return None
@@ -70,8 +88,18 @@ class Judge:
                 stall.hopeless = f"rank {rank} raised, and left the others waiting for it:\n{status.error}"
         for rank, status in statuses.items():
             if seconds > 10 and status.ended and rank in awaited:  # gloo notices by itself; NCCL may not
-                stall.hopeless = ended_early(rank, waiting[0], statuses[waiting[0]].waiting or "")
+                stall.hopeless = ended_early(rank, waiting[0], waits[waiting[0]].what)
+        all_blocked = len(waits) == len(statuses) and now - max(self._since.values()) > MISMATCH_SECONDS
+        if all_blocked and not stall.hopeless and (message := _mismatch(list(waits.values()))):
+            stall.hopeless = "\n".join([message, *_places(statuses), *_stacks(awaited, statuses)])
         return stall
+
+
+def _mismatch(waits: list[Wait]) -> str:
+    """The error for ranks that are blocked in different collectives, if one of these has such a message."""
+    if not all(wait.is_blocking for wait in waits) or len({wait.what for wait in waits}) == 1:
+        return ""
+    return next((wait.mismatch for wait in waits if wait.mismatch), "")
 
 
 def _excused(rank: int, status: Status) -> bool:
@@ -79,12 +107,12 @@ def _excused(rank: int, status: Status) -> bool:
     return rank == 0 and status.runs > 0 and not (status.run or status.failed_run or status.stopped or status.ended)
 
 
-def _odd_ones(statuses: Mapping[int, Status]) -> list[int]:
+def _odd_ones(waits: Mapping[int, Wait]) -> list[int]:
     """All ranks wait, so some have taken another path: those in a minority, or all if that does not tell."""
-    (usual, count), *others = Counter(status.waiting for status in statuses.values()).most_common()
+    (usual, count), *others = Counter(wait.what for wait in waits.values()).most_common()
     if others and others[0][1] < count:
-        return [rank for rank, status in statuses.items() if status.waiting != usual]
-    return list(statuses)
+        return [rank for rank, wait in waits.items() if wait.what != usual]
+    return list(waits)
 
 
 def ended_early(gone: int, rank: int, what: str) -> str:
@@ -100,14 +128,22 @@ def describe(stall: Stall, statuses: Mapping[int, Status]) -> str:
         lines = [f"waited {stall.seconds:.0f} s for {name_ranks(stall.awaited)}"]
     else:
         lines = [f"the ranks have waited {stall.seconds:.0f} s for one another: they have taken different paths"]
+    return "\n".join([*lines, *_places(statuses), *_stacks(stall.awaited, statuses)])
+
+
+def _places(statuses: Mapping[int, Status]) -> list[str]:
     places: dict[str, list[int]] = {}
     for rank, status in sorted(statuses.items()):
         places.setdefault(_place(status), []).append(rank)
-    lines += [f"  {name_ranks(ranks)}: {place}" for place, ranks in places.items()]
-    for rank in stall.awaited[:3]:
+    return [f"  {name_ranks(ranks)}: {place}" for place, ranks in places.items()]
+
+
+def _stacks(ranks: list[int], statuses: Mapping[int, Status]) -> list[str]:
+    lines = []
+    for rank in ranks[:3]:
         if statuses[rank].stack:
             lines += [f"Stack of rank {rank}:", statuses[rank].stack.rstrip()]
-    return "\n".join(lines)
+    return lines
 
 
 def _place(status: Status) -> str:
@@ -117,4 +153,4 @@ def _place(status: Status) -> str:
         return f"is stopped (SIGSTOP, or a debugger), in {status.doing}"
     if status.silent:
         return f"does not answer (a long C call, or a frozen machine), in {status.doing}"
-    return f"waits for {status.waiting}, in {status.doing}" if status.waiting else f"is busy in {status.doing}"
+    return f"waits for {status.wait.what}, in {status.doing}" if status.wait else f"is busy in {status.doing}"

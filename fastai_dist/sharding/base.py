@@ -30,7 +30,7 @@ class Sharded(Placement):
     def abandon(self) -> None:
         """The state can be gathered only if the exception was raised on every rank."""
         job, deadline = self.job, time.monotonic() + _PATIENCE
-        key = f"abandoned/{job.monitor.status.run}"
+        key = f"abandoned/{job.run_number}"
         with suppress(RuntimeError):  # the job is ending
             if not job.monitor.over.is_set():
                 job.store.add(key, 1)

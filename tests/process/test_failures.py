@@ -132,3 +132,21 @@ def test_no_false_alarm_for_a_long_run_once_call_or_for_rank_0_working_alone():
     outcomes = job(scenario, env={"FASTAI_DIST_TIMEOUT": 2})
     values(outcomes)
     assert [o.err for o in outcomes] == ["", ""]
+
+
+def test_ranks_blocked_in_different_collectives_end_with_the_mismatch_message():
+    def scenario(w):
+        own = sys.modules["fastai_dist.process.state"].current_job()
+        group = own.host_group()
+        with own.running("fit"):
+            own.doing("batch 7")
+            if w.rank == 0:
+                with own.waiting("batch norm", mismatch="A rank skipped a layer."):
+                    own.poll(group.allreduce([torch.ones(1)]).is_completed)
+            with own.waiting("the gradients"):
+                torch.distributed.all_reduce(torch.ones(1))
+
+    outcomes = job(scenario, limit=60)
+    assert all(o.code for o in outcomes) and "A rank skipped a layer." in outcomes[0].err
+    assert "rank 0: waits for batch norm, in batch 7" in outcomes[0].err
+    assert "rank 1: waits for the gradients, in batch 7" in outcomes[0].err
