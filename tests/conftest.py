@@ -13,12 +13,12 @@ def n(request):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Tests marked gpu are run wherever there is one, and are left out elsewhere."""
-    needy = [item for item in items if item.get_closest_marker("gpu")]
-    if needy:
-        import torch
+    """With TEST_GPUS=real, leave out the tests marked `gpu(cards=N)` if the machine has fewer than N cards."""
+    if os.environ.get("TEST_GPUS") != "real":
+        return
+    from tests.harness import real_cards
 
-        for item in needy:
-            if torch.cuda.device_count() < item.get_closest_marker("gpu").kwargs.get("count", 1):
-                items.remove(item)
-                config.hook.pytest_deselected(items=[item])
+    for item in list(items):
+        if any(marker.kwargs.get("cards", 1) > len(real_cards()) for marker in item.iter_markers("gpu")):
+            items.remove(item)
+            config.hook.pytest_deselected(items=[item])

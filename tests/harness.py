@@ -1,6 +1,11 @@
 """Real processes for tests, forked from a parent that has imported fastai but not fastai_dist.
 
 A scenario is a function of a `World`. The same one runs as N ranks and as the oracle: one plain fastai process.
+
+    same_as_one(scenario, 2)                  on the CPU, through shared memory and again over gloo
+    ranks(scenario, 2, machines=2)            as if on two machines, so over gloo
+    same_as_one(scenario, 2, gpus=True)       a card for each rank: real if the machine has enough, else simulated
+    ranks(scenario, 2, gpus=Gpus(cards=1))    see `Gpus` for this and other arrangements
 """
 
 import atexit
@@ -8,18 +13,23 @@ import multiprocessing
 import os
 import pickle
 import random
+import shutil
 import socket
 import sys
 import tempfile
 import time
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import cloudpickle
 import numpy as np
 import psutil
 import torch
+import torch.distributed as dist
+
+from tests import simulated_cuda
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.preload", "tests.harness", "tests.learners"])
@@ -27,12 +37,62 @@ _ROOT = str(Path(__file__).parent.parent)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_ROOT, os.environ.get("PYTHONPATH")]))
 
 
+@cache
+def real_cards():
+    """What to put in CUDA_VISIBLE_DEVICES for each of this machine's cards."""
+    count = torch.cuda.device_count()
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return listed.split(",")[:count] if listed else [str(index) for index in range(count)]
+
+
+@dataclass(frozen=True)
+class Gpus:
+    """The GPUs that a test wants: real ones if the machine has enough, and simulated ones otherwise.
+
+    TEST_GPUS=simulated never takes real ones. TEST_GPUS=real makes do with the real ones, which the ranks then share.
+    """
+
+    cards: int | None = None  # by default one for each rank. Ranks that have to share cards do so over gloo.
+    simulated: bool = False  # even if there are real ones
+    lazy_nccl: bool = False  # simulated, and no collective blocks the host
+    own_card_only: bool = True  # a rank fails if it has used a card other than its own
+
+    def are_real(self, n):
+        choice = os.environ.get("TEST_GPUS")
+        if self.simulated or self.lazy_nccl or choice == "simulated":
+            return False
+        return choice == "real" or len(real_cards()) >= (self.cards or n)
+
+    def names(self, n):
+        """What to put in CUDA_VISIBLE_DEVICES for each card of a job of `n` ranks."""
+        count = self.cards or n
+        return real_cards()[:count] if self.are_real(n) else [str(index) for index in range(count)]
+
+    def env(self, n):
+        """The variables that give these GPUs to any Python program, such as `fastai-dist launch -n N`."""
+        variables = {"FASTAI_DIST_DEVICE": "cuda", "NVIDIA_TF32_OVERRIDE": "0"}
+        if self.are_real(n):
+            return {**variables, "CUDA_VISIBLE_DEVICES": ",".join(self.names(n))}
+        startup = str(Path(simulated_cuda.__file__).parent / "startup")
+        return {
+            **variables,
+            "CUDA_VISIBLE_DEVICES": "",
+            "PYTHONPATH": os.pathsep.join([startup, os.environ["PYTHONPATH"]]),
+            "SIMULATED_GPUS": str(self.cards or n),
+            "SIMULATED_LAZY_NCCL": "1" if self.lazy_nccl else "",
+        }
+
+
 @dataclass
 class World:
+    """What a scenario knows of the process that it runs in."""
+
     rank: int = 0
     size: int = 1
     scale: int = 1  # the oracle stands for this many ranks
     is_oracle: bool = False
+    device: str = "cpu"  # the one that this process should train on, such as "cuda:1"
+    shares_card: bool = False  # there are fewer cards than ranks, so the process group is gloo's
 
     def bs(self, per_rank):
         return per_rank * self.scale
@@ -68,20 +128,27 @@ def plain(value):
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _child(payload, world, env, folder, stem, imports):
+def _child(payload, world, env, folder, stem, imports, gpus):
     for number, suffix in ((1, ".out"), (2, ".err")):
         os.dup2(os.open(stem + suffix, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
     os.chdir(folder)
     os.environ.update(env)
     multiprocessing.set_start_method("fork", force=True)
     atexit._clear()
+    sys.dont_write_bytecode = False  # or, under PYTHONDONTWRITEBYTECODE, each rank would compile the package anew
     random.seed(), np.random.seed(), torch.default_generator.seed()  # as in a new process
     code = 0
     try:
+        simulated_cuda.install_if_asked()
+        if world.shares_card:
+            dist.init_process_group("gloo")
         if imports:
             __import__("fastai_dist")
         value = cloudpickle.loads(payload)(world)
         assert not (world.is_oracle and "fastai_dist" in sys.modules)
+        if gpus and gpus.own_card_only:
+            used = {f"cuda:{index}" for index in simulated_cuda.cards_used()}
+            assert used <= {world.device}, f"rank {world.rank} has {world.device}, and used {sorted(used)}"
         Path(stem + ".pkl").write_bytes(cloudpickle.dumps(plain(value)))
     except SystemExit as stop:
         code = stop.code or 0
@@ -98,10 +165,32 @@ def free_port():
         return probe.getsockname()[1]
 
 
-class Processes:
-    """`n` bare ranks with RANK and WORLD_SIZE set, as a cluster starts them; or one plain process."""
+def _hardware(world, machines, gpus):
+    """The variables that put a process on its machine and give it its cards. Notes in `world` what to expect."""
+    n = world.scale if world.is_oracle else world.size
+    per_machine = -(-world.size // machines)
+    local_rank = world.rank % per_machine
+    variables = {"LOCAL_RANK": local_rank} if machines > 1 else {}
+    if not gpus:
+        return variables
+    variables.update(gpus.env(n))
+    cards = gpus.names(n)
+    world.shares_card = len(cards) < world.size
+    if machines > 1 and not world.shares_card:
+        cards = cards[world.rank - local_rank :][:per_machine]
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(cards)
+    world.device = f"cuda:{local_rank % len(cards)}"
+    return variables
 
-    def __init__(self, scenario, n=1, folder=None, env=None, imports=True, oracle_of=0):
+
+class Processes:
+    """`n` bare ranks with RANK and WORLD_SIZE set, as a cluster starts them; or one plain process.
+
+    `machines=2` has the ranks pass for two machines. `gpus` is True or a `Gpus`. `env` may be a function of the rank.
+    """
+
+    def __init__(self, scenario, n=1, folder=None, env=None, imports=True, oracle_of=0, machines=1, gpus=None):
+        gpus = Gpus() if gpus is True else gpus
         self._scratch = tempfile.TemporaryDirectory()
         self.folder = Path(folder or Path(self._scratch.name, "work"))
         self.folder.mkdir(exist_ok=True)
@@ -116,11 +205,12 @@ class Processes:
         for rank, stem in enumerate(self.stems):
             seat = dict(RANK=rank, WORLD_SIZE=n, MASTER_ADDR="127.0.0.1", MASTER_PORT=port) if n > 1 else {}
             own = env(rank) if callable(env) else env or {}
-            variables = {k: str(v) for k, v in {"FASTAI_DIST_DEVICE": "cpu", **seat, **own}.items()}
+            world = World(rank, n, oracle_of or 1, bool(oracle_of))
+            hardware = _hardware(world, machines, gpus)
+            variables = {k: str(v) for k, v in {"FASTAI_DIST_DEVICE": "cpu", **seat, **hardware, **own}.items()}
             if variables["FASTAI_DIST_DEVICE"] != "cuda":
                 variables["CUDA_VISIBLE_DEVICES"] = ""
-            world = World(rank, n, oracle_of or 1, bool(oracle_of))
-            arguments = payload, world, variables, self.folder, stem, imports and not oracle_of
+            arguments = payload, world, variables, self.folder, stem, imports and not oracle_of, gpus
             self.members.append(_context.Process(target=_child, args=arguments))
             self.members[-1].start()
 
@@ -195,20 +285,27 @@ def assert_close(got, expected, tol=1e-5, where="result"):
         assert got == expected, f"{where}: {got!r} for {expected!r}"
 
 
-def same_as_one(scenario, n, tol=1e-5, **options):
+def same_as_one(scenario, n, tol=1e-5, machines=None, **options):
     """Assert that each of `n` ranks returns what the oracle does, and return that.
 
-    Three ranks pass for two machines, and so use gloo where two use shared memory.
+    Unless `machines` is given, three ranks pass for two machines. Two CPU ranks run twice: as two machines, over gloo
+    and in a copy of the folder, and as one machine, through shared memory.
     """
-    if n == 3:
-        options.setdefault("env", lambda rank: {"LOCAL_RANK": rank % 2})
-    plain_process = Processes(scenario, oracle_of=n)
+    twice = n == 2 and machines is None and not options.get("gpus") and not options.get("env")
+    plain_process = Processes(scenario, oracle_of=n, gpus=options.get("gpus"))
+    results = {}
     try:
-        results = ranks(scenario, n, **options)
+        if twice:
+            with tempfile.TemporaryDirectory() as copy:
+                if options.get("folder"):
+                    shutil.copytree(options["folder"], copy, dirs_exist_ok=True)
+                results[" over gloo"] = ranks(scenario, n, machines=2, **{**options, "folder": copy})
+        results[""] = ranks(scenario, n, machines=machines or (2 if n == 3 else 1), **options)
         expected = values(plain_process.wait())[0]
     finally:
         plain_process.kill()
     assert expected is not None
-    for rank, got in enumerate(results):
-        assert_close(got, expected, tol, f"rank {rank}")
+    for how, returned in results.items():
+        for rank, got in enumerate(returned):
+            assert_close(got, expected, tol, f"rank {rank}{how}")
     return expected
