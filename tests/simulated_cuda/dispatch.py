@@ -108,5 +108,8 @@ def _place_results(outputs, inputs, locations):
             place(tensor, home)
 
 
+rules = CudaRules()  # kept here: torch 2.9 crashes when it pops a mode that nothing else refers to
+
+
 def install():
-    CudaRules().__enter__()
+    rules.__enter__()
