@@ -1,14 +1,16 @@
 """Which simulated card a tensor is on, and which cards this process has used.
 
-A location is a card's index, `HOST` or `UNDECIDED`. It is kept on the storage, so that views share it.
+A location is a card's index, `HOST` or `UNDECIDED`. It belongs to the storage, so that views share it.
 """
 
+import itertools
 import os
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 HOST = -1
 UNDECIDED = -2  # made inside C++, which was told "cpu": it takes the location of the first tensor that it meets
@@ -29,6 +31,10 @@ class Machine:
 
 machine = Machine()
 _thread = threading.local()
+# By the storage's address, which the weak reference keeps from being reused. An attribute on the storage would not do:
+# in torch 2.9, Python's garbage collector may clear those.
+_locations: dict[int, tuple[int, StorageWeakRef]] = {}
+_placements = itertools.count(1)
 
 
 def is_simulated():
@@ -79,7 +85,8 @@ def storage_of(tensor):
 
 
 def storage_location(storage):
-    return getattr(storage, "simulated_location", HOST)
+    entry = None if storage is None else _locations.get(storage._cdata)
+    return HOST if entry is None else entry[0]
 
 
 def location_of(tensor):
@@ -89,7 +96,11 @@ def location_of(tensor):
 def place_storage(storage, location):
     if location >= 0:
         use(location)
-    storage.simulated_location = location
+    if storage._cdata not in _locations and next(_placements) % 4096 == 0:
+        for address, (_, reference) in list(_locations.items()):
+            if reference.expired():
+                _locations.pop(address, None)
+    _locations[storage._cdata] = location, StorageWeakRef(storage)
     return storage
 
 
