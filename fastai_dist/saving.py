@@ -1,77 +1,98 @@
-"""Saving, loading and exporting: atomic, from rank 0, and in fastai's ordinary formats."""
+"""Saving, loading and exporting: atomic, from rank 0, and in fastai's ordinary formats.
+
+Each public function wraps the one of fastai's that has its name, which it is given as `original`.
+"""
 
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from fastai.callback.progress import CSVLogger
+from fastai.learner import Learner
 from fastai.torch_core import get_model, rank_distrib
 from fastcore.foundation import L
 from fastcore.xtras import join_path_file
+from torch import nn
 
+from .compat.compile_internals import uncompiled, uncompiled_name
+from .data.own_card import move_to_own_card
 from .process.files import reading, replacing
-from .process.state import current_job
+from .process.state import backend, current_job, is_alone
 from .training.callbacks import holding
 from .training.run import active_runs, run_of
 
-_COMPILED = "_orig_mod."
+File = str | os.PathLike[str] | IO[bytes]
 
 
 @contextmanager
-def whole(model: Any) -> Iterator[None]:
-    """If `model` is in a run, have it and its optimizer be ordinary for a moment."""
+def _gathered(model: nn.Module) -> Iterator[None]:
+    """If `model` is in a run, make it and its optimizer ordinary for a moment: not sharded, and not on XLA."""
     run = next((run for run in active_runs() if run.learn.model is model), None)
     with run.placement.whole() if run else nullcontext():
         yield
 
 
-class _PlainNames:
-    """A model that is compiled, in whole or in part, under the key names that it has when it is not."""
+class _UncompiledNames:
+    """A view of a compiled model whose state dict has the keys that it would have without `torch.compile`."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = get_model(model)
-
-    @classmethod
-    def of(cls, model: Any) -> Any:
-        return cls(model) if any(_COMPILED in f"{name}." for name, _ in model.named_modules()) else model
+    def __init__(self, model: nn.Module) -> None:
+        self.model: nn.Module = get_model(model)
 
     def state_dict(self) -> dict[str, Any]:
-        return OrderedDict((name.replace(_COMPILED, ""), value) for name, value in self.model.state_dict().items())
+        return OrderedDict((uncompiled_name(name), value) for name, value in self.model.state_dict().items())
 
-    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> Any:
-        names = {name.replace(_COMPILED, ""): name for name in self.model.state_dict()}
-        return self.model.load_state_dict({names.get(name, name): value for name, value in state.items()}, strict)
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> object:
+        compiled_names = {uncompiled_name(name): name for name in self.model.state_dict()}
+        renamed = {compiled_names.get(name, name): value for name, value in state.items()}
+        return self.model.load_state_dict(renamed, strict)
+
+
+def _with_uncompiled_names(model: nn.Module) -> nn.Module | _UncompiledNames:
+    is_compiled = any(uncompiled_name(name) != name for name, _ in model.named_modules())
+    return _UncompiledNames(model) if is_compiled else model
+
+
+def _writing(file: File) -> AbstractContextManager[File]:
+    """A context that gives what to write to, so that a path is replaced atomically. An open file is used as it is."""
+    if isinstance(file, str | os.PathLike):
+        return replacing(Path(file))
+    return nullcontext(file)
+
+
+def save_model(original: Callable[..., None], file: File, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """Save the model and optimizer from rank 0. If they are sharded, every rank takes part in gathering them."""
+    with _gathered(model):
+        if rank_distrib() == 0:
+            with _writing(file) as target:
+                original(target, _with_uncompiled_names(model), *args, **kwargs)
+
+
+def load_model(original: Callable[..., None], file: File, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """Load the model and optimizer from the file as rank 0 sees it."""
+    with _gathered(model), reading(current_job(), file) as source:
+        original(source, _with_uncompiled_names(model), *args, **kwargs)
+
+
+def export(
+    original: Callable[..., None], learn: Learner, fname: str | Path = "export.pkl", *args: Any, **kwargs: Any
+) -> None:
+    """Export from rank 0 a file that loads without this package. The Learner is left as it was, even in mid-fit."""
+    with _gathered(learn.model):
+        if rank_distrib() != 0:
+            learn.dls.new_empty()  # rank 0's call draws random numbers, and the ranks' generators are to stay equal
+            return
+        with _as_plain_fastai(learn), _writing(learn.path / fname) as target:
+            original(learn, target, *args, **kwargs)
 
 
 @contextmanager
-def writing(file: Any) -> Iterator[Any]:
-    with replacing(Path(file)) if isinstance(file, str | os.PathLike) else nullcontext(file) as draft:
-        yield draft
-
-
-def save_model(stock: Callable[..., Any], file: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-    with whole(model):
-        if not rank_distrib():
-            with writing(file) as draft:
-                stock(draft, _PlainNames.of(model), *args, **kwargs)
-
-
-def load_model(stock: Callable[..., Any], file: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-    with whole(model), reading(current_job(), file) as source:
-        stock(source, _PlainNames.of(model), *args, **kwargs)
-
-
-def export(stock: Callable[..., Any], learn: Any, fname: Any = "export.pkl", *args: Any, **kwargs: Any) -> None:
-    """The file holds nothing of ours, and the Learner is left as it was, even in the middle of a fit."""
-    with whole(learn.model), ExitStack() as stack:
-        if rank_distrib():
-            learn.dls.new_empty()  # rank 0's draws random numbers
-            return
-        before = dict(vars(learn))
-        stack.callback(vars(learn).update, before)
+def _as_plain_fastai(learn: Learner) -> Iterator[None]:
+    """Take off the Learner what must not be pickled. Afterwards, restore all its attributes, `opt` included."""
+    with ExitStack() as stack:
+        stack.callback(vars(learn).update, dict(vars(learn)))
         ours = [cb for cb in learn.cbs if type(cb).__module__.startswith("fastai_dist.")]
         learn.cbs = L(cb for cb in learn.cbs if cb not in ours)
         for cb in ours:
@@ -81,30 +102,46 @@ def export(stock: Callable[..., Any], learn: Any, fname: Any = "export.pkl", *ar
                 stack.enter_context(holding(cb, file=None))  # cannot be pickled, open or closed
         if run := run_of(learn):
             learn.logger = run.logger
-        learn.model = get_model(getattr(learn.model, "_orig_mod", learn.model))
-        with writing(learn.path / fname) as draft:
-            stock(learn, draft, *args, **kwargs)
+        learn.model = get_model(uncompiled(learn.model))
+        yield
 
 
-def load_learner(stock: Callable[..., Any], fname: Any, *args: Any, **kwargs: Any) -> Any:
-    with reading(current_job(), fname) as source:
-        return stock(source, *args, **kwargs)
+def load_learner(original: Callable[..., Learner], fname: File, *args: Any, **kwargs: Any) -> Learner:
+    """Load an exported Learner from the file as rank 0 sees it. With `cpu=False`, it is on this rank's GPU."""
+    job = current_job()
+    with reading(job, fname) as source:
+        learn = original(source, *args, **kwargs)
+    if job or is_alone():  # torch.load moves the tensors, but the loaders still name the exporter's GPU
+        move_to_own_card(learn.dls, backend().device)
+    return learn
 
 
-def save_encoder(stock: Callable[..., Any], learn: Any, file: Any) -> None:
-    with whole(learn.model):
-        if not rank_distrib():
-            with writing(join_path_file(file, learn.path / learn.model_dir, ext=".pth")) as draft:
-                with open(draft, "wb") if draft is not file else nullcontext(file) as opened:
-                    stock(learn, opened)
+def save_encoder(original: Callable[..., None], learn: Learner, file: File) -> None:
+    """Save a text Learner's encoder from rank 0."""
+    with _gathered(learn.model):
+        if rank_distrib() != 0:
+            return
+        with _writing(_weights_path(learn, file)) as target:
+            # Given a path, fastai would add the folder and the suffix again.
+            with open(target, "wb") if isinstance(target, Path) else nullcontext(target) as opened:
+                original(learn, opened)
 
 
-def load_encoder(stock: Callable[..., Any], learn: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
-    path = join_path_file(file, learn.path / learn.model_dir, ext=".pth")
-    with whole(learn.model), reading(current_job(), path) as source:
-        return stock(learn, file if source is path else source, *args, **kwargs)
+def load_encoder(original: Callable[..., Learner], learn: Learner, file: File, *args: Any, **kwargs: Any) -> Learner:
+    """Load a text Learner's encoder from the file as rank 0 sees it."""
+    path = _weights_path(learn, file)
+    with _gathered(learn.model), reading(current_job(), path) as source:
+        return original(learn, file if source is path else source, *args, **kwargs)
 
 
-def load_pretrained(stock: Callable[..., Any], learn: Any, wgts_fname: Any, *args: Any, **kwargs: Any) -> Any:
+def load_pretrained(
+    original: Callable[..., Learner], learn: Learner, wgts_fname: File, *args: Any, **kwargs: Any
+) -> Learner:
+    """Load a text Learner's pretrained weights from the file as rank 0 sees it."""
     with reading(current_job(), wgts_fname) as source:
-        return stock(learn, source, *args, **kwargs)
+        return original(learn, source, *args, **kwargs)
+
+
+def _weights_path(learn: Learner, file: File) -> File:
+    """Where fastai keeps weights of this name. An open file stays as it is."""
+    return join_path_file(file, learn.path / learn.model_dir, ext=".pth")

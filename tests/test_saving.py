@@ -83,6 +83,19 @@ def test_an_export_from_anywhere_predicts_without_us_and_the_fit_goes_on(tmp_pat
     assert_close(oracle(elsewhere, folder=tmp_path)["after"], expected[1])
 
 
+@pytest.mark.gpu(cards=2)
+def test_a_learner_loaded_with_cpu_false_predicts_on_each_ranks_own_card():
+    def scenario(w):
+        exportable(w).export()
+        learn = load_learner("export.pkl", cpu=False)
+        predictions, _ = learn.get_preds(dl=learn.dls.test_dl(points(5)))
+        return predictions, str(learn.model[0].weight.device), str(load_learner("export.pkl").dls.device)
+
+    first, second = ranks(scenario, gpus=True)
+    assert (first[1:], second[1:]) == (["cuda:0", "cpu"], ["cuda:1", "cpu"])
+    assert_close(first[0], second[0])
+
+
 @pytest.mark.parametrize("method", ["save", "export"])
 @pytest.mark.parametrize("fault", ["kill", "full disk"])
 def test_a_fault_while_writing_leaves_the_older_file_whole(tmp_path, method, fault):

@@ -1,62 +1,80 @@
-"""Which submodules FSDP2 gathers one at a time. What is in none of them is gathered for the whole forward pass."""
+"""Choosing FSDP2's units: the submodules that it all-gathers one at a time.
+
+Weights that are in no unit are gathered for the whole forward pass.
+"""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Callable
 
 from torch import nn
 
-_LARGE = 1_000_000
+# A class, a name from `named_modules`, a module, or a function that says whether a module is a unit.
+UnitSelector = type | str | nn.Module | Callable[[nn.Module], bool]
+UnitChoice = UnitSelector | list[UnitSelector] | tuple[UnitSelector, ...] | set[UnitSelector] | None
+
+_LARGE_UNIT = 1_000_000  # parameters
 
 
-def choose_units(model: nn.Module, wanted: Any) -> list[nn.Module]:
-    """Innermost first. `wanted` is None, or classes, names or modules, or a function of a module."""
-    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+def choose_units(model: nn.Module, choice: UnitChoice) -> list[nn.Module]:
+    """The units that the user's `shard_units` selects, or the default ones if that is None. Innermost first."""
+    uses_in_model = _parameter_uses(model)
 
-    def is_closed(module: nn.Module) -> bool:
-        """A tied weight must be in one unit with all its users."""
-        own = Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
-        return all(uses[key] == count for key, count in own.items())
+    def is_self_contained(module: nn.Module) -> bool:
+        """Whether no weight of the module is tied to one outside it."""
+        return all(uses_in_model[key] == count for key, count in _parameter_uses(module).items())
 
-    inner = [(name, module) for name, module in model.named_modules() if module is not model][::-1]
-    if wanted is None:
-        return _blocks(model, [module for _, module in inner if is_closed(module) and _has_forward(module)])
-    wishes = list(wanted) if isinstance(wanted, list | tuple | set) else [wanted]
-    for wish in wishes:
-        if not any(_matches(wish, name, module) for name, module in inner):
+    submodules = {name: module for name, module in reversed(list(model.named_modules())) if module is not model}
+    if choice is None:
+        candidates = [module for module in submodules.values() if is_self_contained(module) and _has_forward(module)]
+        return _default_units(model, candidates)
+    selectors = list(choice) if isinstance(choice, list | tuple | set) else [choice]
+    for selector in selectors:
+        if not any(_selects(selector, name, module) for name, module in submodules.items()):
             raise ValueError(
-                f"shard_units: {wish!r} matches no submodule. Give classes, or names from named_modules()."
+                f"shard_units: {selector!r} matches no submodule. Give classes, or names from named_modules()."
             )
-    chosen = {name: module for name, module in inner if any(_matches(wish, name, module) for wish in wishes)}
-    for name, module in chosen.items():
+    units = []
+    for name, module in submodules.items():
+        if not any(_selects(selector, name, module) for selector in selectors):
+            continue
         if not _has_forward(module):
             raise ValueError(f"shard_units: {name} is never called, so it cannot be a unit. Name the modules in it.")
-        if not is_closed(module):
+        if not is_self_contained(module):
             raise ValueError(f"shard_units: {name} shares a weight with a module outside it. Name one that has both.")
-    return list(chosen.values())
+        units.append(module)
+    return units
+
+
+def _parameter_uses(module: nn.Module) -> Counter[int]:
+    """How many times each parameter, by its id, occurs in the module."""
+    return Counter(id(param) for _, param in module.named_parameters(remove_duplicate=False))
 
 
 def _has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward and not isinstance(module, nn.ParameterList)
 
 
-def _matches(wish: Any, name: str, module: nn.Module) -> bool:
-    if isinstance(wish, type):
-        return isinstance(module, wish)
-    return bool(wish(module)) if callable(wish) and not isinstance(wish, nn.Module) else wish in (name, module)
+def _selects(selector: UnitSelector, name: str, module: nn.Module) -> bool:
+    if isinstance(selector, type):
+        return isinstance(module, selector)
+    if isinstance(selector, nn.Module) or not callable(selector):
+        return selector in (name, module)
+    return bool(selector(module))
 
 
-def _blocks(model: nn.Module, candidates: list[nn.Module]) -> list[nn.Module]:
-    """The entries of Sequentials and ModuleLists: unlike other submodules, they are sure to be called, not read.
+def _default_units(model: nn.Module, candidates: list[nn.Module]) -> list[nn.Module]:
+    """The large entries of Sequentials and ModuleLists. Unlike other submodules, these are sure to be called.
 
-    One that adds few weights to the units inside it is not worth its own collectives.
+    An entry that adds few weights to the units inside it is not worth its own collectives.
     """
-    listed = {child for m in model.modules() if isinstance(m, nn.Sequential | nn.ModuleList) for child in m.children()}
-    least = min(_LARGE, sum(p.numel() for p in model.parameters()) // 16)
+    containers = [module for module in model.modules() if isinstance(module, nn.Sequential | nn.ModuleList)]
+    entries = {child for container in containers for child in container.children()}
+    threshold = min(_LARGE_UNIT, sum(param.numel() for param in model.parameters()) // 16)
     units = []
-    taken: set[int] = set()
+    in_a_unit: set[int] = set()
     for module in candidates:
-        rest = {id(p): p.numel() for p in module.parameters() if id(p) not in taken}
-        if module in listed and sum(rest.values()) > least:
+        remaining = {id(param): param.numel() for param in module.parameters() if id(param) not in in_a_unit}
+        if module in entries and sum(remaining.values()) > threshold:
             units.append(module)
-            taken.update(rest)
+            in_a_unit.update(remaining)
     return units

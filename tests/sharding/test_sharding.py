@@ -184,6 +184,32 @@ def test_what_cannot_work_is_refused_before_training():
     ranks(scenario)
 
 
+def test_channels_last_is_refused_with_a_sharded_model_and_works_with_a_sharded_optimizer():
+    def scenario(w):
+        from fastai.callback.channelslast import ChannelsLast
+
+        layers = lambda: [nn.Conv2d(5, 4, 2, padding=1), nn.Conv2d(4, 4, 2), nn.Conv2d(4, 3, 3, padding=1)]
+        model = lambda: nn.Sequential(nn.Unflatten(1, (5, 1, 1)), *layers(), nn.Flatten())
+        learn = learner(w, model=model, cbs=ChannelsLast(), opt_func=partial(SGD, mom=0.9))
+        converted = learner(w, model=lambda: model().to(memory_format=torch.channels_last))
+        if not w.is_oracle:
+            for refused in (learn, converted):
+                with pytest.raises(RuntimeError, match="channels_last.* 1.weight.*shard='optimizer'"):
+                    fitted(w, refused, 1, {"shard": "model"})
+        return fitted(w, learn, 1, {"shard": "optimizer"})
+
+    same_as_one(scenario, 2, machines=1)
+
+
+def test_weights_larger_than_a_bucket_reach_every_rank_of_a_sharded_optimizer():
+    def scenario(w):
+        if not w.is_oracle:
+            sys.modules["fastai_dist.sharding.zero"]._BUCKET_BYTES = 64
+        return fitted(w, sharded_learner(w), 1, {"shard": "optimizer"})
+
+    same_as_one(scenario, 2, machines=1)
+
+
 def test_an_error_on_one_rank_ends_the_job_with_that_error(shard):
     def scenario(w):
         fitted(

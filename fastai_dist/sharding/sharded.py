@@ -1,0 +1,60 @@
+"""The base class of the sharded placements. Getting back to an ordinary Learner from either takes every rank."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+from fastai.learner import Learner
+
+from ..model.placement import Placement
+from ..process.job import Job
+
+_WAIT_FOR_OTHER_FAILURES = 1.5  # seconds; short, because an exception on one rank has to end the job soon
+_MEMORY_MARGIN = 1.1
+
+
+class Sharded(Placement):
+    """A placement in which some state is on one rank only."""
+
+    sharded = True
+
+    def __init__(self, learn: Learner, job: Job) -> None:
+        super().__init__(learn)
+        self.job = job
+
+    @contextmanager
+    def whole(self) -> Iterator[None]:
+        """Gather the state for a moment. A rank that calls this alone gets an error, and not a hang."""
+        self.job.all_gather("a save or load of sharded state")
+        with super().whole():
+            yield
+
+    def abandon(self) -> None:
+        """After an exception, gather the state if that is possible, which is when every rank has raised one."""
+        with suppress(RuntimeError):  # the job is ending
+            if not self.job.monitor.over.is_set() and self._all_ranks_failed():
+                self.leave()
+
+    def _all_ranks_failed(self) -> bool:
+        """Wait briefly for the other ranks to come here too. The first to stop waiting decides for all."""
+        store = self.job.store
+        key = f"abandoned/{self.job.run_number}"
+        deadline = time.monotonic() + _WAIT_FOR_OTHER_FAILURES
+
+        def all_arrived() -> bool:
+            return store.add(key, 0) == self.job.world_size
+
+        store.add(key, 1)
+        self.job.poll(lambda: all_arrived() or time.monotonic() > deadline)
+        decision = store.compare_set(f"{key}/decision", "", "all" if all_arrived() else "some")
+        return decision == b"all"
+
+    def fits_on_every_device(self, nbytes: int) -> bool:
+        """Whether every rank's device has room for this much more. If not, gathered state is left on the host."""
+        try:
+            torch.empty(int(nbytes * _MEMORY_MARGIN), dtype=torch.uint8, device=self.job.backend.device)
+            fits = True
+        except torch.OutOfMemoryError:
+            fits = False
+        return all(self.job.all_gather("the gathering of sharded state", fits))

@@ -1,0 +1,166 @@
+"""`shard="optimizer"`, as in ZeRO stage 1: one rank keeps a parameter's optimizer state, steps it, and broadcasts it.
+
+Parameters stay whole, so any optimizer that treats them one by one works as it is, Lamb's norms included.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from fastai.learner import Learner
+from fastai.optimizer import Lookahead
+from torch import Tensor
+
+from ..compat.sharding_internals import foreach_copy_
+from ..model import optimizers
+from ..process.job import Job
+from .sharded import Sharded
+
+_BUCKET_BYTES = 32 << 20  # bounds the memory that the flat copy takes
+
+
+class ShardedOptimizer(Sharded):
+    """The placement for `shard="optimizer"`. The rank that keeps a parameter's state is its owner."""
+
+    def __init__(self, learn: Learner, job: Job) -> None:
+        super().__init__(learn, job)
+        self._owners: dict[Tensor, int] = {}
+
+    def enter(self) -> None:
+        """Give each parameter an owner, and drop the state of those that other ranks own."""
+        opt = self.learn.opt
+        self._owners = _assign_owners(optimizers.parameters(opt), self.job.world_size)
+        for param in self._owned_by_others():
+            state = optimizers.innermost(opt).state.get(param, {})
+            for name in set(state) - set(optimizers.KEPT_ON_CLEAR):
+                del state[name]
+        self._drop_slow_weights()
+
+    def _owned_by_others(self) -> list[Tensor]:
+        return [param for param, owner in self._owners.items() if owner != self.job.rank]
+
+    def _drop_slow_weights(self) -> None:
+        """Free Lookahead's copies of other ranks' parameters. With the parameter in that place, it does nothing."""
+        for params, weights in optimizers.slow_weights(self.learn.opt):
+            for index, param in enumerate(params):
+                if self._owners.get(param, self.job.rank) != self.job.rank:
+                    weights[index] = param.detach()
+
+    def step(self, step: Callable[[], None]) -> None:
+        """Step this rank's parameters, and exchange the results."""
+        opt = self.learn.opt
+        optimizers.state_to_device(opt)  # it may have been gathered on the host
+        changing = [param for param in self._owners if param.grad is not None or isinstance(opt, Lookahead)]
+        hidden_grads = {param: param.grad for param in self._owned_by_others()}
+        for param in hidden_grads:
+            param.grad = None  # so that the optimizer skips it
+        try:
+            step()
+        finally:
+            for param, grad in hidden_grads.items():
+                param.grad = grad
+        self._drop_slow_weights()
+        with self.job.waiting("the stepped weights"):
+            for owner, bucket in self._buckets(changing):
+                self._broadcast(bucket, owner)
+        self.job.watch_device("the stepped weights")
+
+    def _buckets(self, params: list[Tensor]) -> Iterator[tuple[int, list[Tensor]]]:
+        """Group parameters that can share a flat buffer, and give each group with its owner."""
+        alike = defaultdict(list)
+        for param in params:
+            alike[self._owners[param], param.dtype, param.device].append(param.detach())
+        for (owner, _, _), tensors in alike.items():
+            bucket: list[Tensor] = []
+            size = 0
+            for tensor in tensors:
+                if bucket and size + tensor.nbytes > _BUCKET_BYTES:
+                    yield owner, bucket
+                    bucket = []
+                    size = 0
+                bucket.append(tensor)
+                size += tensor.nbytes
+            yield owner, bucket
+
+    def _broadcast(self, tensors: list[Tensor], owner: int) -> None:
+        """Overwrite the tensors with the owner's, in one collective."""
+        if len(tensors) == 1 and tensors[0].is_contiguous():
+            dist.broadcast(tensors[0], owner)
+            return
+        sizes = [tensor.numel() for tensor in tensors]
+        flat = tensors[0].new_empty(sum(sizes))
+        parts = [part.view(tensor.shape) for part, tensor in zip(flat.split(sizes), tensors)]
+        if self.job.rank == owner:
+            foreach_copy_(parts, tensors)
+        dist.broadcast(flat, owner)
+        if self.job.rank != owner:
+            foreach_copy_(tensors, parts)
+
+    def leave(self, final: bool = True) -> None:
+        """Give every rank all the state: on the device if `final` and there is room, else on the host."""
+        opt = self.learn.opt
+        if opt is None:
+            return
+        states = optimizers.innermost(opt).state
+        outlines = self._exchange_outlines()
+        nbytes = sum(value.nbytes for outline in outlines for value in outline.values() if _is_placeholder(value))
+        on_device = final and self.fits_on_every_device(nbytes)
+        with self.job.waiting("the optimizer's state"):
+            for param, outline in zip(self._owners, outlines):
+                for name, value in outline.items():
+                    state = states.setdefault(param, {})
+                    if _is_placeholder(value):
+                        value = self._from_owner(param, state.get(name, value), value, on_device)
+                    state[name] = value
+            for params, weights in optimizers.slow_weights(opt):
+                for index, param in enumerate(params):
+                    if param in self._owners:
+                        weights[index] = self._from_owner(param, weights[index], param, on_device)
+
+    def _exchange_outlines(self) -> list[dict[str, Any]]:
+        """Each parameter's state as its owner has it, with placeholders for the tensors that need a broadcast."""
+        states = optimizers.innermost(self.learn.opt).state
+        own = {
+            index: {name: _value_or_placeholder(param, value) for name, value in states.get(param, {}).items()}
+            for index, (param, owner) in enumerate(self._owners.items())
+            if owner == self.job.rank
+        }
+        by_rank = self.job.all_gather("the optimizer's state", own)
+        return [by_rank[owner][index] for index, owner in enumerate(self._owners.values())]
+
+    def _from_owner(self, param: Tensor, own: Tensor, like: Tensor, on_device: bool) -> Tensor:
+        """Broadcast one tensor of a parameter's state. `own` counts on the owner, and `like` on the other ranks."""
+        owner = self._owners[param]
+        comm_device = self.job.backend.comm_device
+        tensor = own.to(comm_device) if owner == self.job.rank else torch.empty_like(like, device=comm_device)
+        dist.broadcast(tensor, owner)
+        return tensor.to(param.device if on_device else "cpu")
+
+
+def _assign_owners(params: list[Tensor], world_size: int) -> dict[Tensor, int]:
+    """Give each parameter, largest first, to the rank that has least so far.
+
+    Frozen parameters are balanced separately, so that the shares are even both before and after unfreezing.
+    """
+    loads = {trainable: [0] * world_size for trainable in (False, True)}
+    owners = {}
+    for param in sorted(params, key=lambda param: -param.numel()):
+        load = loads[param.requires_grad]
+        owner = load.index(min(load))
+        load[owner] += param.numel()
+        owners[param] = owner
+    return owners
+
+
+def _value_or_placeholder(param: Tensor, value: Any) -> Any:
+    """A small value itself. For a tensor that is large or on the device, a meta tensor of its shape and type."""
+    if not isinstance(value, Tensor):
+        return value
+    on_device = value.device == param.device and not value.is_cpu
+    return value.to("meta") if value.ndim or on_device else value
+
+
+def _is_placeholder(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_meta
