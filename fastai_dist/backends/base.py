@@ -1,4 +1,4 @@
-"""What a back end provides. The defaults suit any device on which torch runs eagerly."""
+"""The interface of a back end."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,40 +9,47 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+RngState = bytes | int
+
 
 @dataclass(frozen=True)
 class Claim:
-    """A rank's place among those that see the same devices."""
+    """A rank's request for a device: where it stands among the ranks of its machine that see the same devices."""
 
-    index: int = 0
-    sharers: int = 1
+    index: int = 0  # among those ranks
+    sharers: int = 1  # how many they are
     world_size: int = 1
     over_gloo: bool = False  # the script made a gloo group of its own
 
 
 class Backend:
-    name: str
-    device: torch.device
+    """All that is particular to a kind of device: choosing one, reducing over ranks, moving data, and seeding.
+
+    The defaults suit any device on which torch runs eagerly.
+    """
+
+    name: str  # what `process_state().backend` reports
+    device: torch.device  # this rank's
     group = "gloo"  # the c10d back end of the default process group
     lazy = False  # operations are traced and compiled, so DDP, FSDP2 and fused optimizer steps do not apply
     hosts_model = False  # fastai does not know the device, so we move the model there for each fit
 
     def visible(self) -> str:
-        """Equal for the ranks of a machine that choose among the same devices."""
+        """A text that identifies the devices that this process sees. Ranks with the same text share them out."""
         return ""
 
     def runtime_seat(self) -> dict[str, str]:
-        """RANK and its kin, if the device's own launcher started this process without setting them."""
+        """RANK, WORLD_SIZE and LOCAL_RANK, if the device's own launcher started this process without setting them."""
         return {}
 
     def claim(self, claim: Claim) -> None:
         """Take this rank's device."""
 
     def start(self) -> None:
-        """Make the device ready, if `claim` has put that off."""
+        """Make the device ready, if `claim` has postponed that."""
 
     def check(self, world_size: int) -> None:
-        """Prove, once the process group stands, that reductions work."""
+        """Raise an error unless an all-reduce over the new process group gives the right sum."""
 
     @property
     def comm_device(self) -> torch.device:
@@ -69,18 +76,19 @@ class Backend:
         return tensor.to(self.device)
 
     def scalar(self, value: float) -> float | Tensor:
-        """A factor that changes from step to step."""
+        """A number that changes from step to step, in the form that causes no recompiling."""
         return value
 
     def autocast(self, half: bool) -> AbstractContextManager[Any]:
-        """With `hosts_model`: what replaces fastai's autocast."""
+        """The autocast context that replaces fastai's, if `hosts_model`. `half` asks for float16."""
         return torch.autocast(self.device.type, dtype=torch.float16 if half else torch.bfloat16)
 
     def seed(self, seed: int) -> None:
         """Seed the device's own generator."""
 
-    def rng_state(self) -> Any:
+    def rng_state(self) -> RngState | None:
+        """The state of the device's own generator, as a plain value; None if it has none."""
         return None
 
-    def set_rng_state(self, state: Any) -> None:
+    def set_rng_state(self, state: RngState) -> None:
         """Restore what `rng_state` gave."""

@@ -2,20 +2,25 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from ..errors import DistributedError
-from .base import Backend, Claim
+from .base import Backend, Claim, RngState
+
+_VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 class CpuBackend(Backend):
+    """Ranks that train on the CPU, and communicate over gloo."""
+
     name = "gloo"
     device = torch.device("cpu")
 
 
 class CudaBackend(Backend):
+    """Ranks that train on a GPU each, and communicate over NCCL."""
+
     name = group = "nccl"
 
     def __init__(self) -> None:
@@ -27,7 +32,9 @@ class CudaBackend(Backend):
         self.device = torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
 
     def visible(self) -> str:
-        return os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        # Under `srun --gpus-per-task=1` every task is told "0" and has another card, so only the UUIDs differ.
+        uuids = [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
+        return repr((uuids, [os.environ.get(name, "") for name in _VISIBILITY_VARIABLES]))
 
     def claim(self, claim: Claim) -> None:
         if claim.world_size == 1:
@@ -58,8 +65,8 @@ class CudaBackend(Backend):
     def seed(self, seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
-    def rng_state(self) -> Any:
+    def rng_state(self) -> bytes:
         return torch.cuda.get_rng_state().numpy().tobytes()
 
-    def set_rng_state(self, state: Any) -> None:
+    def set_rng_state(self, state: RngState) -> None:
         torch.cuda.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))

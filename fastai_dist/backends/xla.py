@@ -1,4 +1,4 @@
-"""XLA devices through torch-xla: a process per chip, or one process that spreads batches over several (SPMD)."""
+"""The back end for XLA devices, through torch-xla."""
 
 import os
 import threading
@@ -12,17 +12,23 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..errors import DistributedError
-from .base import Backend, Claim
+from .base import Backend, Claim, RngState
 
 _INSTALL = "pip install 'torch==2.9.*' 'torch-xla[tpu]==2.9.*' torchvision"
 
 
 def _require_torch_xla() -> None:
-    """torch-xla declares no torch requirement, and beside the wrong one it dies on an undefined symbol."""
+    """Raise an error unless a matching torch-xla is installed.
+
+    It declares no torch requirement, and beside the wrong one its import dies on an undefined symbol.
+    """
     try:
         version = metadata.version("torch-xla")
     except metadata.PackageNotFoundError:
-        raise DistributedError(f"The device 'xla' needs torch-xla, which is not installed. Run: {_INSTALL}") from None
+        raise DistributedError(
+            f"The device 'xla' needs torch-xla, which is not installed. It ends at torch 2.9, and its successor "
+            f"TorchTPU is not supported. Run: {_INSTALL} (or train on the CPU, with FASTAI_DIST_DEVICE=cpu)"
+        ) from None
     if version.split(".")[:2] != torch.__version__.split(".")[:2]:
         raise DistributedError(f"torch-xla {version} does not work with torch {torch.__version__}. Run: {_INSTALL}")
 
@@ -33,15 +39,33 @@ import torch_xla  # noqa: E402
 import torch_xla.core.xla_model as xm  # noqa: E402
 import torch_xla.distributed.spmd as xs  # noqa: E402
 import torch_xla.runtime as xr  # noqa: E402
-from torch_xla._internal import pjrt  # noqa: E402
+
+from ..compat import xla_internals  # noqa: E402
 
 
 def _is_replica() -> bool:
-    """Whether `torch_xla.launch` has set this process up. Asking the runtime too early would start it."""
-    return "PJRT_LOCAL_PROCESS_RANK" in os.environ and torch_xla._XLAC._xla_runtime_is_initialized()
+    """Whether the runtime has been started as one of several processes, as `torch_xla.launch` does."""
+    return "PJRT_LOCAL_PROCESS_RANK" in os.environ and xla_internals.runtime_is_initialized()
+
+
+def _start_replica(claim: Claim) -> None:
+    """Start the runtime as one of this machine's processes."""
+    if xr.device_type() == "TPU":
+        expected = xla_internals.tpu_processes_expected()
+        if expected and claim.sharers != expected:  # the runtime would wait for the missing ones
+            raise DistributedError(
+                f"{claim.sharers} ranks were started on a machine with {expected} TPU chips. "
+                "Start one rank for each chip: leave out -n."
+            )
+        # Kaggle presets these for a single process, and torch-xla fills in only what is not set.
+        if os.environ.get("TPU_PROCESS_ADDRESSES") == "local":
+            del os.environ["TPU_PROCESS_ADDRESSES"]
+            os.environ.pop("CLOUD_TPU_TASK_ID", None)
+    xla_internals.initialize_multiprocess(claim.index, claim.sharers)
 
 
 def _refuse_threads() -> None:
+    """Raise an error if this process has several devices, as on TPU v2 and v3."""
     if xr.addressable_device_count() > 1:
         raise DistributedError(
             f"This process has {xr.addressable_device_count()} XLA devices, so its replicas would be threads, which "
@@ -51,14 +75,17 @@ def _refuse_threads() -> None:
 
 
 class XlaBackend(Backend):
+    """Training on XLA: a process for each chip, or one process that spreads batches over several devices (SPMD)."""
+
     name = "xla"
     device = torch.device("xla", 0)
-    lazy = hosts_model = True
+    lazy = True
+    hosts_model = True
 
     def __init__(self) -> None:
-        self.native = False  # XLA's own all-reduce joins the processes; its CPU device has none
+        self.native = False  # whether to use XLA's own all-reduce, which its CPU device lacks between processes
         self._alone = True
-        self._mesh: Any = None
+        self._mesh: xs.Mesh | None = None  # under SPMD
         self._started = False
 
     def runtime_seat(self) -> dict[str, str]:
@@ -66,8 +93,8 @@ class XlaBackend(Backend):
             return {}
         if threading.current_thread() is not threading.main_thread():
             _refuse_threads()
-        seat = {"RANK": xr.global_ordinal(), "WORLD_SIZE": xr.world_size(), "LOCAL_RANK": xr.local_ordinal()}
-        return {name: str(value) for name, value in seat.items()}
+        numbers = {"RANK": xr.global_ordinal(), "WORLD_SIZE": xr.world_size(), "LOCAL_RANK": xr.local_ordinal()}
+        return {name: str(value) for name, value in numbers.items()}
 
     def claim(self, claim: Claim) -> None:
         self._alone = claim.world_size == 1
@@ -76,7 +103,7 @@ class XlaBackend(Backend):
         self.native = xr.device_type() != "CPU"
         if self.native:
             if not _is_replica():
-                pjrt.initialize_multiprocess(claim.index, claim.sharers)
+                _start_replica(claim)
             _refuse_threads()
             if xr.world_size() != claim.world_size:
                 raise DistributedError(
@@ -100,9 +127,10 @@ class XlaBackend(Backend):
     def check(self, world_size: int) -> None:
         ones = torch.ones(2, device=self.device)
         self.all_reduce(ones)
-        if ones.tolist() != [world_size] * 2:
+        total = ones.tolist()[0]
+        if total != world_size:
             raise DistributedError(
-                f"An all-reduce of ones over {world_size} ranks gave {ones.tolist()[0]:g}, so they would not train "
+                f"An all-reduce of ones over {world_size} ranks gave {total:g}, so they would not train "
                 "together. Start them with `fastai-dist launch --device xla`, one for each chip."
             )
 
@@ -150,8 +178,8 @@ class XlaBackend(Backend):
     def seed(self, seed: int) -> None:
         xm.set_rng_state(seed)
 
-    def rng_state(self) -> Any:
+    def rng_state(self) -> int | None:
         return xm.get_rng_state() if self._started else None
 
-    def set_rng_state(self, state: Any) -> None:
+    def set_rng_state(self, state: RngState) -> None:
         xm.set_rng_state(state)

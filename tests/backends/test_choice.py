@@ -1,10 +1,12 @@
-"""A device that cannot be had is an error that says how to get it."""
+"""Which device a rank gets. One that cannot be had is an error that says how to get it."""
 
 from importlib import metadata
 
 import pytest
+import torch
+import torch.distributed as dist
 
-from tests.harness import job
+from tests.harness import Gpus, job, ranks
 
 
 @pytest.mark.parametrize(
@@ -22,6 +24,28 @@ def test_a_missing_or_mismatched_torch_xla_gives_the_install_command(installed, 
     assert outcome.code == 1 and message in outcome.err and "pip install" in outcome.err
 
 
-def test_cuda_without_a_gpu_names_the_cure():
+def test_cuda_without_a_gpu_names_the_fix():
     [outcome] = job(lambda w: None, 1, env={"FASTAI_DIST_DEVICE": "cuda", "CUDA_VISIBLE_DEVICES": ""})
     assert outcome.code == 1 and "torch sees no GPU" in outcome.err and "--device cpu" in outcome.err
+
+
+def device_and_sum(w):
+    total = torch.ones(1, device="cuda")
+    dist.all_reduce(total)
+    return str(w.fd.process_state().device), total.item()
+
+
+def as_under_srun(first_card):
+    """With --gpus-per-task=1, each task sees one card, and its number is 0."""
+    env = lambda rank: {"SIMULATED_GPUS": 1, "SIMULATED_FIRST_GPU": first_card(rank), "CUDA_VISIBLE_DEVICES": 0}
+    return {"gpus": Gpus(simulated=True, own_card_only=False), "env": env}
+
+
+def test_ranks_that_each_see_another_card_0_take_it():
+    assert ranks(device_and_sum, **as_under_srun(lambda rank: rank)) == [["cuda:0", 2]] * 2
+
+
+def test_ranks_that_see_the_same_single_card_are_refused():
+    outcomes = job(device_and_sum, **as_under_srun(lambda rank: 0))
+    assert all(outcome.code for outcome in outcomes)
+    assert "2 ranks were started on a machine with 1 GPU" in "".join(outcome.err for outcome in outcomes)

@@ -182,6 +182,40 @@ def test_the_start_up_check_catches_a_reduction_that_does_not_reduce():
     ranks(scenario, env=XLA)
 
 
+def as_on_a_tpu(chips):
+    """Claim a chip for rank 1 of 4, and return the variables with which the runtime would have been started."""
+    from fastai_dist.backends import xla
+
+    class Started(Exception):
+        pass
+
+    def start(*arguments):
+        raise Started(arguments, {name: value for name, value in os.environ.items() if "TPU_" in name})
+
+    xla.xr.device_type = lambda: "TPU"
+    xla.xla_internals.tpu.num_available_chips = lambda: chips
+    xla.xla_internals.pjrt.initialize_multiprocess = start
+    with pytest.raises(Started) as started:
+        xla.XlaBackend().claim(xla.Claim(1, 4, 4))
+    return started.value.args
+
+
+def test_fewer_ranks_than_chips_are_refused_before_the_runtime_starts():
+    def scenario(w):
+        with pytest.raises(RuntimeError, match="4 ranks were started on a machine with 8 TPU chips.*leave out -n"):
+            as_on_a_tpu(chips=8)
+
+    ranks(scenario, 1, env=XLA)
+
+
+@pytest.mark.parametrize("addresses, kept", [("local", False), ("localhost:1,localhost:2", True)])
+def test_a_preset_for_one_process_is_dropped_and_a_real_topology_is_kept(addresses, kept):
+    preset = {"TPU_PROCESS_ADDRESSES": addresses, "CLOUD_TPU_TASK_ID": "0"}
+    [[arguments, variables]] = ranks(lambda w: as_on_a_tpu(chips=4), 1, env={**XLA, **preset})
+    assert arguments == [1, 4]
+    assert {name: variables[name] for name in preset if name in variables} == (preset if kept else {})
+
+
 def test_thread_replicas_are_pointed_to_spmd():
     def refused(w):
         with pytest.raises(RuntimeError, match="threads.*SPMD"):
