@@ -14,7 +14,7 @@ class DistributedError(RuntimeError):
 
 
 class PeerError(DistributedError):
-    """This rank is sound, but one that it waited for has gone."""
+    """This rank is healthy, but one that it waited for has gone."""
 
 
 class OutOfStepError(DistributedError):
@@ -26,7 +26,7 @@ class OutOfStepError(DistributedError):
 
 
 class RemoteTraceback(Exception):
-    """Stands as the cause of an exception that was first raised in another process."""
+    """The `__cause__` of an exception that was first raised in another process. It holds that traceback."""
 
 
 @dataclass
@@ -34,13 +34,15 @@ class Raised:
     """An exception, packed so that it survives the trip even if it cannot be pickled."""
 
     rank: int
-    text: str
+    text: str  # the formatted traceback
     message: str
-    whole: bytes | None
-    kind: bytes | None
+    whole: bytes | None  # the pickled exception
+    kind: bytes | None  # its pickled type
 
     @classmethod
     def pack(cls, error: BaseException, rank: int, dumps: Callable[[Any], bytes] = cloudpickle.dumps) -> "Raised":
+        """Pack `error`, which was raised on `rank`."""
+
         def attempt(obj: object) -> bytes | None:
             try:
                 return dumps(obj)
@@ -51,7 +53,7 @@ class Raised:
         return cls(rank, text, str(error), attempt(error), attempt(type(error)))
 
     def unpack(self, loads: Callable[[bytes], Any] = cloudpickle.loads) -> BaseException:
-        """The exception itself if possible, else one of its type with its message."""
+        """Rebuild the exception itself if possible, else one of its type with its message."""
         error: BaseException = DistributedError(self.text.splitlines()[-1])
         with suppress(Exception):
             kind = loads(self.kind or b"")

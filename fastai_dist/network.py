@@ -14,6 +14,7 @@ _STORE_TIMEOUT = timedelta(days=30)  # time limits are the watchdog's business
 
 
 def resolve(host: str) -> str:
+    """The IPv4 address of `host`."""
     try:
         return socket.gethostbyname(host)
     except OSError:
@@ -23,6 +24,7 @@ def resolve(host: str) -> str:
 
 
 def is_loopback(host: str) -> bool:
+    """Whether `host` resolves to a loopback address here."""
     return ipaddress.ip_address(resolve(host)).is_loopback
 
 
@@ -34,25 +36,35 @@ def own_address(peer: str) -> str:
 
 
 def interface_of(address: str) -> str | None:
-    return next((name for name, all_ in psutil.net_if_addrs().items() if any(a.address == address for a in all_)), None)
+    """The name of the network interface that has `address`."""
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    return None
 
 
 def host_store(host: str, port: int) -> dist.TCPStore:
     """Serve a store at this address only: by itself, c10d listens on every interface. Port 0 takes a free one."""
     address = resolve(host)
     try:
-        door = socket.create_server((address, port), backlog=4096)
+        listener = socket.create_server((address, port), backlog=4096)
     except OSError as error:
-        cure = "Choose another port" if error.errno == errno.EADDRINUSE else "Name the machine that runs rank 0"
+        fix = "Choose another port" if error.errno == errno.EADDRINUSE else "Name the machine that runs rank 0"
         raise DistributedError(
-            f"Cannot listen at {host}:{port}: {error.strerror}. {cure} in MASTER_ADDR and MASTER_PORT "
+            f"Cannot listen at {host}:{port}: {error.strerror}. {fix} in MASTER_ADDR and MASTER_PORT "
             "(or --rdzv-endpoint)."
         ) from None
-    port = door.getsockname()[1]
+    port = listener.getsockname()[1]
     return dist.TCPStore(
-        address, port, is_master=True, timeout=_STORE_TIMEOUT, wait_for_workers=False, master_listen_fd=door.detach()
+        address,
+        port,
+        is_master=True,
+        timeout=_STORE_TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
     )
 
 
 def connect_store(host: str, port: int) -> dist.TCPStore:
+    """Connect to a store that is being served."""
     return dist.TCPStore(resolve(host), port, is_master=False, timeout=_STORE_TIMEOUT)

@@ -8,14 +8,15 @@ from pathlib import Path
 
 from .errors import DistributedError
 
-DEVICE, TIMEOUT = "FASTAI_DIST_DEVICE", "FASTAI_DIST_TIMEOUT"
+DEVICE = "FASTAI_DIST_DEVICE"
+TIMEOUT = "FASTAI_DIST_TIMEOUT"
 DEVICES = ("cpu", "cuda", "xla")
 DEFAULT_TIMEOUT = 1800.0
 
 # Between our own processes; not for users.
 REPORT_FILE = "_FASTAI_DIST_REPORT"  # where our launcher wants the reason for a failure
-TAKEN_SEAT = "_FASTAI_DIST_SEAT"  # tells a rank's children that the RANK they inherit is not theirs
-FOLLOWER_EXIT_CODE = 75  # a sound rank that ends because another failed
+JOINED_RANK = "_FASTAI_DIST_JOINED"  # tells a rank's children that the RANK they inherit is not theirs
+FOLLOWER_EXIT_CODE = 75  # a healthy rank that ends because another failed
 
 
 def timeout() -> float:

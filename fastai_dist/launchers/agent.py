@@ -5,59 +5,61 @@ import os
 import signal
 import time
 from pathlib import Path
-from typing import Any
 
-from torch.distributed.elastic.agent.server.api import (
-    RunResult,
-    SimpleElasticAgent,
-    WorkerGroup,
-    WorkerSpec,
-    WorkerState,
-)
-from torch.distributed.elastic.events import Event, EventSource
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec, WorkerState
 
 from .. import settings
-from .cluster import Cluster, Outcome
-from .nursery import PASSED_ON, Nursery
-from .options import Options
-from .output import Pump, write_all
+from ..compat.elastic_internals import ElasticAgent
+from .cluster import Cluster, NodeResult
+from .fork_server import FORWARDED_SIGNALS, ForkServer
+from .launch_options import LaunchOptions
+from .output import OutputForwarder, write_all
 
-_TO_FOLLOW = 3.5  # seconds for the other ranks to end by themselves after a failure
-_TO_SAVE = 30.0  # and after a signal, on which they may save a checkpoint
-_TO_ANSWER = 15.0  # for the other machines, after that
+_EXIT_SECONDS = 3.5  # seconds for the other ranks to end by themselves after a failure
+_SAVE_SECONDS = 30.0  # and after a signal, on which they may save a checkpoint
+_ANSWER_SECONDS = 15.0  # for the other machines, after that
 _SAVED_CODES = (128 + signal.SIGTERM, 128 + signal.SIGUSR1)
 
 
-class Agent(SimpleElasticAgent):
-    def __init__(self, options: Options, nursery: Nursery, scratch: Path) -> None:
-        self._options, self._nursery, self._scratch = options, nursery, scratch
+class Agent(ElasticAgent):
+    """Supervises one machine's ranks. After `run`, `code` is the job's exit code."""
+
+    def __init__(self, options: LaunchOptions, fork_server: ForkServer, scratch: Path) -> None:
+        self._options = options
+        self._fork_server = fork_server
+        self._scratch = scratch
         self._signals: list[int] = []
-        self._passed_on, self._attempt, self._parent = 0, -1, os.getppid()
+        self._forwarded = 0  # how many of those the ranks have had
+        self._attempt = -1
+        self._parent = os.getppid()
         self._cluster = Cluster(options, self._exit_if_signalled)
         spec = WorkerSpec(
             "default", options.ranks, self._cluster, entrypoint="fastai-dist", max_restarts=options.max_restarts
         )
         spec.monitor_interval = 0.05
         super().__init__(spec)
-        self._outcome: Outcome | None = None  # of this attempt, on this machine
+        self._result: NodeResult | None = None  # of this attempt, on this machine
         self.code = 1
 
     def catch_signals(self) -> None:
-        for number in PASSED_ON:
+        """Collect the signals that are to be forwarded to the ranks."""
+        for number in FORWARDED_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
                 signal.signal(number, lambda number, _: self._signals.append(number))
 
     def _exit_if_signalled(self) -> None:
-        if self._signals[self._passed_on :]:
+        if self._signals[self._forwarded :]:
             raise SystemExit(128 + self._signals[-1])
 
-    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+    def start_workers(self, worker_group: WorkerGroup) -> dict[int, int]:
+        """Start this machine's ranks, with torchrun's variables."""
         self._exit_if_signalled()
         self._attempt += 1
-        self._deadline, self._outcome = math.inf, None
+        self._deadline = math.inf  # when the ranks that still run are killed
+        self._result = None
         self._report = self._scratch / str(self._attempt) / "report"
         self._report.parent.mkdir()
-        self._pump = Pump(self._options.log_dir, append=self._attempt > 0)
+        self._output = OutputForwarder(self._options.log_dir, append=self._attempt > 0)
         pids = {}
         for worker in worker_group.workers:
             variables = {
@@ -75,27 +77,27 @@ class Agent(SimpleElasticAgent):
                 "TORCHELASTIC_MAX_RESTARTS": self._options.max_restarts,
                 settings.REPORT_FILE: self._report,
             }
-            outputs = self._pump.connect(worker.global_rank)
+            outputs = self._output.connect(worker.global_rank)
             env = {name: str(value) for name, value in variables.items()}
-            pids[worker.local_rank] = self._nursery.start(worker.global_rank, env, *outputs)
+            pids[worker.local_rank] = self._fork_server.start(worker.global_rank, env, *outputs)
             for descriptor in outputs:
                 os.close(descriptor)
-        self._pump.start()
+        self._output.start()
         return pids
 
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        """An attempt goes on until it has ended on every machine, so that all restart together, or none does."""
-        self._pass_on_signals()
-        self._cluster.listen()
-        for outcome in self._cluster.outcomes.values():
-            if outcome.code:
-                self._allow(outcome.code)
+    def monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        """Poll the ranks. An attempt lasts until it has ended on every machine, so that all restart together."""
+        self._forward_signals()
+        self._cluster.receive_results()
+        for result in self._cluster.results.values():
+            if result.code:
+                self._set_deadline(result.code)
                 if not self._report.exists():
                     with settings.variables(**{settings.REPORT_FILE: str(self._report)}):
-                        settings.leave_report(outcome.report)
-        if self._outcome is None:
+                        settings.leave_report(result.report)
+        if self._result is None:
             self._watch_ranks()
-        elif time.monotonic() > self._deadline + _TO_ANSWER:
+        elif time.monotonic() > self._deadline + _ANSWER_SECONDS:
             self._cluster.give_up()
         if not self._cluster.complete:
             return RunResult(WorkerState.HEALTHY)
@@ -103,80 +105,76 @@ class Agent(SimpleElasticAgent):
         state = WorkerState.FAILED if self.code else WorkerState.SUCCEEDED
         return RunResult(state, return_values={worker.global_rank: None for worker in worker_group.workers})
 
-    def _pass_on_signals(self) -> None:
+    def _forward_signals(self) -> None:
         if self._options.report and os.getppid() != self._parent:
             raise SystemExit(1)
-        for number in self._signals[self._passed_on :]:
-            self._passed_on += 1
-            self._nursery.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
-            if number == signal.SIGINT and self._signals[: self._passed_on].count(number) > 1:
+        for number in self._signals[self._forwarded :]:
+            self._forwarded += 1
+            self._fork_server.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
+            if number == signal.SIGINT and self._signals[: self._forwarded].count(number) > 1:
                 self._deadline = -math.inf
-            elif number != signal.SIGUSR1:  # a script may take that one as news, and go on
-                self._deadline = min(self._deadline, time.monotonic() + _TO_SAVE)
+            elif number != signal.SIGUSR1:  # a script may handle that one, and go on
+                self._deadline = min(self._deadline, time.monotonic() + _SAVE_SECONDS)
 
-    def _allow(self, code: int) -> None:
+    def _set_deadline(self, code: int) -> None:
         """A rank has ended with `code`: set the time by which the others must have."""
         saving = code in _SAVED_CODES or any(number != signal.SIGINT for number in self._signals)
-        self._deadline = min(self._deadline, time.monotonic() + (_TO_SAVE if saving else _TO_FOLLOW))
+        self._deadline = min(self._deadline, time.monotonic() + (_SAVE_SECONDS if saving else _EXIT_SECONDS))
 
     def _watch_ranks(self) -> None:
-        exits = self._nursery.exits()
+        """Once this machine's ranks have ended or run out of time, announce its result."""
+        exits = self._fork_server.exits()
         failed = {rank: code for rank, code in exits.items() if code}
         for code in failed.values():
-            self._allow(code)
+            self._set_deadline(code)
         finished = len(exits) == self._options.ranks
         if not finished and time.monotonic() < self._deadline:
             return
-        self._nursery.clear()
+        self._fork_server.clear()
         report = self._report.read_text(encoding="utf-8") if self._report.exists() else ""
         if failed:
             code, report = _explain(failed, report)
         elif finished:
-            code, report = 0, ""
+            code = 0
+            report = ""
         elif self._signals:
             code = 128 + self._signals[0]
-            report = f"fastai_dist: the ranks were killed, as they had not ended on {_name(self._signals[0])}.\n"
+            report = f"fastai_dist: the ranks were killed, as they had not ended on {_signal_name(self._signals[0])}.\n"
         else:
             code = settings.FOLLOWER_EXIT_CODE
-        self._outcome = Outcome(code, report, final=bool(self._signals) or not self._remaining_restarts)
-        self._cluster.announce(self._outcome)
+        self._result = NodeResult(code, report, final=bool(self._signals) or not self.remaining_restarts)
+        self._cluster.announce(self._result)
 
     def _conclude(self) -> None:
-        failures = [outcome for outcome in self._cluster.outcomes.values() if outcome.code]
-        cause = min(failures, key=lambda o: o.code == settings.FOLLOWER_EXIT_CODE, default=Outcome(0))
-        self.code, words = cause.code, cause.report
+        """Choose the job's exit code from all machines' results, and print the report."""
+        failures = [result for result in self._cluster.results.values() if result.code]
+        cause = min(failures, key=lambda o: o.code == settings.FOLLOWER_EXIT_CODE, default=NodeResult(0))
+        self.code = cause.code
+        report = cause.report
         if self._cluster.is_closed() or self._signals:
-            self._remaining_restarts = 0
-        if self.code and self._remaining_restarts:
-            words += f"fastai_dist: starting again (restart {self._attempt + 1} of {self._options.max_restarts}).\n"
-        self._pump.finish(words)
+            self.forbid_restarts()
+        if self.code and self.remaining_restarts:
+            report += f"fastai_dist: starting again (restart {self._attempt + 1} of {self._options.max_restarts}).\n"
+        self._output.finish(report)
         if self._options.report:
-            self._options.report.write_text(words, encoding="utf-8")
+            self._options.report.write_text(report, encoding="utf-8")
         else:
-            write_all(2, words.encode(errors="replace"))
+            write_all(2, report.encode(errors="replace"))
 
-    def _stop_workers(self, worker_group: WorkerGroup, *args: Any, **kwargs: Any) -> None:
-        """They are dead by the time that `_monitor_workers` reports a failure."""
-
-    def _exit_barrier(self) -> None:
-        """`_monitor_workers` has waited for the other machines, and without torchelastic's limit of 5 minutes."""
-
-    def _shutdown(self, *args: Any, **kwargs: Any) -> None:
+    def close(self) -> None:
+        """Close the connections to the other machines."""
         self._cluster.shutdown()
-
-    def _construct_event(self, state: str, source: EventSource, *args: Any, **kwargs: Any) -> Event:
-        """torchelastic's own asks DNS for the machine's name at every event, which can take seconds each."""
-        return Event(f"torchelastic.worker.status.{state}", source)
 
 
 def _explain(failed: dict[int, int], report: str) -> tuple[int, str]:
-    """The job's exit code and last words, from the exit codes in their order and what the ranks reported."""
+    """The job's exit code and final report, from the ranks' exit codes (earliest first) and what they reported."""
     rank, code = min(failed.items(), key=lambda item: item[1] == settings.FOLLOWER_EXIT_CODE)
     if code < 0 and (not report or f"rank {rank} died" in report):
         hint = " If nobody sent that, the machine ran out of memory." if code == -signal.SIGKILL else ""
-        report += f"fastai_dist: rank {rank} was killed by {_name(-code)}.{hint}\n"
-    return (128 - code if code < 0 else code), report or f"fastai_dist: rank {rank} exited with code {code}.\n"
+        report += f"fastai_dist: rank {rank} was killed by {_signal_name(-code)}.{hint}\n"
+    exit_code = 128 - code if code < 0 else code
+    return exit_code, report or f"fastai_dist: rank {rank} exited with code {code}.\n"
 
 
-def _name(number: int) -> str:
+def _signal_name(number: int) -> str:
     return next((known.name for known in signal.Signals if known == number), f"signal {number}")

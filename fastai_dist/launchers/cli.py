@@ -1,4 +1,4 @@
-"""The `fastai-dist` command. It imports neither torch nor fastai until the input has been found sound."""
+"""The `fastai-dist` command. It imports neither torch nor fastai until the input has been checked."""
 
 import argparse
 import importlib.util
@@ -13,16 +13,20 @@ from typing import NoReturn
 from .. import settings
 from ..errors import DistributedError
 from .devices import CPU_RANKS, default_ranks
-from .options import Options
+from .launch_options import LaunchOptions
 from .program import Program
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are one line."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"fastai-dist: {message}\n")
 
 
 def _count(least: int) -> Callable[[str], int]:
+    """A parser of whole numbers from `least` up."""
+
     def parse(text: str) -> int:
         if not text.strip().isdecimal() or int(text) < least:
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
@@ -59,8 +63,8 @@ def _parser() -> _Parser:
     def option(command: argparse.ArgumentParser, *flags: str, **details: object) -> None:
         action = command.add_argument(*flags, **details)  # type: ignore[arg-type]
         if "-" in flags[-1][2:]:  # torchrun takes underscores too
-            twin = {**details, "dest": action.dest, "help": argparse.SUPPRESS}
-            command.add_argument("--" + flags[-1][2:].replace("-", "_"), **twin)  # type: ignore[arg-type]
+            alias = {**details, "dest": action.dest, "help": argparse.SUPPRESS}
+            command.add_argument("--" + flags[-1][2:].replace("-", "_"), **alias)  # type: ignore[arg-type]
 
     for command in (launch, doctor):
         ranks = f"ranks on this machine (default: one for each GPU or TPU chip; with neither, {CPU_RANKS})"
@@ -82,12 +86,14 @@ def _parser() -> _Parser:
 
 def _add_notebook_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, metavar="FILE", help="write rank 0's executed notebook here")
-    parser._negative_number_matcher = re.compile(r"-\.?\d")  # or -1e-3 would be taken for an option
+    # Without this, -1e-3 would be taken for an option.
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # noqa: SLF001
     about = "override a variable of the notebook's cell that is tagged 'parameters'"
     parser.add_argument("-p", "--parameter", nargs=2, action="append", metavar=("NAME", "VALUE"), help=about)
 
 
 def _program(args: argparse.Namespace) -> Program:
+    """Check the target of `launch`, and return what each rank is to run."""
     target, *rest = args.target[1:] if args.target[0] == "--" else args.target
     if not args.module and not os.path.isfile(target):
         problem = "is a folder" if os.path.isdir(target) else "does not exist"
@@ -97,9 +103,9 @@ def _program(args: argparse.Namespace) -> Program:
     if not args.module and target.lower().endswith(".ipynb"):
         from .notebook.reading import notebook_program
 
-        late = _Parser(allow_abbrev=False, add_help=False)  # papermill's users put these after the notebook
-        _add_notebook_options(late)
-        if unknown := late.parse_known_args(rest, args)[1]:
+        trailing = _Parser(allow_abbrev=False, add_help=False)  # papermill's users put these after the notebook
+        _add_notebook_options(trailing)
+        if unknown := trailing.parse_known_args(rest, args)[1]:
             raise DistributedError(
                 f"A notebook takes no arguments ({' '.join(unknown)}). Use -p NAME VALUE, and put other options first."
             )
@@ -116,7 +122,7 @@ def _installed(package: str) -> bool:
     return package.isidentifier() and importlib.util.find_spec(package) is not None
 
 
-def _options(args: argparse.Namespace) -> Options:
+def _options(args: argparse.Namespace) -> LaunchOptions:
     if args.nnodes > 1 and (args.rdzv_endpoint is None or args.node_rank is None):
         raise DistributedError(
             f"--nnodes {args.nnodes} needs --rdzv-endpoint HOST:PORT (machine 0, the same everywhere) and --node-rank."
@@ -129,12 +135,13 @@ def _options(args: argparse.Namespace) -> Options:
             log_dir.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise DistributedError(f"Cannot make the folder {log_dir}: {error.strerror}. Change --log-dir.") from None
-    return Options(
+    return LaunchOptions(
         args.nproc_per_node or default_ranks(), args.nnodes, args.node_rank or 0, args.rdzv_endpoint, **extras
     )
 
 
 def main() -> int:
+    """Run the command in `sys.argv`, and return its exit code."""
     parser = _parser()
     args = parser.parse_args()
     for name, value in ((settings.DEVICE, args.device), (settings.TIMEOUT, args.timeout)):
@@ -152,7 +159,7 @@ def main() -> int:
             from .doctor import run_doctor
 
             return run_doctor(options)
-        from .job import run_job
+        from .local_job import run_job
 
         return run_job(program, options)
     except DistributedError as error:

@@ -1,8 +1,8 @@
-"""How the launchers of a job meet before each attempt, and tell each other how it went.
+"""The rendezvous of a job's launchers before each attempt, and their exchange of results after it.
 
-Machine 0 listens at the rendezvous endpoint, and the others call it anew for each attempt. So a launcher that is
-late, or that was itself started again, joins like any other, and the death of one closes its line at once. Each
-attempt has a new store, which no key of an earlier one can confuse.
+Machine 0 listens at the rendezvous endpoint, and the others connect anew for each attempt. So a launcher that is
+late, or that was itself started again, joins like any other, and the death of one closes its connection at once.
+Each attempt has a new store, which no key of an earlier one can confuse.
 """
 
 import json
@@ -22,14 +22,14 @@ from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousIn
 from .. import settings
 from ..errors import DistributedError
 from ..network import connect_store, host_store, is_loopback, resolve
-from ..process.seat import LOOPBACK
-from .options import Options
+from ..process.rank_info import LOOPBACK
+from .launch_options import LaunchOptions
 
 _LARGEST_MESSAGE = 1 << 24
 
 
 @dataclass
-class Outcome:
+class NodeResult:
     """How an attempt went on one machine."""
 
     code: int
@@ -38,129 +38,144 @@ class Outcome:
 
 
 class Cluster(RendezvousHandler):
-    def __init__(self, options: Options, check_signals: Callable[[], None]) -> None:
-        self._node, self._nodes = options.node_rank, options.nnodes
+    """One launcher's connections to the job's other launchers, as a torchelastic rendezvous handler."""
+
+    def __init__(self, options: LaunchOptions, check_signals: Callable[[], None]) -> None:
+        self._node = options.node_rank
+        self._nodes = options.nnodes
         self._host, self._port = options.endpoint or (LOOPBACK, 0)
         self._check_signals = check_signals
         self._run_id = uuid.uuid4().hex
-        self._lines: dict[int, Connection] = {}
-        self._door = self._listen() if self._node == 0 and self._nodes > 1 else None
-        self.outcomes: dict[int, Outcome] = {}  # of this attempt, by machine
+        self._connections: dict[int, Connection] = {}
+        self._listener = self._listen() if self._node == 0 and self._nodes > 1 else None
+        self.results: dict[int, NodeResult] = {}  # of this attempt, by machine
 
     def next_rendezvous(self) -> RendezvousInfo:
-        self.outcomes = {}
-        self._hang_up()
+        """Wait for all machines, and return the new attempt's store."""
+        self.results = {}
+        self._disconnect()
         if self._node == 0:
-            address = self._admit()
+            address = self._accept_machines()
             store = host_store(address, 0)
             port = store.port
             self._send({"address": address, "port": port, "run": self._run_id})
         else:
-            start = self._apply()
-            address, port, self._run_id = start["address"], start["port"], start["run"]
+            start = self._connect_to_machine0()
+            address = start["address"]
+            port = start["port"]
+            self._run_id = start["run"]
             store = connect_store(address, port)
         store.set_timeout(timedelta(seconds=120))
         return RendezvousInfo(store, self._node, self._nodes, RendezvousStoreInfo(address, port))
 
-    def announce(self, outcome: Outcome) -> None:
-        self.outcomes[self._node] = outcome
-        self._send({"node": self._node, "outcome": asdict(outcome)})
+    def announce(self, result: NodeResult) -> None:
+        """Tell the other machines this one's result."""
+        self.results[self._node] = result
+        self._send({"node": self._node, "result": asdict(result)})
 
-    def listen(self) -> None:
-        """Take in the other machines' outcomes. Machine 0 passes them on."""
-        for peer, line in list(self._lines.items()):
+    def receive_results(self) -> None:
+        """Take in the other machines' results. Machine 0 passes them on."""
+        for peer, connection in list(self._connections.items()):
             try:
-                while line.poll():
-                    message = _receive(line)
-                    self._note(message["node"], Outcome(**message["outcome"]))
+                while connection.poll():
+                    message = _receive(connection)
+                    self._record(message["node"], NodeResult(**message["result"]))
             except (EOFError, OSError):
-                self._lines.pop(peer).close()
+                self._connections.pop(peer).close()
                 self.give_up(peer)
 
     def give_up(self, peer: int | None = None) -> None:
-        """Expect no outcome from `peer`, nor from those that we hear through it; by default, from anyone."""
+        """Expect no result from `peer`, nor from those that we hear through it; by default, from anyone."""
         for node in range(self._nodes):
-            if node != self._node and node not in self.outcomes and peer in (None, 0, node):
+            if node != self._node and node not in self.results and peer in (None, 0, node):
                 lost = node if peer is None else peer
-                self._note(node, Outcome(1, f"fastai_dist: the launcher of machine {lost} has died or is cut off.\n"))
+                self._record(
+                    node, NodeResult(1, f"fastai_dist: the launcher of machine {lost} has died or is cut off.\n")
+                )
 
     @property
     def complete(self) -> bool:
-        return len(self.outcomes) == self._nodes
+        """Whether every machine's result is in."""
+        return len(self.results) == self._nodes
 
-    def _note(self, node: int, outcome: Outcome) -> None:
-        if node not in self.outcomes:
-            self.outcomes[node] = outcome
+    def _record(self, node: int, result: NodeResult) -> None:
+        if node not in self.results:
+            self.results[node] = result
             if self._node == 0:
-                self._send({"node": node, "outcome": asdict(outcome)}, skip=node)
+                self._send({"node": node, "result": asdict(result)}, skip=node)
 
     def _send(self, message: dict[str, Any], skip: int | None = None) -> None:
-        for peer, line in self._lines.items():
+        for peer, connection in self._connections.items():
             if peer != skip:
-                _tell(line, message)
+                _send_to(connection, message)
 
     def _listen(self) -> socket.socket:
-        # Debian gives a machine's own name a loopback address, which is not where the others will call.
+        # Debian gives a machine's own name a loopback address, which is not where the others will connect.
         own_name = is_loopback(self._host) and self._host != "localhost" and not self._host.startswith("127.")
         try:
-            door = socket.create_server(("" if own_name else resolve(self._host), self._port), backlog=4096)
+            listener = socket.create_server(("" if own_name else resolve(self._host), self._port), backlog=4096)
         except OSError as error:
             raise DistributedError(
                 f"Cannot listen at {self._host}:{self._port}: {error.strerror}. "
                 "--rdzv-endpoint must name the machine with --node-rank 0, and a port that is free there."
             ) from None
-        door.setblocking(False)
-        return door
+        listener.setblocking(False)
+        return listener
 
-    def _admit(self) -> str:
+    def _accept_machines(self) -> str:
         """Wait for the other machines, and return the address at which they reach this one."""
-        callers: list[Connection] = []
+        pending: list[Connection] = []
         addresses = {LOOPBACK}
 
         def missing() -> str:
             with suppress(BlockingIOError):
-                while self._door:
-                    call = self._door.accept()[0]
-                    addresses.add(call.getsockname()[0])
-                    callers.append(_connection(call))
-            for peer in [peer for peer, line in self._lines.items() if line.poll()]:
-                self._lines.pop(peer).close()  # it has hung up
-            for line in [line for line in callers if line.poll()]:
-                callers.remove(line)
-                self._greet(line)
-            return ", ".join(str(node) for node in range(1, self._nodes) if node not in self._lines)
+                while self._listener:
+                    sock = self._listener.accept()[0]
+                    addresses.add(sock.getsockname()[0])
+                    pending.append(_wrap(sock))
+            for peer in [peer for peer, connection in self._connections.items() if connection.poll()]:
+                self._connections.pop(peer).close()  # it has disconnected
+            for connection in [connection for connection in pending if connection.poll()]:
+                pending.remove(connection)
+                self._handshake(connection)
+            return ", ".join(str(node) for node in range(1, self._nodes) if node not in self._connections)
 
         self._wait(missing)
         return min(addresses, key=is_loopback)
 
-    def _greet(self, line: Connection) -> None:
+    def _handshake(self, connection: Connection) -> None:
+        """Read a new connection's first message, and keep the connection or refuse it."""
         with suppress(EOFError, OSError, ValueError, TypeError, KeyError):
-            hello = _receive(line)
+            hello = _receive(connection)
             if hello["nodes"] != self._nodes:
                 refusal = (
                     f"This machine has --nnodes {hello['nodes']}, but machine 0 has {self._nodes}. Make them equal."
                 )
-            elif hello["node"] in self._lines and not self._lines[hello["node"]].poll():
+            elif hello["node"] in self._connections and not self._connections[hello["node"]].poll():
                 refusal = f"Another machine has --node-rank {hello['node']} already. Give each machine its own."
             else:
-                self._lines[hello["node"]] = line
+                self._connections[hello["node"]] = connection
                 return
-            _tell(line, {"refusal": refusal})
-        line.close()
+            _send_to(connection, {"refusal": refusal})
+        connection.close()
 
-    def _apply(self) -> dict[str, Any]:
-        address, answer = resolve(self._host), {}
+    def _connect_to_machine0(self) -> dict[str, Any]:
+        """Connect until machine 0 answers, and return the store's address and port and the run's id."""
+        address = resolve(self._host)
+        answer: dict[str, Any] = {}
 
         def missing() -> str:
             try:
-                if not self._lines:
-                    self._lines[0] = _connection(socket.create_connection((address, self._port), timeout=2))
+                if not self._connections:
+                    self._connections[0] = _wrap(socket.create_connection((address, self._port), timeout=2))
                     self._send({"node": self._node, "nodes": self._nodes})
-                if self._lines[0].poll():
-                    answer.update(_receive(self._lines[0]))
+                if self._connections[0].poll():
+                    answer.update(_receive(self._connections[0]))
             except (EOFError, OSError, ValueError):
-                self._hang_up()
-            return "" if answer else "0 and those that it waits for" if self._lines else "0"
+                self._disconnect()
+            if answer:
+                return ""
+            return "0 and those that it waits for" if self._connections else "0"
 
         self._wait(missing)
         if "refusal" in answer:
@@ -168,7 +183,10 @@ class Cluster(RendezvousHandler):
         return answer
 
     def _wait(self, missing: Callable[[], str]) -> None:
-        start, timeout, warned = time.monotonic(), settings.timeout(), False
+        """Poll until no machine is `missing`."""
+        start = time.monotonic()
+        timeout = settings.timeout()
+        warned = False
         while who := missing():
             self._check_signals()
             waited = time.monotonic() - start
@@ -182,14 +200,15 @@ class Cluster(RendezvousHandler):
                 warned = True
             time.sleep(0.05)
 
-    def _hang_up(self) -> None:
-        while self._lines:
-            self._lines.popitem()[1].close()
+    def _disconnect(self) -> None:
+        while self._connections:
+            self._connections.popitem()[1].close()
 
     def shutdown(self) -> bool:
-        self._hang_up()
-        if self._door:
-            self._door.close()
+        """Close all sockets."""
+        self._disconnect()
+        if self._listener:
+            self._listener.close()
         return True
 
     def get_backend(self) -> str:
@@ -202,22 +221,23 @@ class Cluster(RendezvousHandler):
         return 0  # the number of machines is fixed
 
     def is_closed(self) -> bool:
-        return any(outcome.final for outcome in self.outcomes.values())
+        """Whether some machine will take part in no further attempt."""
+        return any(result.final for result in self.results.values())
 
     def set_closed(self) -> None:
-        self.announce(Outcome(1, final=True))
+        self.announce(NodeResult(1, final=True))
 
 
-def _connection(call: socket.socket) -> Connection:
-    call.setblocking(True)
-    call.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    return Connection(call.detach())
+def _wrap(sock: socket.socket) -> Connection:
+    sock.setblocking(True)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    return Connection(sock.detach())
 
 
-def _tell(line: Connection, message: dict[str, Any]) -> None:
+def _send_to(connection: Connection, message: dict[str, Any]) -> None:
     with suppress(OSError):
-        line.send_bytes(json.dumps(message).encode())
+        connection.send_bytes(json.dumps(message).encode())
 
 
-def _receive(line: Connection) -> Any:
-    return json.loads(line.recv_bytes(_LARGEST_MESSAGE))
+def _receive(connection: Connection) -> Any:
+    return json.loads(connection.recv_bytes(_LARGEST_MESSAGE))

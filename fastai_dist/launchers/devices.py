@@ -12,7 +12,7 @@ GPU_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # the drivers of NVIDIA,
 
 
 def gpus() -> int:
-    """Asks another process: counting can start CUDA, and this one is yet to fork."""
+    """Count the GPUs, in another process: counting can start CUDA, and this one is yet to fork."""
     if not any(map(os.path.exists, GPU_FILES)):
         return 0
     command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
@@ -21,11 +21,16 @@ def gpus() -> int:
 
 
 def default_ranks() -> int:
-    """One for each GPU or TPU chip."""
+    """The default number of ranks: one for each GPU or TPU chip, else `CPU_RANKS`."""
     kind = settings.device()
-    return (gpus() if kind in (None, "cuda") else 0) or (tpu_chips() if kind in (None, "xla") else 0) or CPU_RANKS
+    if kind in (None, "cuda") and (count := gpus()):
+        return count
+    if kind in (None, "xla") and (count := tpu_chips()):
+        return count
+    return CPU_RANKS
 
 
 def threads_per_rank(ranks: int) -> int:
+    """Each rank's share of the cores that this process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores // ranks)

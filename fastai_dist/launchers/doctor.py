@@ -7,13 +7,13 @@ from importlib import metadata
 from .. import settings
 from ..backends import tpu_chips
 from ..errors import DistributedError
-from ..process.seat import find_seat
-from .job import run_job
-from .options import Options
+from ..process.rank_info import find_rank_info
+from .launch_options import LaunchOptions
+from .local_job import run_job
 from .program import Program
 
 _PACKAGES = ("fastai_dist", "fastai", "fastcore", "torch", "torch-xla", "nbclient")
-_CHECKS = "import fastai.callback.progress\nfrom fastai_dist.launchers.checks import main\nmain()"
+_CHECKS = "import fastai.callback.progress\nfrom fastai_dist.launchers.doctor_checks import main\nmain()"
 
 
 def _version(package: str) -> str:
@@ -24,14 +24,16 @@ def _version(package: str) -> str:
 
 
 def _surroundings() -> str:
+    """What to say of another launcher's variables in this shell."""
     try:
-        seat = find_seat(os.environ)
+        info = find_rank_info(os.environ)
     except DistributedError as error:
         return f", in a shell where {error}"
-    return f", itself started by {seat.launcher} as rank {seat.rank} of {seat.world_size}" if seat else ""
+    return f", itself started by {info.launcher} as rank {info.rank} of {info.world_size}" if info else ""
 
 
-def run_doctor(options: Options) -> int:
+def run_doctor(options: LaunchOptions) -> int:
+    """Print what is installed, run the checks on real ranks, and return the exit code."""
     os.environ.setdefault(settings.TIMEOUT, "120")  # nothing here takes long, so a hang is soon explained
     print(f"python    {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(f"packages  {', '.join(map(_version, _PACKAGES))}")

@@ -11,11 +11,11 @@ _MEANT_TO_DIFFER = ("IN_IPYTHON", "IN_JUPYTER", "IN_COLAB", "IN_NOTEBOOK")  # st
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
-def is_plain(value: Any, depth: int = 3) -> bool:
-    """Whether it is small, and compares by value."""
+def is_small_constant(value: Any, depth: int = 3) -> bool:
+    """Whether `value` is small, and compares by value."""
     if type(value) in (tuple, list, dict):
         items = [*value, *value.values()] if type(value) is dict else value
-        return depth > 0 and len(items) < 1000 and all(is_plain(item, depth - 1) for item in items)
+        return depth > 0 and len(items) < 1000 and all(is_small_constant(item, depth - 1) for item in items)
     return value is None or type(value) in (bool, int, float, str) or issubclass(type(value), PurePath)
 
 
@@ -52,11 +52,12 @@ def _describe(owner: Any, code_of: str | None) -> dict[str, Any]:
     for name, value in list(vars(owner).items()):
         if type(value) is types.FunctionType and value.__globals__.get("__name__") == code_of:
             found[name] = _outline(value.__code__)
-        elif not name.startswith("_") and name not in _MEANT_TO_DIFFER and is_plain(value):
+        elif not name.startswith("_") and name not in _MEANT_TO_DIFFER and is_small_constant(value):
             found[name] = repr(value)
     return found
 
 
 def _outline(code: types.CodeType) -> tuple[Any, ...]:
+    """What identifies a function's code, without its file name and line numbers."""
     constants = [_outline(value) if isinstance(value, types.CodeType) else value for value in code.co_consts]
     return code.co_code, code.co_names, [repr(value) for value in constants if not isinstance(value, frozenset)]

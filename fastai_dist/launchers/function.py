@@ -4,6 +4,7 @@ The ranks are started by the CLI in a new interpreter. The caller is never forke
 """
 
 import codecs
+import gc
 import os
 import pickle
 import re
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -20,14 +22,16 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..compat.launch_internals import keeping_history
 from ..errors import DistributedError
 from ..process import pickling
 from ..process.state import current_job
+from .caller_state import pack
 from .output import open_terminal, read_some
-from .shipping import keeping_history, pack
 
 T = TypeVar("T")
-_TO_STOP = 5.0  # seconds that interrupted workers get
+_STOP_SECONDS = 5.0  # seconds that interrupted workers get
+_MEMORY_WORTH_A_WARNING = 0.1  # the share of a card that the caller holds
 
 
 def launch(fn: Callable[..., T], /, *args: Any, nprocs: int | None = None) -> T:
@@ -35,6 +39,15 @@ def launch(fn: Callable[..., T], /, *args: Any, nprocs: int | None = None) -> T:
 
     By default there is one process for each GPU or TPU chip, and with neither there are two. The workers get copies
     of `fn`, of `args` and of what those use, so return whatever is to be kept.
+
+    Example:
+        def train(epochs):
+            learn = make_learner()
+            with learn.distrib_ctx():
+                learn.fit(epochs)
+            return learn
+
+        learn = launch(train, 3, nprocs=2)
     """
     if not callable(fn):
         raise TypeError(f"launch needs a function, not {type(fn).__name__}. Write launch(train), not launch(train()).")
@@ -53,16 +66,33 @@ def launch(fn: Callable[..., T], /, *args: Any, nprocs: int | None = None) -> T:
         imports, data = pack((fn, args))
         (folder / "call").write_bytes(pickle.dumps((imports, data)))
         del data
+        _release_gpu_memory()
         (folder / "launch.py").write_text(_script(imports, folder), encoding="utf-8")
         ranks = ["-n", str(nprocs)] if nprocs else []
-        code = _run(["launch", *ranks, "--report", str(folder / "report"), str(folder / "launch.py")])
+        code = _run_cli(["launch", *ranks, "--report", str(folder / "report"), str(folder / "launch.py")])
         if code or not (folder / "result").exists():
             raise _failure(folder, code)
         return _load((folder / "result").read_bytes())
 
 
+def _release_gpu_memory() -> None:
+    """Give the GPU memory that this process only caches back to the driver, and warn if it still holds much."""
+    if not torch.cuda.is_initialized():
+        return
+    gc.collect()
+    torch.cuda.empty_cache()
+    for card in range(torch.cuda.device_count()):
+        held = torch.cuda.memory_reserved(card)
+        if held and held > _MEMORY_WORTH_A_WARNING * torch.cuda.get_device_properties(card).total_memory:
+            warnings.warn(
+                f"launch: this session holds {held / 2**30:.1f} GiB of GPU {card}, which the rank on that card cannot "
+                "use. If it runs out of memory, delete the Learners and tensors that you no longer need.",
+                stacklevel=3,
+            )
+
+
 def _script(imports: list[str], folder: Path) -> str:
-    """It begins with plain imports, which the launcher does once for all ranks."""
+    """The workers' script. It begins with plain imports, which the launcher does once for all ranks."""
     lines = [f"import {name}" for name in imports if name.startswith("fastai.") and name != "fastai.distributed"]
     lines += ["import pathlib", "import fastai_dist.launchers.worker"]
     return "\n".join([*lines, f"fastai_dist.launchers.worker.work(pathlib.Path({str(folder)!r}))\n"])
@@ -74,6 +104,7 @@ def _load(data: bytes) -> Any:
 
 
 def _failure(folder: Path, code: int) -> BaseException:
+    """The exception to raise for a failed job: the worker's own if there is one."""
     path = folder / "report"
     report = path.read_text(encoding="utf-8").replace("fastai_dist: ", "").strip() if path.exists() else ""
     blamed = re.match(r"rank (\d+) failed", report)
@@ -89,10 +120,11 @@ def _environment() -> dict[str, str]:
     return env
 
 
-def _run(arguments: list[str]) -> int:
+def _run_cli(arguments: list[str]) -> int:
     """Run the CLI, with its output going to `sys.stdout` and `sys.stderr`, and so to the cell."""
     live = sys.stdout.isatty() or "ipykernel" in sys.modules
-    out, err = open_terminal() if live else os.pipe(), os.pipe()
+    out = open_terminal() if live else os.pipe()
+    err = os.pipe()
     with selectors.DefaultSelector() as selector:
         for reader, stream in ((out[0], sys.stdout), (err[0], sys.stderr)):
             selector.register(reader, selectors.EVENT_READ, (stream, codecs.getincrementaldecoder("utf-8")("replace")))
@@ -107,11 +139,11 @@ def _run(arguments: list[str]) -> int:
         except BaseException:
             process.send_signal(signal.SIGINT)
             with suppress(KeyboardInterrupt):
-                _relay(selector, time.monotonic() + _TO_STOP)
+                _relay(selector, time.monotonic() + _STOP_SECONDS)
             raise
         finally:
             if selector.get_map():
-                process.kill()  # and its nursery kills the ranks
+                process.kill()  # and its fork server kills the ranks
             process.wait()
             os.close(out[0])
             os.close(err[0])
@@ -119,6 +151,7 @@ def _run(arguments: list[str]) -> int:
 
 
 def _relay(selector: selectors.BaseSelector, deadline: float = float("inf")) -> None:
+    """Copy the CLI's output until it ends, or until `deadline`."""
     while selector.get_map() and time.monotonic() < deadline:
         for key, _ in selector.select(0.1):
             stream, decoder = key.data

@@ -1,4 +1,4 @@
-"""Passing the ranks' output on in whole lines, with rank 0's progress bar live on a terminal."""
+"""Forwarding the ranks' output in whole lines, with rank 0's progress bar live on a terminal."""
 
 import fcntl
 import os
@@ -27,7 +27,7 @@ def open_terminal() -> tuple[int, int]:
 
 
 def read_some(descriptor: int) -> bytes:
-    """Nothing at the end, which a pseudo-terminal reports as an error."""
+    """Read what is available. Returns no bytes at the end, which a pseudo-terminal reports as an error."""
     try:
         return os.read(descriptor, 1 << 16)
     except OSError:
@@ -35,6 +35,7 @@ def read_some(descriptor: int) -> bytes:
 
 
 def write_all(descriptor: int, data: bytes) -> None:
+    """Write all of `data`, to a non-blocking descriptor too."""
     with suppress(OSError):  # a reader that has left, as `head` does, is no reason to end the job
         while data:
             try:
@@ -44,21 +45,24 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 
 @dataclass
-class _Stream:
-    target: int
+class _RankOutput:
+    """One rank's stdout or stderr."""
+
+    target: int  # the launcher's descriptor that it goes to
     log: int | None
     live: bool  # its unfinished line is shown
     unfinished: bytes = b""
 
 
-class Pump:
-    """Serves one attempt: `connect` each rank, `start`, and `finish` once the ranks are dead."""
+class OutputForwarder:
+    """Forwards one attempt's output. `connect` each rank, `start`, and `finish` once the ranks are dead."""
 
     def __init__(self, log_dir: Path | None, append: bool) -> None:
-        self._log_dir, self._mode = log_dir, os.O_APPEND | (0 if append else os.O_TRUNC)
+        self._log_dir = log_dir
+        self._mode = os.O_APPEND if append else os.O_APPEND | os.O_TRUNC
         self._logs: list[int] = []
         self._selector = selectors.DefaultSelector()
-        self._on_screen: _Stream | None = None  # whose unfinished line the cursor is in
+        self._on_screen: _RankOutput | None = None  # whose unfinished line the cursor is in
         self._finishing = False
         self._thread = threading.Thread(target=self._run, daemon=True)
 
@@ -72,20 +76,21 @@ class Pump:
         for target in (1, 2):
             live = rank == 0 and os.isatty(target)
             reader, writer = open_terminal() if live else os.pipe()
-            self._selector.register(reader, selectors.EVENT_READ, _Stream(target, log, live))
+            self._selector.register(reader, selectors.EVENT_READ, _RankOutput(target, log, live))
             ends.append(writer)
         return ends
 
     def start(self) -> None:
+        """Start the forwarding thread."""
         self._thread.start()
 
-    def finish(self, last_words: str = "") -> None:
-        """Pass on what is left, then add `last_words` to the first rank's log."""
+    def finish(self, report: str = "") -> None:
+        """Pass on what is left, then add `report` to the first rank's log."""
         self._finishing = True
         self._thread.join()
         self._selector.close()
         for log in self._logs[:1]:
-            write_all(log, last_words.encode(errors="replace"))
+            write_all(log, report.encode(errors="replace"))
         for log in self._logs:
             os.close(log)
 
@@ -95,25 +100,26 @@ class Pump:
             ready = [key for key, _ in self._selector.select(0.2)]
             for key in ready:
                 if data := read_some(key.fd):
-                    self._take(key.data, data)
+                    self._forward(key.data, data)
                 else:
-                    self._drop(key)
+                    self._close(key)
             if finishing and not ready:  # something that outlives the ranks holds their pipes open
                 for key in list(self._selector.get_map().values()):
-                    self._drop(key)
+                    self._close(key)
 
-    def _drop(self, key: selectors.SelectorKey) -> None:
+    def _close(self, key: selectors.SelectorKey) -> None:
         if key.data.unfinished.strip():  # a bar that has wiped itself leaves only blanks
-            self._take(key.data, b"\n")
+            self._forward(key.data, b"\n")
         self._selector.unregister(key.fd)
         os.close(key.fd)
 
-    def _take(self, stream: _Stream, data: bytes) -> None:
+    def _forward(self, stream: _RankOutput, data: bytes) -> None:
         shown = stream.unfinished if self._on_screen is stream else b""
         text = stream.unfinished + data
         kept = _DRAWN_OVER.sub(b"", text)
         cut = kept.rfind(b"\n") + 1
-        lines, rest = kept[:cut], kept[cut:]
+        lines = kept[:cut]
+        rest = kept[cut:]
         if stream.log is not None:
             write_all(stream.log, lines)
         if stream.live:
@@ -128,7 +134,7 @@ class Pump:
                 self._on_screen = covered
         stream.unfinished = rest
 
-    def _erase(self, unless: _Stream | None = None) -> _Stream | None:
+    def _erase(self, unless: _RankOutput | None = None) -> _RankOutput | None:
         """Take the unfinished line off the screen, and return whose it was."""
         stream = self._on_screen
         if stream is None or stream is unless:

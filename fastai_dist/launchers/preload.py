@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..compat.import_warnings import without_jit_deprecation
 from .devices import GPU_FILES
 from .program import Program
 
@@ -52,18 +53,19 @@ def preload(program: Program) -> bool:
     gc.disable()
     try:
         for name in leading_imports(program.source()):
-            importlib.import_module(name)
+            with without_jit_deprecation():
+                importlib.import_module(name)
     except Exception:
         return False  # the ranks will meet the error themselves, at the program's own line
     finally:
         gc.freeze()  # or each rank's collector would write to, and so copy, every page
         gc.enable()
-    shadows = {module.name for module in pkgutil.iter_modules([program.home])} & set(sys.modules)
-    return not (shadows - {"fastai_dist", "__main__"} or _holds_device() or threading.active_count() > 1)
+    shadowed = {module.name for module in pkgutil.iter_modules([program.home])} & set(sys.modules)
+    return not (shadowed - {"fastai_dist", "__main__"} or _holds_device() or threading.active_count() > 1)
 
 
 def _holds_device() -> bool:
-    """Even asking whether CUDA is available opens the driver, after which a fork cannot use it."""
+    """Whether this process has opened a device's driver, which a fork could not use. `cuda.is_available` does."""
     open_files = (os.path.realpath(link) for link in Path("/proc/self/fd").glob("*"))
     return "torch_xla" in sys.modules or any(path.startswith(GPU_FILES) for path in open_files)
 

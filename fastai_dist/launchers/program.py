@@ -14,11 +14,13 @@ from typing import Literal, NoReturn
 
 from .. import settings
 
-_kept: list[object] = []  # modules that have left sys.modules, but whose code is still on the stack
+_unloaded_modules: list[object] = []  # they have left sys.modules, but their code is still on the stack
 
 
 @dataclass(frozen=True)
 class Program:
+    """A script, a module or a piece of code, with its arguments."""
+
     kind: Literal["script", "module", "code"]  # as in `python FILE`, `python -m NAME` and `python -c TEXT`
     target: str
     args: list[str] = field(default_factory=list)
@@ -35,18 +37,18 @@ class Program:
         path = Path(self.target) if self.kind == "script" else Path(self.home, f"{self.target}.py")
         return path.read_bytes() if path.is_file() else b""
 
-    def run_afresh(self) -> NoReturn:
+    def run_in_new_interpreter(self) -> NoReturn:
         """Replace this process with a new interpreter that runs the program."""
         os.execv(
             sys.executable, [sys.executable, "-u", "-m", "fastai_dist.launchers.program", json.dumps(asdict(self))]
         )
 
     def run(self) -> NoReturn:
-        """Become the program. It ends by SystemExit, so that the interpreter shuts down in its usual way."""
-        main = self._move_in()
+        """Run the program in this process. It ends by SystemExit, so that the interpreter shuts down as usual."""
+        main = self._set_up_main()
         try:
             if self.kind == "module":
-                runpy._run_module_as_main(self.target)  # type: ignore[attr-defined]
+                runpy._run_module_as_main(self.target)  # type: ignore[attr-defined]  # noqa: SLF001
             else:
                 exec(compile(self.source(), vars(main).get("__file__", "<string>"), "exec"), vars(main))
         except SystemExit:
@@ -56,10 +58,11 @@ class Program:
             sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
         sys.exit(0)
 
-    def _move_in(self) -> types.ModuleType:
+    def _set_up_main(self) -> types.ModuleType:
+        """Give this process the `__main__`, `sys.argv` and `sys.path` that `python` would give the program."""
         # The launcher holds a bare fastai_dist. The program's own import must load all of it, and join the job.
         for name in [name for name in sys.modules if name.partition(".")[0] in ("fastai_dist", "__main__")]:
-            _kept.append(sys.modules.pop(name))
+            _unloaded_modules.append(sys.modules.pop(name))
         main = sys.modules["__main__"] = types.ModuleType("__main__")
         sys.modules["__mp_main__"] = main  # multiprocessing's other name for it, given when that was imported
         vars(main).update(__builtins__=builtins, __annotations__={})
@@ -80,7 +83,9 @@ def _report(error: BaseException) -> None:
     while trace and trace.tb_frame.f_code.co_filename in (__file__, runpy.run_path.__code__.co_filename):
         trace = trace.tb_next
     error.__traceback__ = trace
-    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, trace
+    sys.last_type = type(error)
+    sys.last_value = error
+    sys.last_traceback = trace
     if sys.excepthook is not sys.__excepthook__:
         sys.excepthook(type(error), error, trace)
         return

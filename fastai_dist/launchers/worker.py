@@ -5,10 +5,11 @@ import os
 import pickle
 from pathlib import Path
 
+from ..compat.launch_internals import keeping_history
 from ..errors import DistributedError, Raised
 from ..process import pickling
 from ..process.state import process_state
-from .shipping import keeping_history, unpack
+from .caller_state import unpack
 
 
 def work(folder: Path) -> None:

@@ -11,40 +11,48 @@ from types import TracebackType
 import torch.distributed as dist
 
 from ..errors import PeerError, RemoteTraceback
-from .files import offers, stop_serving
+from .files import is_serving, stop_serving
 from .job import Job
 from .stacks import format_error
-from .verdict import ended_early
+from .stalls import ended_early
 
 
-def _is_echo(error: BaseException) -> bool:
+def _is_secondary(error: BaseException) -> bool:
     """Whether the error probably only shows that another rank has failed."""
     lost = isinstance(error, RuntimeError) and any(word in str(error) for word in ("gloo", "NCCL"))
     return lost or isinstance(error, PeerError | dist.DistError) or isinstance(error.__cause__, RemoteTraceback)
 
 
 class Ending:
+    """The exception hook and exit handler of a rank. Making one installs both."""
+
     def __init__(self, job: Job) -> None:
-        self.job, self._done, self._failed = job, False, False
-        self._hook, sys.excepthook = sys.excepthook, self._on_error
+        self.job = job
+        self._done = False
+        self._failed = False
+        self._previous_hook = sys.excepthook
+        sys.excepthook = self._on_error
         atexit.register(self.leave)
         multiprocessing.util.Finalize(None, self._leave_child, exitpriority=-100)
 
     def _on_error(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if os.getpid() != self.job.pid or self._done:
-            self._hook(kind, error, trace)
+            self._previous_hook(kind, error, trace)
             return
         self.report(error)
-        if self._hook is not sys.__excepthook__ and not self._hook.__module__.startswith(("torch.", "fastai_dist.")):
-            self._hook(kind, error, trace)
+        hook = self._previous_hook
+        if hook is not sys.__excepthook__ and not hook.__module__.startswith(("torch.", "fastai_dist.")):
+            hook(kind, error, trace)  # the user's own
 
     def report(self, error: BaseException) -> None:
-        monitor, rank = self.job.monitor, self.job.rank
+        """Give an uncaught exception as the reason for the job's end, unless another rank's failure caused it."""
+        monitor = self.job.monitor
+        rank = self.job.rank
         self._failed = True
         text = f"rank {rank} failed:\n{format_error(error)}"
         if isinstance(error, KeyboardInterrupt):
             text = f"rank {rank} was interrupted."
-        elif _is_echo(error):
+        elif _is_secondary(error):
             if monitor.over.wait(1.5):
                 time.sleep(5)  # the watchdog is ending this process
             if monitor.ended and not isinstance(error, PeerError) and error.__cause__ is None:
@@ -52,12 +60,12 @@ class Ending:
         monitor.fail(text, "".join(traceback.format_exception_only(error)).strip())
 
     def _leave_child(self) -> None:
-        """A rank that multiprocessing started runs no atexit handlers."""
+        """Leave from a rank that multiprocessing started, which runs no atexit handlers."""
         if multiprocessing.parent_process() is not None:
             self.leave()
 
     def _can_destroy_groups(self) -> bool:
-        """NCCL's destroy is a collective: it would block for as long as another rank is still in a run."""
+        """Whether the groups can be destroyed without blocking. NCCL's destroy waits for ranks that are in a run."""
         if self.job.backend.name != "nccl":
             return True
         monitor = self.job.monitor
@@ -66,18 +74,20 @@ class Ending:
         return not monitor.others_in_run()
 
     def leave(self) -> None:
+        """Leave the job. Rank 0 stays for as long as the others need its store or its files."""
         if self._done or os.getpid() != self.job.pid:
             return
         self._done = True
-        job, monitor = self.job, self.job.monitor
+        job = self.job
+        monitor = job.monitor
         error = getattr(sys, "last_value", None)
         if not self._failed and error is not None and sys.excepthook != self._on_error and not hasattr(sys, "ps1"):
             self.report(error)  # the script put an excepthook of its own in place of ours
         if not self._failed:
-            monitor.goodbye()
+            monitor.announce_exit()
             if self._can_destroy_groups():
                 job.close_groups()
-            if job.hosts_store or offers(job):
+            if job.hosts_store or is_serving(job):
                 job.poll(lambda: len(monitor.ended - {0}) == job.world_size - 1 or monitor.over.is_set())
             monitor.close()
         elif job.hosts_store:

@@ -1,8 +1,8 @@
 """Files that rank 0 writes and every rank reads.
 
-Nothing here is collective, so rank 0 may save and load alone. When it loads, it keeps the file open and posts which
-version it had. Another rank that comes to the same load waits for that post, and then reads that version: from its
-own disk if it is there, else from rank 0.
+Nothing here is collective, so rank 0 may save and load alone. When it loads, it keeps the file open and announces in
+the store which version it had. Another rank that comes to the same load waits for that, and then reads that version:
+from its own disk if it is there, else from rank 0.
 """
 
 import hashlib
@@ -18,19 +18,20 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import FrameType
 from typing import IO, Any
 from weakref import WeakKeyDictionary
 
 from .job import Job
 
 _CHUNK = 4 << 20
-_MOST_OFFERS = 64
+_MOST_OPEN_FILES = 64
 DRAFT_SUFFIX = ".fastai_dist-draft"
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write to. What is written there replaces `path` at the end, wholly or not at all."""
+    """Write a file atomically: yields a temporary path, which replaces `path` if the block ends without an error."""
     path = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():  # a device or a pipe
         yield path
@@ -58,50 +59,60 @@ def _version(file: IO[bytes]) -> tuple[int, int, int]:
     return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
-class _Library:
-    """The loads since the ranks last met, and on rank 0 the files that it holds open for them."""
+class _FileServer:
+    """Sends the files that rank 0 has loaded to other ranks, through the store. It forgets them at each exchange."""
 
     def __init__(self, job: Job) -> None:
-        self.store, self.since = job.store, job.exchanges
-        self.loads: Counter[str] = Counter()
-        self.offered: dict[str, IO[bytes]] = {}
-        self._server: threading.Thread | None = None
+        self.store = job.store
+        self.exchanges = job.exchanges
+        self.loads: Counter[str] = Counter()  # by call site
+        self.open_files: dict[str, IO[bytes]] = {}
+        self._thread: threading.Thread | None = None
 
     def next_key(self, exchanges: int) -> str:
-        """Loads are matched by where in the script they are made, so that those of rank 0 alone shift nothing."""
-        if exchanges != self.since:
-            self.since, self.loads, self.offered = exchanges, Counter(), {}
-        frame: Any = sys._getframe()
-        place = hashlib.md5(usedforsecurity=False)
+        """The store key for the load being made. It names the call site, so loads of rank 0 alone shift nothing."""
+        if exchanges != self.exchanges:
+            self.exchanges = exchanges
+            self.loads = Counter()
+            self.open_files = {}
+        frame: FrameType | None = sys._getframe()  # noqa: SLF001
+        call_site = hashlib.md5(usedforsecurity=False)
         while frame:
-            place.update(f"{frame.f_code.co_name}:{frame.f_lineno}".encode())
+            call_site.update(f"{frame.f_code.co_name}:{frame.f_lineno}".encode())
             frame = frame.f_back if frame.f_code.co_name != "<module>" else None
-        self.loads[place.hexdigest()] += 1
-        return f"load/{exchanges}/{place.hexdigest()}/{self.loads[place.hexdigest()]}"
+        self.loads[call_site.hexdigest()] += 1
+        return f"load/{exchanges}/{call_site.hexdigest()}/{self.loads[call_site.hexdigest()]}"
 
-    def offer(self, key: str, path: Path) -> None:
-        post = None
+    def publish(self, key: str, path: Path) -> None:
+        """On rank 0: hold `path` open, and announce its version under `key`."""
+        announcement = None
         with suppress(OSError):
-            self.offered[key] = path.open("rb")
-            post = str(path), _version(self.offered[key])
-        if len(self.offered) > _MOST_OFFERS:
-            self.offered.pop(next(iter(self.offered))).close()
-        self.store.set(key, pickle.dumps(post))  # type: ignore[arg-type]
-        if self._server is None:
-            self._server = threading.Thread(target=self._serve, name="fastai_dist files", daemon=True)
-            self._server.start()
+            self.open_files[key] = path.open("rb")
+            announcement = str(path), _version(self.open_files[key])
+        if len(self.open_files) > _MOST_OPEN_FILES:
+            self.open_files.pop(next(iter(self.open_files))).close()
+        self.store.set(key, pickle.dumps(announcement))  # type: ignore[arg-type]
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="fastai_dist files", daemon=True)
+            self._thread.start()
+
+    def join(self) -> None:
+        """Wait for the serving thread, which `stop_serving` has told to stop."""
+        if self._thread:
+            self._thread.join(1)
 
     def _serve(self) -> None:
         served = 0
         with suppress(RuntimeError):  # the store has gone: the job is over
             while not _stop.wait(0.02):
-                while self.offered and self.store.check([f"wanted/{served + 1}"]):
+                while self.open_files and self.store.check([f"wanted/{served + 1}"]):
                     served += 1
                     key, offset = pickle.loads(self.store.get(f"wanted/{served}"))
-                    file = self.offered.get(key)
+                    file = self.open_files.get(key)
                     self.store.set(f"chunk/{served}", os.pread(file.fileno(), _CHUNK, offset) if file else b"")  # type: ignore[arg-type]
 
     def fetch(self, job: Job, key: str, size: int, into: IO[bytes]) -> bool:
+        """On other ranks: copy the file published under `key`. Returns False if rank 0 no longer has it."""
         while into.tell() < size:
             number = self.store.add("wanted", 1)
             self.store.set(f"wanted/{number}", pickle.dumps((key, into.tell())))  # type: ignore[arg-type]
@@ -114,39 +125,41 @@ class _Library:
         return True
 
 
-_libraries: WeakKeyDictionary[Job, _Library] = WeakKeyDictionary()
+_servers: WeakKeyDictionary[Job, _FileServer] = WeakKeyDictionary()
 _stop = threading.Event()
 
 
-def offers(job: Job) -> bool:
+def is_serving(job: Job) -> bool:
     """Whether another rank may yet ask this one for a file."""
-    library = _libraries.get(job)
-    return library is not None and library.since == job.exchanges and bool(library.offered)
+    server = _servers.get(job)
+    return server is not None and server.exchanges == job.exchanges and bool(server.open_files)
 
 
 def stop_serving() -> None:
+    """Stop the threads that send files, before the interpreter shuts down."""
     _stop.set()
-    for library in _libraries.values():
-        if library._server:
-            library._server.join(1)
+    for server in _servers.values():
+        server.join()
 
 
 @contextmanager
 def reading(job: Job | None, file: Any) -> Iterator[Any]:
-    """Gives what to hand to `torch.load` so that it reads what rank 0 reads at this point of the script."""
+    """Yield what to hand to `torch.load` so that it reads what rank 0 reads at this point of the script."""
     if job is None or not isinstance(file, str | os.PathLike):
         yield file
         return
-    path, library = Path(file), _libraries.setdefault(job, _Library(job))
-    key = library.next_key(job.exchanges)
+    path = Path(file)
+    server = _servers.setdefault(job, _FileServer(job))
+    key = server.next_key(job.exchanges)
     if job.rank == 0:
-        library.offer(key, path)
+        server.publish(key, path)
         yield file
         return
     moved_on = f"{job.exchanges + 1}/0"  # rank 0 has come to the next exchange without such a load
     with job.waiting(f"rank 0 to load {path.name}", no_timeout=not job.in_run):
         job.poll(lambda: 0 in job.monitor.ended or job.store.check([key]) or job.store.check([moved_on]))
-    theirs, version = (job.store.check([key]) and pickle.loads(job.store.get(key))) or ("", (0, 0, 0))
+    announcement = pickle.loads(job.store.get(key)) if job.store.check([key]) else None
+    theirs, version = announcement or ("", (0, 0, 0))
     elsewhere = job.node_rank != job.nodes[0] or not path.exists()
     if theirs != str(path) and not (Path(theirs).name == path.name and elsewhere):
         yield file  # a file of this rank's own
@@ -160,5 +173,5 @@ def reading(job: Job | None, file: Any) -> Iterator[Any]:
                 yield candidate
             else:
                 with job.waiting(f"rank 0 to send {path.name}"):
-                    fetched = library.fetch(job, key, version[1], copy)
+                    fetched = server.fetch(job, key, version[1], copy)
                 yield copy if fetched else file

@@ -15,19 +15,24 @@ import torch.distributed as dist
 
 from .. import settings
 from ..backends.base import Backend, Claim
+from ..compat import c10d_internals
 from ..errors import OutOfStepError, PeerError
 from ..network import interface_of, is_loopback
 from . import pickling, rng
-from .groups import DefaultGroup, without_greeting
+from .groups import DefaultGroup
 from .monitor import DeviceWork, Monitor
-from .rendezvous import meet
-from .seat import Seat
+from .rank_info import RankInfo
+from .rendezvous import rendezvous
 from .shared_memory import SharedMemory, stay_awake
-from .stacks import Handle, format_error
-from .verdict import Status, Wait, ended_early, name_ranks
+from .stacks import ProcessHandle, format_error
+from .stalls import Status, Wait, ended_early, name_ranks
 
-_ASKING = "the other ranks to cancel too"
-_INLINE = 1 << 17  # larger messages go over gloo: the store has one server, and a limit of 8 MiB
+NETWORK_ADVICE = (
+    "Name the network interface in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME. On GPUs, NCCL_DEBUG=INFO says more, "
+    "and NCCL_P2P_DISABLE=1 avoids a faulty link between cards."
+)
+_UNANIMITY_CHECK = "the other ranks to cancel too"
+_LARGEST_IN_STORE = 1 << 17  # larger messages go over gloo: the store has one server, and a limit of 8 MiB
 
 
 class _Waiting:
@@ -41,7 +46,7 @@ class _Waiting:
 
     def __enter__(self) -> None:
         self._outer = self._status.wait
-        self._status.call += 1
+        self._status.wait_count += 1
         self._status.wait = self._wait
 
     def __exit__(self, *exception: object) -> None:
@@ -49,28 +54,42 @@ class _Waiting:
 
 
 class Job:
-    def __init__(self, seat: Seat, backend: Backend) -> None:
-        self.seat, self.backend = seat, backend
-        self.rank, self.world_size = seat.rank, seat.world_size
-        self.pid, self.timeout = os.getpid(), settings.timeout()
-        self.exchanges = 0
-        adopted = dist.is_initialized()
-        meeting = meet(seat, self.timeout, dist.distributed_c10d._get_default_store() if adopted else None)
-        self.store, self._address = meeting.store, meeting.address
-        self.hosts_store = self.rank == 0 and not seat.hosted
-        self.monitor = Monitor(self.rank, meeting.lines, self.timeout)
-        self.group = DefaultGroup(self.store, self.rank, self.world_size, backend, self._group_setting)
+    """This rank's handle on a job of several ranks: exchanges of Python objects, process groups, and the watchdog.
+
+    An exchange goes through the store and is named by its `what`, so ranks that come to different ones get an error
+    and not a hang. Making a Job waits for all ranks; `start` completes it.
+    """
+
+    def __init__(self, info: RankInfo, backend: Backend) -> None:
+        self.info = info
+        self.backend = backend
+        self.rank = info.rank
+        self.world_size = info.world_size
+        self.pid = os.getpid()
+        self.timeout = settings.timeout()
+        self.exchanges = 0  # how many this rank has begun
+        scripts_store = c10d_internals.default_store() if dist.is_initialized() else None
+        joined = rendezvous(info, self.timeout, scripts_store)
+        self.store = joined.store
+        self._address = joined.address
+        self.hosts_store = self.rank == 0 and not info.launcher_hosts_store
+        self.monitor = Monitor(self.rank, joined.connections, self.timeout)
+        self.group = DefaultGroup(self.store, self.rank, self.world_size, backend, self._group_setup)
         self.memory: SharedMemory | None = None
-        self._host_group: Any = None
+        self._host_group: dist.ProcessGroupGloo | None = None
         self._host_groups_made = 0
 
     def start(self) -> None:
         """Learn who is where, take a device and rank 0's random state, and make the process group."""
-        machine, visible = (socket.gethostname(), self.seat.node), self.backend.visible()
-        machines, views, handles = zip(*self.all_gather("the start of the job", (machine, visible, Handle.own())))
+        machine = (socket.gethostname(), self.info.node)
+        visible = self.backend.visible()
+        machines, views, handles = zip(
+            *self.all_gather("the start of the job", (machine, visible, ProcessHandle.own()))
+        )
         self.nodes = [list(dict.fromkeys(machines)).index(m) for m in machines]
         here = [rank for rank in range(self.world_size) if machines[rank] == machine]
-        self.local_rank, self.node_rank = here.index(self.rank), self.nodes[self.rank]
+        self.local_rank = here.index(self.rank)
+        self.node_rank = self.nodes[self.rank]
         self.monitor.neighbours = {r: handles[r] for r in range(self.world_size) if machines[r][0] == machine[0]}
         sharers = [rank for rank in here if views[rank] == visible]
         over_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
@@ -78,18 +97,18 @@ class Job:
         rng.set_state(self.broadcast("the start of the job", rng.get_state(self.backend)), self.backend)
         if len(here) == self.world_size:
             self.memory = SharedMemory.connect(self.rank, self.world_size, partial(self.all_gather, "shared memory"))
-        with self.waiting("the process group"):
+        with _Waiting(self.monitor.status, Wait("the process group", advice=NETWORK_ADVICE)):
             self.group.ensure()
             self.backend.check(self.world_size)
 
     @contextmanager
-    def _group_setting(self) -> Iterator[timedelta]:
-        """Has gloo use the interface that leads to rank 0, and gives a timeout that lets the watchdog speak first."""
+    def _group_setup(self) -> Iterator[timedelta]:
+        """A context to make groups in, on the interface that leads to rank 0. Its timeout outlasts the watchdog's."""
         interface = os.environ.get("GLOO_SOCKET_IFNAME") or interface_of(self._address)
         names = {"GLOO_SOCKET_IFNAME": interface} if interface else {}
         if interface and is_loopback(self._address) and "NCCL_SOCKET_IFNAME" not in os.environ:
             names["NCCL_SOCKET_IFNAME"] = interface
-        with settings.variables(**names), without_greeting():
+        with settings.variables(**names), c10d_internals.silent_gloo():
             yield timedelta(seconds=self.timeout + 120)
 
     def doing(self, text: str) -> None:
@@ -146,11 +165,11 @@ class Job:
         """
         is_done = self.backend.record_event()
         if is_done is not None:
-            self.monitor.status.call += 1
+            self.monitor.status.wait_count += 1
             self.monitor.device_work = DeviceWork(what, is_done)
 
-    def poll(self, done: Callable[[], Any]) -> None:
-        """Wait by polling: a blocking call on the store could not be interrupted."""
+    def poll(self, done: Callable[[], object]) -> None:
+        """Wait until `done()` is true. It polls, since a blocking call on the store could not be interrupted."""
         start = time.monotonic()
         while not done():
             time.sleep(min(0.02, 1e-4 + (time.monotonic() - start) / 20))
@@ -158,18 +177,18 @@ class Job:
                 time.sleep(10)  # the watchdog is ending this process, and a call on a dead store would fill stderr
 
     def all_gather(self, what: str, value: Any = None, no_timeout: bool = False) -> list[Any]:
-        """Every rank's `value`, by rank. Ranks that have come here for another `what` all get an OutOfStepError."""
+        """Return every rank's `value`, by rank. If ranks have come with different `what`s, all raise OutOfStepError."""
         while True:
             try:
                 return self._exchange(what, value, no_timeout)
             except OutOfStepError as error:
-                if all(call != _ASKING for call, _ in error.calls):
+                if all(call != _UNANIMITY_CHECK for call, _ in error.calls):
                     raise
 
     def is_unanimous(self, value: Any) -> bool:
         """Whether all ranks have come here with `value`. Those at some other exchange answer no, and stay at it."""
         try:
-            return all(other == value for other in self._exchange(_ASKING, value, False))
+            return all(other == value for other in self._exchange(_UNANIMITY_CHECK, value, False))
         except OutOfStepError:
             return False
 
@@ -177,10 +196,11 @@ class Job:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         self.exchanges += 1
         keys = [f"{self.exchanges}/{rank}" for rank in range(self.world_size)]
-        self.store.set(keys[self.rank], pickle.dumps((what, data if len(data) <= _INLINE else len(data))))  # type: ignore[arg-type]
+        body = data if len(data) <= _LARGEST_IN_STORE else len(data)  # of a large value, only the size
+        self.store.set(keys[self.rank], pickle.dumps((what, body)))  # type: ignore[arg-type]
 
         def arrived() -> bool:
-            ended = list(self.monitor.ended)  # read first: a rank posts before it ends
+            ended = list(self.monitor.ended)  # read first: a rank sets its key before it ends
             if self.store.check(keys):
                 return True
             for rank in ended:
@@ -196,25 +216,27 @@ class Job:
             raise _out_of_step(calls, [None if isinstance(body, int) else pickle.loads(body) for body in bodies])
         self.monitor.status.failed_run = 0  # the ranks are in step again
         with self.waiting(what):
-            bodies = tuple(self._carry(data, b, rank) if isinstance(b, int) else b for rank, b in enumerate(bodies))
+            bodies = tuple(
+                self._broadcast_bytes(data, b, rank) if isinstance(b, int) else b for rank, b in enumerate(bodies)
+            )
         return [value if rank == self.rank else pickle.loads(body) for rank, body in enumerate(bodies)]
 
-    def host_group(self) -> Any:
+    def host_group(self) -> Any:  # a ProcessGroupGloo, whose collectives torch's stubs leave out
         """A gloo group of our own, for host tensors. It is made on first use, which every rank must reach."""
         if self._host_group is None:
             self._host_groups_made += 1
-            with self._group_setting() as timeout:
+            with self._group_setup() as timeout:
                 store = dist.PrefixStore(f"host group {self._host_groups_made}", self.store)
-                self._host_group = dist.ProcessGroupGloo(store, self.rank, self.world_size, timeout)
+                self._host_group = c10d_internals.new_gloo_group(store, self.rank, self.world_size, timeout)
         return self._host_group
 
-    def _carry(self, data: bytes, size: int, sender: int) -> Any:
+    def _broadcast_bytes(self, data: bytes, size: int, sender: int) -> bytearray:
         buffer = bytearray(data) if sender == self.rank else bytearray(size)
         self.host_group().broadcast(torch.frombuffer(buffer, dtype=torch.uint8), sender).wait()
         return buffer
 
     def broadcast(self, what: str, value: Any) -> Any:
-        """Rank 0's `value`."""
+        """Return rank 0's `value` on every rank. Like `all_gather`, it waits for all ranks."""
         return self.all_gather(what, value if self.rank == 0 else None)[0]
 
     def all_gather_user_object(self, what: str, obj: Any) -> list[Any]:
@@ -244,12 +266,13 @@ class Job:
         return tensor
 
     def ensure_group(self, what: str) -> None:
-        """The script may have destroyed the process group."""
+        """Make the default process group again if the script has destroyed it. Every rank must call this."""
         if not dist.is_initialized():
             with self.waiting(what):
                 self.group.ensure()
 
     def close_groups(self) -> None:
+        """Destroy the process groups. They are made again when they are needed."""
         self._host_group = None
         self.group.destroy()
 

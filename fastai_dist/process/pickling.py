@@ -1,5 +1,6 @@
-"""Turning users' objects into bytes for another process of the same job."""
+"""Pickling users' objects, with their lambdas and GPU tensors, for another process of the same job."""
 
+import importlib
 import io
 import marshal
 import pickle
@@ -30,15 +31,27 @@ def _is_in_main(obj: Any) -> bool:
         return False
 
 
+def _is_module_wrapper(obj: object) -> bool:
+    """Whether it is an imported module with a class of its own, as `torch.backends` is. cloudpickle refuses those."""
+    kind = type(obj)
+    if kind is types.ModuleType or not issubclass(kind, types.ModuleType):
+        return False
+    return sys.modules.get(getattr(obj, "__name__", "")) is obj
+
+
 def dumps(obj: Any, receiver_has: Callable[[Any], bool] = _is_in_main) -> bytes:
     """Like cloudpickle, but what the receiver's `__main__` has too goes by name, so that `isinstance` holds there."""
 
     class Pickler(cloudpickle.Pickler):
+        """cloudpickle's pickler, with rules for `__main__`, CUDA devices, modules and code objects."""
+
         def reducer_override(self, obj: Any) -> Any:
             if isinstance(obj, type | types.FunctionType) and obj.__module__ == "__main__" and receiver_has(obj):
                 return _from_main, (obj.__qualname__,)
             if isinstance(obj, torch.device) and obj.type == "cuda":
                 return _own_device, (obj.index,)
+            if _is_module_wrapper(obj):
+                return importlib.import_module, (obj.__name__,)
             if isinstance(obj, types.CodeType):  # cloudpickle drops the file name, and with it a traceback's lines
                 return marshal.loads, (marshal.dumps(obj),)
             return super().reducer_override(obj)
@@ -50,7 +63,7 @@ def dumps(obj: Any, receiver_has: Callable[[Any], bool] = _is_in_main) -> bytes:
 
 
 def loads(data: bytes, device: torch.device) -> Any:
-    """What was on the sender's GPU arrives on `device`; what was on the host stays there."""
+    """Unpickle what `dumps` made. What was on the sender's GPU arrives on `device`; the rest stays on the host."""
     global _device
     _device = device
 

@@ -1,4 +1,4 @@
-"""How the ranks find each other: a store, a key prefix that is new for each attempt, and a line to rank 0."""
+"""Rendezvous: the ranks find the store, agree on a key prefix that is new for each attempt, and connect to rank 0."""
 
 import json
 import os
@@ -14,105 +14,116 @@ import torch.distributed as dist
 
 from ..errors import DistributedError
 from ..network import connect_store, host_store, is_loopback, own_address
-from .seat import LOOPBACK, Seat
-from .verdict import name_ranks, warn_after
+from .rank_info import LOOPBACK, RankInfo
+from .stalls import name_ranks, warn_after
 
-_START_UP = 10.0  # seconds on top of the timeout: ranks import at different speeds
+_START_UP_SECONDS = 10.0  # on top of the timeout: ranks import at different speeds
 
 
 @dataclass
-class Meeting:
+class RendezvousResult:
+    """What a rank holds once all ranks have joined."""
+
     store: dist.Store  # holds this attempt's keys only
-    lines: dict[int, socket.socket]  # by rank: rank 0 has one to every rank, the others have one to rank 0
+    connections: dict[int, socket.socket]  # by rank: rank 0 has one to every rank, the others one to rank 0
     address: str  # the address at which the other ranks reach this one
 
 
-def meet(seat: Seat, timeout: float, store: dist.Store | None = None) -> Meeting:
+def rendezvous(info: RankInfo, timeout: float, store: dist.Store | None = None) -> RendezvousResult:
     """Wait for every rank. Pass `store` if the script has made a process group already."""
     if store is not None:
-        address = _address_in(store, seat)
+        address = _address_in(store, info)
     else:
-        address = own_address(seat.address)
-        if seat.rank == 0 and not seat.hosted:
-            store = host_store(seat.address, seat.port)
+        address = own_address(info.address)
+        if info.rank == 0 and not info.launcher_hosts_store:
+            store = host_store(info.address, info.port)
         else:
-            _wait(lambda: None if _listening(seat) else f"rank 0 at {seat.address}:{seat.port}", seat, timeout)
-            store = connect_store(seat.address, seat.port)
-    lobby = dist.PrefixStore("fastai_dist/lobby", store)
-    attempt, lines = _admit(lobby, seat, address, timeout) if seat.rank == 0 else _apply(lobby, seat, timeout)
-    return Meeting(dist.PrefixStore(f"fastai_dist/{attempt}", store), lines, address)
+            _wait(lambda: None if _is_listening(info) else f"rank 0 at {info.address}:{info.port}", info, timeout)
+            store = connect_store(info.address, info.port)
+    handshake = dist.PrefixStore("fastai_dist/handshake", store)
+    if info.rank == 0:
+        attempt, connections = _accept_ranks(handshake, info, address, timeout)
+    else:
+        attempt, connections = _connect_to_rank0(handshake, info, timeout)
+    return RendezvousResult(dist.PrefixStore(f"fastai_dist/{attempt}", store), connections, address)
 
 
-def _address_in(store: dist.Store, seat: Seat) -> str:
-    store.set(f"fastai_dist/host/{seat.rank}", socket.gethostname())
-    hosts = [store.get(f"fastai_dist/host/{rank}").decode() for rank in range(seat.world_size)]
-    return (
-        LOOPBACK
-        if is_loopback(seat.address) and len(set(hosts)) == 1
-        else own_address(hosts[0] if is_loopback(seat.address) else seat.address)
-    )
+def _address_in(store: dist.Store, info: RankInfo) -> str:
+    """This rank's address on the route to rank 0, found through a store that the script has made."""
+    store.set(f"fastai_dist/host/{info.rank}", socket.gethostname())
+    hosts = [store.get(f"fastai_dist/host/{rank}").decode() for rank in range(info.world_size)]
+    if not is_loopback(info.address):
+        return own_address(info.address)
+    return LOOPBACK if len(set(hosts)) == 1 else own_address(hosts[0])
 
 
-def _listening(seat: Seat) -> bool:
-    """c10d's own retries fill stderr, so the store is asked only when its port answers."""
-    with suppress(OSError), socket.create_connection((seat.address, seat.port), timeout=2):
+def _is_listening(info: RankInfo) -> bool:
+    """Whether the store's port answers. Until it does, c10d's own retries would fill stderr."""
+    with suppress(OSError), socket.create_connection((info.address, info.port), timeout=2):
         return True
     return False
 
 
-def _wait(missing: Callable[[], str | None], seat: Seat, timeout: float) -> None:
+def _wait(missing: Callable[[], str | None], info: RankInfo, timeout: float) -> None:
     """Poll until nothing is `missing`."""
-    start, warned = time.monotonic(), False
+    start = time.monotonic()
+    warned = False
     while who := missing():
         waited = time.monotonic() - start
-        text = f"rank {seat.rank} has waited {waited:.0f} s for {who} to join the job"
-        if waited > timeout + _START_UP:
+        text = f"rank {info.rank} has waited {waited:.0f} s for {who} to join the job"
+        if waited > timeout + _START_UP_SECONDS:
             raise DistributedError(
-                f"{text}. Check that all {seat.world_size} ranks were started, import fastai_dist, "
+                f"{text}. Check that all {info.world_size} ranks were started, import fastai_dist, "
                 "and have the same MASTER_ADDR and MASTER_PORT."
             )
-        if waited > warn_after(timeout) + _START_UP and not warned:
+        if waited > warn_after(timeout) + _START_UP_SECONDS and not warned:
             print(f"fastai_dist: {text}", file=sys.stderr, flush=True)
             warned = True
         time.sleep(min(0.05, 0.002 + waited / 10))
 
 
-def _admit(lobby: dist.Store, seat: Seat, address: str, timeout: float) -> tuple[str, dict[int, socket.socket]]:
-    """Rank 0 answers each rank's ticket. A store can outlive a restart, so an old ticket proves nothing."""
+def _accept_ranks(
+    handshake: dist.Store, info: RankInfo, address: str, timeout: float
+) -> tuple[str, dict[int, socket.socket]]:
+    """On rank 0: reply to each rank's nonce with a port, and return the attempt's id and the connections made to it.
+
+    torchrun keeps the store's keys across restarts, so a rank counts as present only once it has connected.
+    """
     attempt = uuid.uuid4().hex
-    lines: dict[int, socket.socket] = {}
-    with socket.create_server((address, 0), backlog=seat.world_size) as door:
-        door.setblocking(False)
-        invitation = json.dumps([attempt, address, door.getsockname()[1], seat.world_size])
+    connections: dict[int, socket.socket] = {}
+    with socket.create_server((address, 0), backlog=info.world_size) as listener:
+        listener.setblocking(False)
+        reply = json.dumps([attempt, address, listener.getsockname()[1], info.world_size])
 
         def missing() -> str | None:
             with suppress(OSError, ValueError):
                 while True:
-                    line = door.accept()[0]
-                    line.settimeout(5)
-                    greeting = line.recv(len(attempt) + 8, socket.MSG_WAITALL).decode()
-                    if greeting.startswith(attempt):
-                        lines[int(greeting[len(attempt) :])] = line
-            absent = [rank for rank in range(1, seat.world_size) if rank not in lines]
+                    connection = listener.accept()[0]
+                    connection.settimeout(5)
+                    hello = connection.recv(len(attempt) + 8, socket.MSG_WAITALL).decode()
+                    if hello.startswith(attempt):
+                        connections[int(hello[len(attempt) :])] = connection
+            absent = [rank for rank in range(1, info.world_size) if rank not in connections]
             for rank in absent:
-                if lobby.check([f"ticket/{rank}"]):
-                    lobby.set(lobby.get(f"ticket/{rank}").decode(), invitation)
+                if handshake.check([f"nonce/{rank}"]):
+                    handshake.set(handshake.get(f"nonce/{rank}").decode(), reply)
             return name_ranks(absent) if absent else None
 
-        _wait(missing, seat, timeout)
-    return attempt, lines
+        _wait(missing, info, timeout)
+    return attempt, connections
 
 
-def _apply(lobby: dist.Store, seat: Seat, timeout: float) -> tuple[str, dict[int, socket.socket]]:
-    ticket = f"{os.getpid()}-{uuid.uuid4().hex}"
-    lobby.set(f"ticket/{seat.rank}", ticket)
-    _wait(lambda: None if lobby.check([ticket]) else "rank 0", seat, timeout)
-    attempt, address, port, world_size = json.loads(lobby.get(ticket))
-    if world_size != seat.world_size:
+def _connect_to_rank0(handshake: dist.Store, info: RankInfo, timeout: float) -> tuple[str, dict[int, socket.socket]]:
+    """On other ranks: put a nonce in the store, and connect to the port that rank 0 replies with."""
+    nonce = f"{os.getpid()}-{uuid.uuid4().hex}"
+    handshake.set(f"nonce/{info.rank}", nonce)
+    _wait(lambda: None if handshake.check([nonce]) else "rank 0", info, timeout)
+    attempt, address, port, world_size = json.loads(handshake.get(nonce))
+    if world_size != info.world_size:
         raise DistributedError(
-            f"Rank {seat.rank} has a world size of {seat.world_size}, but rank 0 has {world_size}. Give every rank "
+            f"Rank {info.rank} has a world size of {info.world_size}, but rank 0 has {world_size}. Give every rank "
             "the same WORLD_SIZE, and each job a MASTER_PORT of its own."
         )
-    line = socket.create_connection((address, port), timeout=30)
-    line.sendall(f"{attempt}{seat.rank:8}".encode())
-    return attempt, {0: line}
+    connection = socket.create_connection((address, port), timeout=30)
+    connection.sendall(f"{attempt}{info.rank:8}".encode())
+    return attempt, {0: connection}

@@ -1,10 +1,11 @@
-"""Sharing a collection out among the ranks."""
+"""Splitting a collection between the ranks."""
 
 import dis
 import sys
 from collections.abc import Mapping
 from contextlib import nullcontext
 from copy import copy
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -23,26 +24,31 @@ def split_between_processes(inputs: Any, apply_padding: bool = False) -> Any:
 
     Takes a list, tuple, range, `L`, tensor, array, DataFrame or Series, or a dict of these. With `apply_padding`,
     the shorter parts are filled with the last item of `inputs`. `with split_between_processes(x) as part:` works too.
+
+    Example:
+        split_between_processes([1, 2, 3])  # [1, 2] on rank 0, and [3] on rank 1
     """
     state = process_state()
     part = split(inputs, state.rank, state.world_size, apply_padding)
-    return nullcontext(part) if _opens_a_with(sys._getframe(1)) else part
+    return nullcontext(part) if _opens_a_with(sys._getframe(1)) else part  # noqa: SLF001
 
 
-def _opens_a_with(caller: Any) -> bool:
-    """accelerate's function of this name is a context manager, and a list cannot be one: so see how we are called."""
+def _opens_a_with(caller: FrameType) -> bool:
+    """Whether the caller uses the result in a `with`, as accelerate's function allows. A list is no context manager."""
     ahead = [i.opname for i in dis.get_instructions(caller.f_code) if i.offset > caller.f_lasti and i.opname != "CALL"]
     return ahead[0] in ("SETUP_WITH", "BEFORE_WITH") or ahead[:2] == ["COPY", "LOAD_SPECIAL"]
 
 
 def split(inputs: Any, rank: int, world_size: int, pad: bool = False) -> Any:
+    """The part of `inputs` that `split_between_processes` gives to `rank`."""
     lengths = _lengths(inputs, "inputs")
     if len(set(lengths.values())) > 1:
         listed = ", ".join(f"{name} has {length}" for name, length in lengths.items())
         raise ValueError(f"split_between_processes needs the values of a dict to be equally long, but {listed}.")
     count = next(iter(lengths.values()), 0)
     part = rank_slice(count, rank, world_size)
-    return _take(inputs, part, len(rank_slice(count, 0, world_size)) - len(part) if pad else 0)
+    longest = len(rank_slice(count, 0, world_size))
+    return _take(inputs, part, padding=longest - len(part) if pad else 0)
 
 
 def _lengths(inputs: Any, name: str) -> dict[str, int]:

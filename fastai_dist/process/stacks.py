@@ -1,4 +1,4 @@
-"""Looking into ranks: the stack of this one, and the state of another on the same machine."""
+"""Stack traces for reports: of an exception, of this rank's main thread, and of another rank on this machine."""
 
 import faulthandler
 import os
@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, NamedTuple
 
 import psutil
 
@@ -19,21 +20,22 @@ from ..errors import DistributedError
 _DUMP_SIGNAL = getattr(signal, "SIGRTMAX", None)  # Linux only, and of no use to anyone else
 _WAITING_PACKAGES = ("torch", "torch_xla", "fastai_dist", "contextlib", "threading")
 _PACKAGE = f"{Path(__file__).parent.parent}{os.sep}"
-_dump = None
+_dump: IO[bytes] | None = None  # the file to which faulthandler writes this process's stack
 
 
 def is_ours(frame: traceback.FrameSummary) -> bool:
+    """Whether the frame is in this package."""
     return frame.filename.startswith(_PACKAGE)
 
 
 def without_ours(frames: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    """Our wrappers would double the length of a stack. Those at its end stay: they are where it happened."""
+    """Drop this package's frames, which would double a stack's length. Those at its end stay: it happened there."""
     last = max((index for index, frame in enumerate(frames) if not is_ours(frame)), default=0)
     return [frame for index, frame in enumerate(frames) if index > last or not is_ours(frame)]
 
 
 def format_error(error: BaseException) -> str:
-    """A traceback, except for our own errors, whose message says it all."""
+    """Format an exception with its traceback; for this package's own errors, with only the script's line."""
     if isinstance(error, DistributedError):
         frames = traceback.extract_tb(error.__traceback__)
         script = [f for f in frames if "site-packages" not in f.filename and not is_ours(f)]
@@ -44,27 +46,34 @@ def format_error(error: BaseException) -> str:
     return "".join(report.format()).rstrip()
 
 
-def stack_of(thread: int) -> str:
-    frame = sys._current_frames().get(thread)
-    return "".join(traceback.format_list(without_ours(traceback.extract_stack(frame))[-12:])) if frame else ""
+class Sample(NamedTuple):
+    """Where a thread was at one moment."""
+
+    stack: str = ""
+    in_user_code: bool = False  # its innermost frame is not in a package that waits for other ranks
 
 
-def in_user_code(thread: int) -> bool:
-    """A backward pass counts as a wait, unless the rank is held up in a hook of the user's."""
-    frame = sys._current_frames().get(thread)
-    return frame is not None and frame.f_globals.get("__name__", "").split(".")[0] not in _WAITING_PACKAGES
+def sample(thread: int) -> Sample:
+    """Sample the stack of another thread of this process."""
+    frame = sys._current_frames().get(thread)  # noqa: SLF001
+    if frame is None:
+        return Sample()
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    frames = without_ours(traceback.extract_stack(frame))[-12:]
+    return Sample("".join(traceback.format_list(frames)), package not in _WAITING_PACKAGES)
 
 
 @dataclass(frozen=True)
-class Handle:
-    """Names a process so that it is not mistaken for one on another machine with the same id."""
+class ProcessHandle:
+    """A handle on a rank's process. The start time tells it from one with the same id on another machine."""
 
     pid: int
-    born: float
+    start_time: float
     dump: int | None  # the descriptor to which it dumps its stack when signalled
 
     @classmethod
-    def own(cls) -> "Handle":
+    def own(cls) -> "ProcessHandle":
+        """The handle on this process. From now on, it dumps its stack when signalled."""
         global _dump
         if _DUMP_SIGNAL:
             _dump = tempfile.TemporaryFile()  # noqa: SIM115 - kept for the life of the process
@@ -73,16 +82,18 @@ class Handle:
 
     def _process(self) -> psutil.Process:
         process = psutil.Process(self.pid)
-        if process.create_time() != self.born:
+        if process.create_time() != self.start_time:
             raise psutil.NoSuchProcess(self.pid)
         return process
 
     def is_stopped(self) -> bool:
+        """Whether SIGSTOP or a debugger has stopped it."""
         with suppress(psutil.Error):
             return self._process().status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
         return False
 
     def kill(self) -> None:
+        """Kill it, if it still runs."""
         with suppress(psutil.Error):
             self._process().kill()
 

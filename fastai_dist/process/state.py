@@ -12,9 +12,10 @@ import torch.distributed as dist
 
 from .. import backends, settings
 from ..backends.base import Backend, Claim
+from ..compat import torch_version
 from .ending import Ending
 from .job import Job
-from .seat import Seat, find_seat
+from .rank_info import RankInfo, find_rank_info
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,12 @@ class ProcessState:
 
 _job: Job | None = None
 _backend: tuple[str, Backend] | None = None
-_alone = 0
+_alone = 0  # how many `alone` contexts are open
+_torch_checked = False
 
 
 def backend() -> Backend:
+    """The back end of this process's device, in a job or not."""
     global _backend
     if _job is not None:
         return _job.backend
@@ -74,14 +77,20 @@ def current_job() -> Job | None:
     """The job that this process works in now, joined on first sight; None in a world of one."""
     if _alone:
         return None
-    if _job is None and (seat := _open_seat()):
-        _join(seat)
+    if _job is None and (info := _rank_to_join()):
+        _join(info)
     return _job if _job is not None and _job.pid == os.getpid() else None
 
 
 def process_state() -> ProcessState:
-    """This process's `rank`, `local_rank`, `node_rank`, `world_size`, `device` and `backend`."""
+    """This process's `rank`, `local_rank`, `node_rank`, `world_size`, `device` and `backend`.
+
+    Example:
+        state = process_state()
+        state.print(f"training on {state.world_size} ranks")  # on rank 0 only
+    """
     job = current_job()
+    _check_torch_once(job)
     # A loader's worker takes no part in the job, but a stream that shards itself needs its rank's numbers.
     known = job or (_job if not _alone and torch.utils.data.get_worker_info() else None)
     if known is None:
@@ -89,13 +98,25 @@ def process_state() -> ProcessState:
     return ProcessState(known.rank, known.local_rank, known.node_rank, known.world_size, known.backend, job)
 
 
+def _check_torch_once(job: Job | None) -> None:
+    """Warn of an untested torch: on rank 0 or in a plain process, and not in a rank's children."""
+    global _torch_checked
+    if _torch_checked:
+        return
+    _torch_checked = True
+    is_first = job.rank == 0 if job else settings.JOINED_RANK not in os.environ
+    if is_first:
+        torch_version.warn_if_untested()
+
+
 def is_alone() -> bool:
+    """Whether this process is inside `alone`."""
     return _alone > 0
 
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Be a world of one, to fastai and to other libraries that read RANK as well."""
+    """A context in which this rank is a world of one, to fastai and to other libraries that read RANK as well."""
     global _alone
     _alone += 1
     try:
@@ -105,26 +126,29 @@ def alone() -> Iterator[None]:
         _alone -= 1
 
 
-def _open_seat() -> Seat | None:
-    """Asked again and again while alone: notebook_launcher and mp.spawn make ranks after the import."""
-    seat = find_seat({**backend().runtime_seat(), **os.environ})
+def _rank_to_join() -> RankInfo | None:
+    """The rank as which this process should join a job, if any.
+
+    It is asked at each call until there is one: notebook_launcher and mp.spawn make ranks after the import.
+    """
+    info = find_rank_info(os.environ, backend().runtime_seat())
     if dist.is_initialized():
-        known = seat or Seat("init_process_group", 0, 1, os.environ.get("MASTER_ADDR", "127.0.0.1"))
-        seat = replace(known, rank=dist.get_rank(), world_size=dist.get_world_size())
-    if seat is None or seat.world_size == 1 or os.environ.get(settings.TAKEN_SEAT) == seat.key:
+        known = info or RankInfo("init_process_group", 0, 1, os.environ.get("MASTER_ADDR", "127.0.0.1"))
+        info = replace(known, rank=dist.get_rank(), world_size=dist.get_world_size())
+    if info is None or info.world_size == 1 or os.environ.get(settings.JOINED_RANK) == info.key:
         return None
-    return seat
+    return info
 
 
-def _join(seat: Seat) -> None:
+def _join(info: RankInfo) -> None:
     global _job
     chosen = backend()
     # fastai and its loggers read these two, and MPI and SLURM do not set them.
-    os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.world_size))
-    for name, value in (("MASTER_ADDR", seat.address), ("MASTER_PORT", str(seat.port))):
+    os.environ.update(RANK=str(info.rank), WORLD_SIZE=str(info.world_size))
+    for name, value in (("MASTER_ADDR", info.address), ("MASTER_PORT", str(info.port))):
         os.environ.setdefault(name, value)
-    job = Job(seat, chosen)
-    os.environ[settings.TAKEN_SEAT] = seat.key
+    job = Job(info, chosen)
+    os.environ[settings.JOINED_RANK] = info.key
     Ending(job)
     job.start()
     os.environ.setdefault("LOCAL_RANK", str(job.local_rank))
@@ -132,7 +156,11 @@ def _join(seat: Seat) -> None:
 
 
 def setup_distrib(gpu: int | str | None = None) -> int | None:
-    """Join the job, as importing the package does, and return `gpu`. The rank's device is chosen for it."""
+    """Join the job, as importing the package does, and return `gpu`. The rank's device is chosen for it.
+
+    Example:
+        setup_distrib(gpu)  # as in scripts written for fastai.distributed; new ones can leave it out
+    """
     if job := current_job():
         job.group.ensure()
     elif gpu is not None and backend().device.type == "cuda":
@@ -141,7 +169,13 @@ def setup_distrib(gpu: int | str | None = None) -> int | None:
 
 
 def teardown_distrib() -> None:
-    """Free the process groups now instead of at exit. They are made again if they are needed."""
+    """Free the process groups now instead of at exit. They are made again if they are needed.
+
+    Example:
+        with learn.distrib_ctx():
+            learn.fit(1)
+        teardown_distrib()
+    """
     if job := current_job():
         job.close_groups()
     elif _job is None and dist.is_initialized():

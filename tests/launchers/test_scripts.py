@@ -20,7 +20,7 @@ CITIZEN = """
     threading.Thread(target=lambda: (time.sleep(0.3), print("thread", rank))).start()
     print("python", json.dumps([__name__, __file__, sys.argv, sys.path[0]]))
     names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK MASTER_ADDR FASTAI_DIST_TIMEOUT".split()
-    print("seat", json.dumps([os.environ[name] for name in names]))
+    print("info", json.dumps([os.environ[name] for name in names]))
     print("draws", json.dumps([random.random(), numpy.random.rand(), torch.rand(1, dtype=torch.double).item()]))
     print("forked", json.dumps("fastai_dist.launchers.program" not in open("/proc/self/cmdline").read()))
     print("threads", torch.get_num_threads())
@@ -42,7 +42,7 @@ def test_a_script_runs_as_under_python(jobs, tmp_path, forked):
     assert job.err == ""
     assert job.said("forked") == [forked] * 2
     assert job.said("python") == [["__main__", str(script), argv, str(script.parent)]] * 2
-    assert job.said("seat") == [[rank, "2", rank, "2", "0", "127.0.0.1", "99"] for rank in "01"]
+    assert job.said("info") == [[rank, "2", rank, "2", "0", "127.0.0.1", "99"] for rank in "01"]
     assert job.said("exit") == ["0", "1"] and job.said("thread") == [0, 1] and job.said("sum") == [2, 2]
     assert [(tmp_path / f"unflushed-{rank}").read_text() for rank in "01"] == ["all of it"] * 2
     assert all(first != second for first, second in zip(*job.said("draws")))
@@ -150,3 +150,9 @@ def test_two_jobs_at_once_keep_apart_and_listen_on_loopback_only(jobs, tmp_path)
 )
 def test_only_imports_that_nothing_could_have_configured_are_shared(source, expected):
     assert list(leading_imports(source.encode())) == expected
+
+
+def test_importing_fastai_shows_no_warning_and_the_scripts_own_are_shown(jobs, tmp_path):
+    source = "from fastai.vision.all import *\nwarnings.warn('my own', FutureWarning)"
+    job = jobs.launch("-n", 1, write(tmp_path / "a.py", source), env={"PYTHONWARNINGS": None}).ends()
+    assert job.err.count("Warning: ") == 1 and "FutureWarning: my own" in job.err

@@ -9,10 +9,13 @@ import re
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...errors import DistributedError
 from ..program import Program
+
+if TYPE_CHECKING:
+    from nbformat import NotebookNode
 
 INJECTED = "injected-parameters"
 
@@ -26,16 +29,16 @@ def notebook_program(path: Path, output: Path | None, parameters: list[list[str]
         raise DistributedError(f"--output {output} is the notebook itself, which is never changed. Give another name.")
     if output and (output.is_dir() or not os.access(output.parent, os.W_OK) or not output.parent.is_dir()):
         raise DistributedError(f"--output {output} cannot be written. Name a file in a folder that exists.")
-    order = json.dumps([str(path), output and str(output), parameters])
-    return Program("module", "fastai_dist.launchers.notebook.runner", [order])
+    arguments = json.dumps([str(path), output and str(output), parameters])
+    return Program("module", "fastai_dist.launchers.notebook.runner", [arguments])
 
 
-def read(path: Path, parameters: list[list[str]]) -> Any:
+def read(path: Path, parameters: list[list[str]]) -> "NotebookNode":
     """The notebook in the current format, without outputs, and with a cell that sets `parameters`."""
     try:
-        notebook = _tidy(json.loads(path.read_bytes()))  # json finds the encoding, and passes over a BOM
+        notebook = _normalise(json.loads(path.read_bytes()))  # json finds the encoding, and skips a BOM
     except Exception as error:
-        reason = str(error).partition("\n")[0] if isinstance(error, ValueError) else "it has no list of sound cells"
+        reason = str(error).partition("\n")[0] if isinstance(error, ValueError) else "it has no list of valid cells"
         raise DistributedError(f"{path} is not a notebook ({reason}). Open it in Jupyter and save it again.") from None
     metadata = notebook.metadata
     language = metadata.get("kernelspec", {}).get("language") or metadata.get("language_info", {}).get("name")
@@ -46,8 +49,8 @@ def read(path: Path, parameters: list[list[str]]) -> Any:
     return notebook
 
 
-def _tidy(raw: dict[str, Any]) -> Any:
-    """Builds the cells anew: other tools leave out keys that the schema requires, and add some that it forbids."""
+def _normalise(raw: dict[str, Any]) -> "NotebookNode":
+    """Build the cells anew: other tools leave out keys that the schema requires, and add some that it forbids."""
     import nbformat
     from nbformat import v4
 
@@ -71,11 +74,13 @@ def _tidy(raw: dict[str, Any]) -> Any:
     return notebook
 
 
-def tags(cell: Any) -> list[str]:
+def tags(cell: "NotebookNode") -> list[str]:
+    """A cell's tags."""
     return list(cell.metadata.get("tags") or [])
 
 
-def _inject(notebook: Any, path: Path, parameters: list[list[str]]) -> None:
+def _inject(notebook: "NotebookNode", path: Path, parameters: list[list[str]]) -> None:
+    """Add a cell that sets `parameters`, after the cell that holds their defaults."""
     from nbformat import v4
 
     cells = notebook.cells

@@ -19,23 +19,23 @@ from nbclient.exceptions import CellExecutionError, DeadKernelError
 
 from ... import settings
 from .reading import read
-from .screen import Screen, plain
+from .screen import Screen, strip_colours
 
 _KERNEL = [
     *(sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"),
     "--HistoryManager.enabled=False",
     "--IPKernelApp.log_level=CRITICAL",
-    "--IPKernelApp.capture_fd_output=False",  # the watchdog's words must get out of a kernel that is stuck
+    "--IPKernelApp.capture_fd_output=False",  # the watchdog's report must get out of a kernel that is stuck
 ]
 _SETUP = """
 __import__("runpy").run_path({0!r})["Shell"](get_ipython(), {1!r}).install()
 __import__("runpy").run_path({2!r})["install"](get_ipython())
 """
-_ECHO = re.compile(r"RemoteTraceback|PeerError|Dist\w*Error|gloo|NCCL")  # of another rank's failure, probably
+_SECONDARY_ERROR = re.compile(r"RemoteTraceback|PeerError|Dist\w*Error|gloo|NCCL")  # probably another rank's doing
 
 
 class Kernel(AsyncKernelManager):
-    """Always in the launcher's own Python, whatever kernel the notebook names."""
+    """Manages a kernel that runs in the launcher's own Python, whatever kernel the notebook names."""
 
     @property
     def kernel_spec(self) -> KernelSpec:
@@ -43,31 +43,41 @@ class Kernel(AsyncKernelManager):
 
 
 class Runner(NotebookClient):
+    """Runs a notebook's cells in one rank's kernel."""
+
     def __init__(self, path: str, parameters: list[list[str]]) -> None:
-        self._path, self._rank, self._local_rank = path, int(os.environ["RANK"]), os.environ["LOCAL_RANK"]
+        self._path = path
+        self._rank = int(os.environ["RANK"])
+        self._local_rank = os.environ["LOCAL_RANK"]
         self._report = Path(os.environ[settings.REPORT_FILE])
         self._screen = Screen(rich=self._rank == 0)
-        self._place, self._reply = "as its kernel started", {"ename": "", "evalue": "", "traceback": []}
+        self._place = "as its kernel started"
+        self._reply: dict[str, Any] = {"ename": "", "evalue": "", "traceback": []}
         files = self._report.with_name(f"kernel-{self._local_rank}")  # in a folder that only this user can enter
         self._kernel = Kernel(transport="ipc", ip=str(files), connection_file=f"{files}.json")
         super().__init__(read(Path(path), parameters), self._kernel, timeout=None, startup_timeout=600)
         self.on_cell_error = lambda execute_reply, **_: self._reply.update(execute_reply["content"])
 
-    def process_message(self, msg: dict[str, Any], cell: Any, cell_index: int) -> Any:
+    def process_message(self, msg: dict[str, Any], cell: nbformat.NotebookNode, cell_index: int) -> Any:
+        """Show a message of the kernel, and store it in the notebook."""
         self._screen.show(msg["msg_type"], msg["content"])
         return super().process_message(msg, cell, cell_index)
 
     async def run(self, output: str | None) -> int:
-        """Returns this rank's exit code."""
+        """Run the notebook, save it to `output` on rank 0, and return this rank's exit code."""
         await self._kernel.start_kernel(env={"PYDEVD_DISABLE_FILE_VALIDATION": "1", **os.environ})
         process = self._kernel.provisioner.process  # type: ignore[union-attr]
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             asyncio.get_running_loop().add_signal_handler(number, process.send_signal, number)
         cells = asyncio.ensure_future(self._run_cells())
-        patience = 20
-        while not cells.done() and patience:  # once the kernel or another rank has gone, wait only for last words
+        polls_left = 20
+        while not cells.done() and polls_left > 0:
             await asyncio.wait([cells], timeout=0.05)
-            patience -= 5 if process.poll() is not None else self._report.exists()
+            # Once the kernel or another rank has gone, wait only a moment for the last output.
+            if process.poll() is not None:
+                polls_left -= 5
+            elif self._report.exists():
+                polls_left -= 1
         error = cells.exception() if cells.done() else DeadKernelError("")
         code = self._conclude(error, process.poll())
         if output and self._rank == 0:
@@ -85,10 +95,11 @@ class Runner(NotebookClient):
         setup = _SETUP.format(str(here / "shell.py"), str(self._report.parent), str(here / "exiting.py"))
         reply = await self.async_wait_for_reply(client.execute(setup, silent=True))
         if reply and reply["content"]["status"] != "ok":
-            raise RuntimeError(plain("\n".join(reply["content"]["traceback"])))
+            raise RuntimeError(strip_colours("\n".join(reply["content"]["traceback"])))
         number = 0
         for index, cell in enumerate(self.nb.cells):
-            number += cell.metadata.pop("fastai_dist", None) is None  # as the user counts, without our own cell
+            if cell.metadata.pop("fastai_dist", None) is None:
+                number += 1  # as the user counts, without our own cell
             self._place = f"in cell {number} of {self._path}"
             self._advance()
             await self.async_execute_cell(cell, index, execution_count=self.code_cells_executed + 1)
@@ -99,29 +110,31 @@ class Runner(NotebookClient):
         with self._report.with_name(f"cell-{self._local_rank}").open("ab") as file:
             file.write(b".")
 
-    def _conclude(self, error: BaseException | None, death: int | None) -> int:
+    def _conclude(self, error: BaseException | None, kernel_code: int | None) -> int:
+        """Report a failure, and return this rank's exit code. `kernel_code` is None while the kernel lives."""
         if error is None:
             return 0
         if isinstance(error, CellExecutionError):
             return self._cell_failed()
-        if death is None and not self._report.exists():
+        if kernel_code is None and not self._report.exists():
             raise error
-        if death is None or death == settings.FOLLOWER_EXIT_CODE:
+        if kernel_code is None or kernel_code == settings.FOLLOWER_EXIT_CODE:
             return settings.FOLLOWER_EXIT_CODE
-        how = f"signal {-death}" if death < 0 else f"exit code {death}"
+        how = f"signal {-kernel_code}" if kernel_code < 0 else f"exit code {kernel_code}"
         settings.leave_report(f"fastai_dist: the kernel of rank {self._rank} died {self._place} ({how}).\n")
-        return 128 - death if death < 0 else death or 1
+        return 128 - kernel_code if kernel_code < 0 else kernel_code or 1
 
     def _cell_failed(self) -> int:
-        name, value = self._reply["ename"], str(self._reply["evalue"])
+        name = self._reply["ename"]
+        value = str(self._reply["evalue"])
         if name == "SystemExit" and re.fullmatch(r"\d*|None", value):
             return int(value) if value.isdecimal() else 0
         if name == "KeyboardInterrupt":
             settings.leave_report(f"fastai_dist: rank {self._rank} was interrupted {self._place}.\n")
             return 130
-        lines = [line for line in map(plain, self._reply["traceback"]) if line.strip("-")]
+        lines = [line for line in map(strip_colours, self._reply["traceback"]) if line.strip("-")]
         text = "\n".join(lines).strip() or f"{name}: {value}"
-        if _ECHO.search(f"{name} {value}") or "RemoteTraceback" in text:
+        if _SECONDARY_ERROR.search(f"{name} {value}") or "RemoteTraceback" in text:
             time.sleep(1.5)
             if self._report.exists():
                 return settings.FOLLOWER_EXIT_CODE
@@ -140,6 +153,7 @@ class Runner(NotebookClient):
 
 
 def main() -> None:
+    """Run the notebook that `notebook_program` has described in `sys.argv`, and exit."""
     path, output, parameters = json.loads(sys.argv[1])
     code = asyncio.new_event_loop().run_until_complete(Runner(path, parameters).run(output))
     sys.stdout.flush()

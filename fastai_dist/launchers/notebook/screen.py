@@ -7,8 +7,8 @@ from html.parser import HTMLParser
 from typing import Any
 
 
-def plain(text: str) -> str:
-    """Without colours."""
+def strip_colours(text: str) -> str:
+    """Remove ANSI escape sequences."""
     return re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", text)
 
 
@@ -23,7 +23,7 @@ class _Page(HTMLParser):
         self.feed(html)
         self.close()
 
-    def handle_starttag(self, tag: str, attrs: Any) -> None:
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         if tag in ("tr", "p"):
             self.rows.append([])
         if tag in ("td", "th", "p", "progress") and (self.rows or tag == "progress"):
@@ -39,18 +39,22 @@ class _Page(HTMLParser):
             self._into[-1] = " ".join(f"{self._into[-1]} {data}".split())
 
     def lines(self) -> list[str]:
+        """The rows as lines of text, in columns."""
         rows = [row for row in self.rows if any(row)]
         widths = [max(len(title), 8) for title in rows[0]] if rows else []
         return ["  ".join(map(str.ljust, row, widths + [0] * len(row))).rstrip() for row in rows]
 
 
 class Screen:
+    """Prints one kernel's output messages."""
+
     def __init__(self, rich: bool) -> None:
         self._rich = rich  # every rank's prints are shown, as a script's are, but only rank 0's displays
         self._printed: dict[str, int] = {}  # how many lines of each display that redraws itself
         self._bar = ""
 
     def show(self, kind: str, content: dict[str, Any]) -> None:
+        """Print one message of the Jupyter protocol."""
         if kind == "stream":
             self._draw("")
             print(content["text"], end="", file=sys.stderr if content["name"] == "stderr" else sys.stdout, flush=True)
@@ -58,20 +62,25 @@ class Screen:
             self._display(content["data"], (content.get("transient") or {}).get("display_id"))
 
     def _display(self, data: dict[str, Any], identity: str | None) -> None:
-        text, html = data.get("text/plain", ""), data.get("text/html", data.get("text/markdown"))
-        lines, bars = ([] if text.startswith("<IPython.") else text.splitlines()), []
+        text = data.get("text/plain", "")
+        html = data.get("text/html", data.get("text/markdown"))
+        lines = [] if text.startswith("<IPython.") else text.splitlines()
+        bars: list[str] = []
         if html is not None and (identity or not lines):
             page = _Page(html)
-            lines, bars = page.lines(), page.bars
+            lines = page.lines()
+            bars = page.bars
         if identity:
             seen = self._printed.get(identity, 0)
-            lines, self._printed[identity] = lines[seen:], max(seen, len(lines))
+            self._printed[identity] = max(seen, len(lines))
+            lines = lines[seen:]
         for line in lines:
             self._draw("")
             print(line, flush=True)
         self._draw("  ".join(filter(None, bars)))
 
     def _draw(self, bar: str) -> None:
+        """Replace the progress bar on the terminal's last line."""
         bar = bar[: shutil.get_terminal_size().columns - 1]
         if bar != self._bar and sys.stdout.isatty():
             print(f"\r{' ' * len(self._bar)}\r{bar}", end="", flush=True)

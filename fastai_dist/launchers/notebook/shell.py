@@ -1,4 +1,4 @@
-"""Runs inside each kernel, and has shell commands run once on each machine while its other ranks wait.
+"""Shell commands inside each kernel: they run once on each machine, while its other ranks wait.
 
 It is loaded by its path and uses only files: a notebook's `!pip install` comes before it imports this package.
 """
@@ -20,19 +20,23 @@ _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 
 
 class Shell:
-    """The machine's first rank runs a command. Another runs it only if the first had no such command there."""
+    """Wraps a kernel's shell commands. The machine's first rank runs each, and another only if the first did not."""
 
     def __init__(self, ipython: Any, folder: str) -> None:
-        self._ipython, self._folder = ipython, Path(folder)
-        self._rank, self._ranks = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+        self._ipython = ipython
+        self._folder = Path(folder)
+        self._rank = int(os.environ["LOCAL_RANK"])
+        self._ranks = int(os.environ["LOCAL_WORLD_SIZE"])
         self._visits: Counter[tuple[int, int]] = Counter()
 
     def install(self) -> None:
+        """Wrap IPython's functions for `!command` and for cell magics."""
         # These two get the command after {variables} have been filled in. %pip and %conda come through the first.
         for name, function in (("ipykernel.zmqshell", "system"), ("IPython.core.interactiveshell", "getoutput")):
             module = importlib.import_module(name)
             setattr(module, function, self._sharing(getattr(module, function)))
-        self._run_cell_magic, self._ipython.run_cell_magic = self._ipython.run_cell_magic, self._cell_magic
+        self._run_cell_magic = self._ipython.run_cell_magic
+        self._ipython.run_cell_magic = self._cell_magic
 
     def _sharing(self, run: Callable[[str], Any]) -> Callable[[str], Any]:
         return lambda command: self._once(command, lambda: run(command))
@@ -51,13 +55,13 @@ class Shell:
         return None
 
     def _cell_of(self, rank: int) -> int:
-        """Each rank's runner adds a byte to its file as it begins a cell."""
+        """How many cells `rank` has begun: its runner adds a byte to a file for each."""
         path = self._folder / f"cell-{rank}"
         return path.stat().st_size if path.exists() else 0
 
     def _place(self) -> str:
         """Names this call so that ranks agree on it, also when only some of them took an earlier branch."""
-        frame: Any = sys._getframe()
+        frame = sys._getframe()  # noqa: SLF001
         while frame.f_back and frame.f_globals is not self._ipython.user_global_ns:
             frame = frame.f_back
         place = self._cell_of(self._rank), zlib.crc32(f"{frame.f_code.co_name}:{frame.f_lineno}".encode())
@@ -65,7 +69,9 @@ class Shell:
         return f"{place[0]}-{place[1]}-{self._visits[place]}"
 
     def _once(self, command: str, run: Callable[[], Any]) -> Any:
-        cell, path = self._cell_of(self._rank), self._folder / f"command-{self._place()}"
+        """Run `command` on the machine's first rank, and return that result on each rank that has the same one."""
+        cell = self._cell_of(self._rank)
+        path = self._folder / f"command-{self._place()}"
         if self._rank == 0:
             _wait(lambda: all(self._cell_of(rank) >= cell for rank in range(self._ranks)))
             result, error = _attempt(run)
@@ -83,7 +89,7 @@ class Shell:
 
 
 def _attempt(run: Callable[[], Any]) -> tuple[Any, Exception | None]:
-    """A command is no rank, and a script that it runs must not try to join the job."""
+    """Run a command, and return its result or its error. It sees no RANK, so its scripts do not join the job."""
     hidden = {name: os.environ.pop(name) for name in _RANK_VARIABLES if name in os.environ}
     try:
         return run(), None

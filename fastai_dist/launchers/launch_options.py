@@ -5,7 +5,9 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class Options:
+class LaunchOptions:
+    """The launcher's command-line options, after checking."""
+
     ranks: int  # on this machine
     nnodes: int = 1
     node_rank: int = 0

@@ -1,4 +1,4 @@
-"""The process that starts the ranks, and that kills them and all they have started when the launcher goes.
+"""The fork server: a process that starts the ranks, and kills them and their children when the launcher exits.
 
 It is forked before the launcher has any thread or socket, so a rank forked from it is clean, after a restart too.
 """
@@ -22,87 +22,91 @@ from ..errors import DistributedError
 from .preload import reseed
 from .program import Program
 
-PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+FORWARDED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
-class Nursery:
-    """The launcher's end. In the ranks, the constructor raises SystemExit when their program has ended."""
+class ForkServer:
+    """The launcher's handle on the fork server. In a rank, the constructor runs the program and raises SystemExit."""
 
     def __init__(self, program: Program, forkable: bool, scratch: Path) -> None:
-        self._line, theirs = multiprocessing.Pipe()
+        self._connection, theirs = multiprocessing.Pipe()
         sys.stdout.flush()
         sys.stderr.flush()
         self._pid = os.fork()
         if self._pid == 0:
-            self._line.close()
+            self._connection.close()
             _serve(theirs, scratch)
             _become_rank(program, forkable)
         theirs.close()
 
     def start(self, rank: int, env: dict[str, str], stdout: int, stderr: int) -> int:
         """Start a rank with these variables added and these descriptors, and return its process id."""
-        self._line.send(("start", (rank, env)))
+        self._connection.send(("start", (rank, env)))
         for descriptor in (stdout, stderr):
-            send_handle(self._line, descriptor, self._pid)
-        return int(self._answer())
+            send_handle(self._connection, descriptor, self._pid)
+        return int(self._reply())
 
     def send_signal(self, number: int) -> None:
-        self._ask("signal", number)
+        """Send a signal to every rank."""
+        self._request("signal", number)
 
     def exits(self) -> dict[int, int]:
         """The exit codes of the ranks that have ended, earliest first. A signal's is its negative."""
-        return dict(self._ask("exits"))
+        return dict(self._request("exits"))
 
     def clear(self) -> None:
         """Kill whatever still runs, and forget the ranks."""
-        self._ask("clear")
+        self._request("clear")
 
     def close(self) -> None:
-        self._line.close()
+        """End the fork server, which first kills whatever still runs."""
+        self._connection.close()
         os.waitpid(self._pid, 0)
 
-    def _ask(self, order: str, detail: Any = None) -> Any:
+    def _request(self, command: str, argument: Any = None) -> Any:
         with suppress(OSError):
-            self._line.send((order, detail))
-        return self._answer()
+            self._connection.send((command, argument))
+        return self._reply()
 
-    def _answer(self) -> Any:
+    def _reply(self) -> Any:
         try:
-            return self._line.recv()
+            return self._connection.recv()
         except (EOFError, OSError):
             raise DistributedError("The process that starts the ranks was killed, and they with it.") from None
 
 
-def _serve(line: Connection, scratch: Path) -> None:
-    """Take the launcher's orders. Returns only in a new rank."""
+def _serve(connection: Connection, scratch: Path) -> None:
+    """Run the launcher's commands. Returns only in a new rank."""
     os.setsid()
-    signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
+    signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED_SIGNALS)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that what a dead rank leaves behind can still be found
     running: dict[int, int] = {}  # process id: rank
     exits: dict[int, int] = {}
-    detail: Any
+    argument: Any
     with suppress(EOFError, OSError):
         while True:
-            order, detail = line.recv() if line.poll(0.01) else (None, None)
+            command, argument = connection.recv() if connection.poll(0.01) else (None, None)
             _reap(running, exits)
-            if order == "start":
-                outputs = recv_handle(line), recv_handle(line)
+            if command == "start":
+                rank, env = argument
+                outputs = recv_handle(connection), recv_handle(connection)
                 if (pid := os.fork()) == 0:
-                    line.close()
-                    _settle(detail[1], outputs)
+                    connection.close()
+                    _set_up_rank(env, outputs)
                     return
-                running[pid] = detail[0]
+                running[pid] = rank
                 for descriptor in outputs:
                     os.close(descriptor)
-                line.send(pid)
-            elif order:
-                if order == "signal":
-                    _signal(running, detail)
-                elif order == "clear":
+                connection.send(pid)
+            elif command:
+                if command == "signal":
+                    _signal(running, argument)
+                elif command == "clear":
                     _kill_all(running)
                     exits.clear()
-                line.send(exits)
+                connection.send(exits)
     _kill_all(running)
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
@@ -117,6 +121,7 @@ def _signal(running: dict[int, int], number: int) -> None:
 
 
 def _reap(running: dict[int, int], exits: dict[int, int]) -> None:
+    """Move the ranks that have ended from `running` to `exits`."""
     with suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if ended[0] in running:
@@ -134,7 +139,8 @@ def _kill_all(running: dict[int, int]) -> None:
     running.clear()
 
 
-def _settle(env: dict[str, str], outputs: tuple[int, int]) -> None:
+def _set_up_rank(env: dict[str, str], outputs: tuple[int, int]) -> None:
+    """Give a new rank its own session, its variables, its standard streams and the usual signal handling."""
     os.setsid()
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.environ.update(env)
@@ -145,12 +151,12 @@ def _settle(env: dict[str, str], outputs: tuple[int, int]) -> None:
         os.dup2(descriptor, standard)
         os.close(descriptor)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, FORWARDED_SIGNALS)
 
 
 def _become_rank(program: Program, forkable: bool) -> NoReturn:
     if not forkable:
-        program.run_afresh()
+        program.run_in_new_interpreter()
     reseed()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]

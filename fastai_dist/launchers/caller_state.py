@@ -1,4 +1,4 @@
-"""Carrying a function, and what the caller's session has done to the libraries, into new processes.
+"""Copying a function, and the calling session's changes to the libraries, into the workers of `launch(fn)`.
 
 Pickling takes along what the function refers to. It misses what cells have done to other objects: methods added by
 `@patch`, `encodes` added to a transform, imports that patch, and settings. Those are found here and done again.
@@ -11,23 +11,35 @@ import sys
 import types
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
-from fastai.learner import Recorder
 from fastcore.basics import defaults
 from plum import Function
 
+from ..compat import launch_internals
 from ..errors import DistributedError
 from ..process import pickling
-from .drift import differences, is_plain, snapshot
+from .drift import differences, is_small_constant, snapshot
 
 _PATCHED_BY_IMPORTS = ("fastai", "fastcore", "fasttransform", "torch")
 _NOT_FOR_WORKERS = ("__main__", "__mp_main__", "IPython", "ipykernel", "sys", "builtins")
 _CUDNN = ("benchmark", "deterministic", "enabled")
+# The holders of torch's `fp32_precision` switches, under `torch`. Each comes before those that inherit from it.
+_PRECISION_HOLDERS = (
+    "backends",
+    "backends.cudnn",
+    "backends.cudnn.conv",
+    "backends.cudnn.rnn",
+    "backends.cuda.matmul",
+    "backends.mkldnn.conv",
+    "backends.mkldnn.rnn",
+    "backends.mkldnn.matmul",
+)
 
 
 @dataclass
@@ -40,10 +52,12 @@ class Change:
     dispatched: bool = False
 
     def apply(self) -> None:
-        owner, name = self.owner, self.name
+        """Make the same change in this process."""
+        owner = self.owner
+        name = self.name
         if not self.dispatched:
-            if isinstance(owner, type) and hasattr(owner, name) and not hasattr(owner, f"_orig_{name}"):
-                setattr(owner, f"_orig_{name}", getattr(owner, name))  # as @patch does
+            if isinstance(owner, type):
+                launch_internals.keep_original(owner, name)
             setattr(owner, name, self.value)
         elif isinstance(dispatcher := getattr(owner, name, None), Function):
             dispatcher.dispatch(self.value)
@@ -52,8 +66,8 @@ class Change:
 
 
 def pack(call: tuple[Any, ...]) -> tuple[list[str], bytes]:
-    """The modules that a worker must import first, and all else that it needs."""
-    imports, changes = _survey()
+    """Return the modules that a worker must import first, and a pickle of the call with all else that it needs."""
+    imports, changes = _find_changes()
     defined: list[Any] = []  # filled while the rest is pickled, so it comes last
 
     def note(obj: Any) -> bool:
@@ -61,13 +75,14 @@ def pack(call: tuple[Any, ...]) -> tuple[list[str], bytes]:
             defined.append(obj)
         return False
 
-    changes = [change for change in changes if _can_go(change)]
+    changes = [change for change in changes if _can_be_sent(change)]
     try:
         return imports, pickling.dumps((changes, call, _settings(), snapshot(), _cell_sources(), defined), note)
     except Exception as error:
         raise DistributedError(
             f"launch: the function cannot be sent to the workers ({type(error).__name__}: {error}). It, or an "
-            f"argument, uses something that cannot be pickled{_culprits(call[0])}. Make that inside the function."
+            f"argument, uses something that cannot be pickled{_unpicklable_globals(call[0])}. "
+            "Make that inside the function."
         ) from error
 
 
@@ -85,21 +100,12 @@ def unpack(data: bytes, device: torch.device, warn: bool) -> tuple[Any, ...]:
             "workers have another value. Make the change inside the function, or restart the kernel."
         )
         warnings.warn_explicit(text, UserWarning, "fastai_dist", 0)
-    _adopt(settings)
+    _apply_settings(settings)
     return tuple(call)
 
 
-@contextmanager
-def keeping_history() -> Iterator[None]:
-    """A pickled Recorder leaves out its losses, which suits an export but not a Learner that is to be plotted."""
-    left_out, Recorder._stateattrs = Recorder._stateattrs, ()
-    try:
-        yield
-    finally:
-        Recorder._stateattrs = left_out
-
-
-def _survey() -> tuple[list[str], list[Change]]:
+def _find_changes() -> tuple[list[str], list[Change]]:
+    """Find the modules whose import patches a library, and the changes that cells have made."""
     patchers: set[str] = set()
     changes: list[Change] = []
     dispatchers: dict[int, Any] = {}
@@ -110,7 +116,7 @@ def _survey() -> tuple[list[str], list[Change]]:
                 continue  # star imports put one dispatcher in many modules
             for function in [m.implementation for m in value.methods] if dispatcher else _functions_in(value):
                 source = getattr(function, "__globals__", {}).get("__name__") or ""
-                if source == "__main__" and not name.startswith("_orig_"):
+                if source == "__main__" and not launch_internals.is_kept_original(name):
                     changes.append(Change(owner, name, function if dispatcher else value, dispatcher))
                 elif source != home and _patches_on_import(source, home, isinstance(owner, type) or dispatcher):
                     patchers.add(source)
@@ -149,11 +155,12 @@ def _functions_in(value: Any, depth: int = 3) -> list[types.FunctionType]:
     elif kind in (functools.partial, functools.partialmethod):
         parts = [value.func]
     else:
-        parts = list(vars(value).values()) if kind.__name__ == "_clsmethod" else []  # @patch(cls_method=True)
+        parts = launch_internals.class_method_parts(value)
     return [function for part in parts for function in _functions_in(part, depth - 1)] if depth else []
 
 
-def _can_go(change: Change) -> bool:
+def _can_be_sent(change: Change) -> bool:
+    """Whether the change can be pickled. Warns if not."""
     try:
         pickling.dumps(change, lambda _: False)
     except Exception as error:
@@ -166,7 +173,8 @@ def _can_go(change: Change) -> bool:
     return True
 
 
-def _culprits(function: Any) -> str:
+def _unpicklable_globals(function: Any) -> str:
+    """For an error message: the function's global variables that cannot be pickled, in brackets."""
     names = []
     for name in getattr(getattr(function, "__code__", None), "co_names", ()):
         try:
@@ -177,31 +185,56 @@ def _culprits(function: Any) -> str:
 
 
 def _cell_sources() -> dict[str, Any]:
-    """Cells are on no disk; with these, a worker's traceback shows their lines."""
+    """The source of the session's cells, which are on no disk, so that a worker's traceback shows their lines."""
     return {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None}
 
 
 def _settings() -> dict[str, Any]:
+    """The session's random state, and its settings of torch and fastai."""
     return {
         "random": (random.getstate(), np.random.get_state(), torch.get_rng_state(), torch.initial_seed()),
         "cudnn": {name: getattr(torch.backends.cudnn, name) for name in _CUDNN},
         "dtype": torch.get_default_dtype(),
-        "matmul": torch.get_float32_matmul_precision(),
+        "precision": _float32_precision(),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "defaults": {name: value for name, value in vars(defaults).items() if is_plain(value) or _is_code(value)},
+        "defaults": {
+            name: value for name, value in vars(defaults).items() if is_small_constant(value) or _is_code(value)
+        },
     }
+
+
+def _float32_precision() -> dict[str, Any]:
+    """torch's TF32 switches, old and new. It refuses to read an old one once a new one disagrees with it."""
+    switches = {name: attrgetter(name)(torch).fp32_precision for name in _PRECISION_HOLDERS}
+    with suppress(RuntimeError):
+        switches["matmul_precision"] = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        switches["cudnn_allow_tf32"] = torch.backends.cudnn.allow_tf32
+    return switches
+
+
+def _set_float32_precision(switches: dict[str, Any]) -> None:
+    """Set only the switches that differ, so that old and new are mixed only if the caller mixed them."""
+    own = _float32_precision()
+    if switches.get("matmul_precision") not in (None, own.get("matmul_precision")):
+        torch.set_float32_matmul_precision(switches["matmul_precision"])
+    if switches.get("cudnn_allow_tf32") not in (None, own.get("cudnn_allow_tf32")):
+        torch.backends.cudnn.allow_tf32 = switches["cudnn_allow_tf32"]
+    for name in _PRECISION_HOLDERS:
+        holder = attrgetter(name)(torch)
+        if holder.fp32_precision != switches[name]:
+            holder.fp32_precision = switches[name]
 
 
 def _is_code(value: Any) -> bool:
     return isinstance(value, type) or (isinstance(value, list) and all(isinstance(item, type) for item in value))
 
 
-def _adopt(settings: dict[str, Any]) -> None:
+def _apply_settings(settings: dict[str, Any]) -> None:
     for name, value in settings["cudnn"].items():
         setattr(torch.backends.cudnn, name, value)
     torch.set_default_dtype(settings["dtype"])
-    if settings["matmul"] != torch.get_float32_matmul_precision():
-        torch.set_float32_matmul_precision(settings["matmul"])
+    _set_float32_precision(settings["precision"])
     if settings["deterministic"]:
         torch.use_deterministic_algorithms(True)
     vars(defaults).update(settings["defaults"])

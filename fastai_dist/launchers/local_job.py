@@ -6,15 +6,18 @@ from pathlib import Path
 
 from .. import settings
 from .devices import threads_per_rank
-from .nursery import Nursery
-from .options import Options
+from .fork_server import ForkServer
+from .launch_options import LaunchOptions
 from .preload import preload
 from .program import Program
 
 
-def run_job(program: Program, options: Options) -> int:
-    """Returns the job's exit code. Forked ranks leave through here by SystemExit, so callers must not clean up."""
-    os.environ.pop(settings.TAKEN_SEAT, None)
+def run_job(program: Program, options: LaunchOptions) -> int:
+    """Run `program` on this machine's ranks, and return the job's exit code.
+
+    Forked ranks leave through here by SystemExit, so callers must not clean up.
+    """
+    os.environ.pop(settings.JOINED_RANK, None)
     if options.ranks > 1:
         os.environ.setdefault("OMP_NUM_THREADS", str(threads_per_rank(options.ranks)))  # read when torch is imported
     if options.nnodes == 1 and os.path.exists("/sys/class/net/lo"):  # also for groups that the program makes
@@ -23,13 +26,13 @@ def run_job(program: Program, options: Options) -> int:
     forkable = preload(program)
     short = len(os.fsencode(tempfile.gettempdir())) < 60  # kernels' sockets go there, and their paths have a limit
     scratch = Path(tempfile.mkdtemp(prefix="fastai_dist-", dir=None if short else "/tmp"))
-    nursery = Nursery(program, forkable, scratch)
+    fork_server = ForkServer(program, forkable, scratch)
     try:
         from .agent import Agent  # imports torch, which a program may want to configure first
 
-        agent = Agent(options, nursery, scratch)
+        agent = Agent(options, fork_server, scratch)
         agent.catch_signals()
         agent.run()
         return agent.code
     finally:
-        nursery.close()
+        fork_server.close()

@@ -4,7 +4,7 @@ import os
 import re
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 
@@ -13,10 +13,13 @@ from ..settings import REPORT_FILE
 
 Environment = Mapping[str, str]
 LOOPBACK = "127.0.0.1"
+_TORCH_NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
+    """A process's place in its job, as its launcher gave it."""
+
     launcher: str
     rank: int
     world_size: int
@@ -24,21 +27,29 @@ class Seat:
     port: int = 29500
     local_rank: int | None = None  # None: counted among the ranks of this machine
     node: str = ""  # tells apart machines that have one host name
-    hosted: bool = False  # the launcher runs the store, not rank 0
+    launcher_hosts_store: bool = False  # the launcher runs the store, not rank 0
 
     @property
     def key(self) -> str:
+        """Identifies this rank of this job, among the processes of a machine."""
         return f"{self.port}/{self.rank}/{self.world_size}"
 
 
-def find_seat(env: Environment) -> Seat | None:
-    """None under plain python. Inner launchers inherit the variables of outer ones, so the innermost is tried first."""
-    seat = _torchrun(env) or _open_mpi(env) or _mpich(env) or _srun(env)
-    if seat is None and "WORLD_SIZE" in env and "SLURM_JOB_ID" not in env and _number(env, "WORLD_SIZE") > 1:
+def find_rank_info(env: Environment, from_runtime: Environment | None = None) -> RankInfo | None:
+    """Read this process's rank from `env`. Returns None under plain python.
+
+    `from_runtime` holds RANK and its kin if the device's own launcher has started the process. Inner launchers
+    inherit the variables of outer ones, so the innermost is tried first.
+    """
+    if from_runtime and "RANK" not in env:
+        return _torch_xla({**from_runtime, **env})
+    env = {**(from_runtime or {}), **env}
+    info = _torchrun(env) or _open_mpi(env) or _mpich(env) or _srun(env)
+    if info is None and "WORLD_SIZE" in env and "SLURM_JOB_ID" not in env and _number(env, "WORLD_SIZE") > 1:
         raise DistributedError(
             f"WORLD_SIZE={env['WORLD_SIZE']} is set but RANK is not. Set both, or unset WORLD_SIZE to run one process."
         )
-    return seat
+    return info
 
 
 def _number(env: Environment, name: str) -> int:
@@ -49,9 +60,14 @@ def _number(env: Environment, name: str) -> int:
     return int(env[name])
 
 
-def _seat(env: Environment, launcher: str, names: tuple[str, str, str], host: str | None, job: str = "") -> Seat:
-    """`names` are the variables for the rank, the world size and the local rank; `host` and `job` are fallbacks."""
-    rank, world_size = _number(env, names[0]), _number(env, names[1])
+def _read(env: Environment, launcher: str, names: tuple[str, str, str], host: str | None, job: str = "") -> RankInfo:
+    """Read and check one launcher's variables.
+
+    `names` are the variables for the rank, the world size and the local rank. `host` is used if MASTER_ADDR is not
+    set, and a port derived from `job` if MASTER_PORT is not.
+    """
+    rank = _number(env, names[0])
+    world_size = _number(env, names[1])
     local_rank = _number(env, names[2]) if names[2] in env else None
     for name, value in ((names[0], rank), (names[2], local_rank or 0)):
         if value >= world_size:
@@ -68,20 +84,32 @@ def _seat(env: Environment, launcher: str, names: tuple[str, str, str], host: st
         port = _number(env, "MASTER_PORT")
         if not 0 < port < 65536:
             raise DistributedError(f"MASTER_PORT={port} is not a port. Choose a free one from 1024 to 65535.")
-    hosted = names[0] == "RANK" and "TORCHELASTIC_RUN_ID" in env and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    node = str(rank - local_rank) if names[0] == "RANK" and local_rank is not None else ""
-    return Seat(launcher, rank, world_size, address, port, local_rank, node, hosted)
+    return RankInfo(launcher, rank, world_size, address, port, local_rank)
 
 
-def _torchrun(env: Environment) -> Seat | None:
+def _torchrun(env: Environment) -> RankInfo | None:
     if "RANK" not in env:
         return None
-    launcher = "torchrun" if "TORCHELASTIC_RUN_ID" in env else "RANK and WORLD_SIZE"
-    launcher = "fastai-dist" if REPORT_FILE in env else launcher
-    return _seat(env, launcher, ("RANK", "WORLD_SIZE", "LOCAL_RANK"), LOOPBACK)
+    elastic = "TORCHELASTIC_RUN_ID" in env
+    if REPORT_FILE in env:
+        launcher = "fastai-dist"
+    elif elastic:
+        launcher = "torchrun"
+    else:
+        launcher = "RANK and WORLD_SIZE"
+    info = _read(env, launcher, _TORCH_NAMES, LOOPBACK)
+    # These launchers number each machine's ranks in a row, so the first of them identifies the machine.
+    node = "" if info.local_rank is None else str(info.rank - info.local_rank)
+    return replace(info, node=node, launcher_hosts_store=elastic and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True")
 
 
-def _open_mpi(env: Environment) -> Seat | None:
+def _torch_xla(env: Environment) -> RankInfo:
+    """A replica of `torch_xla.launch`. A machine's ordinals may have gaps, so only its host name identifies it."""
+    one_machine = env.get("PJRT_LOCAL_PROCESS_COUNT", env["WORLD_SIZE"]) == env["WORLD_SIZE"]
+    return _read(env, "torch_xla.launch", _TORCH_NAMES, LOOPBACK if one_machine else None)
+
+
+def _open_mpi(env: Environment) -> RankInfo | None:
     if "OMPI_COMM_WORLD_RANK" not in env:
         return None
     host: str | None = LOOPBACK
@@ -89,19 +117,19 @@ def _open_mpi(env: Environment) -> Seat | None:
         mpirun = re.search(r"tcp://([^,:]+)", env.get("OMPI_MCA_orte_hnp_uri", ""))
         host = mpirun[1] if mpirun else None
     names = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK")
-    return _seat(env, "Open MPI", names, host, env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid", ""))
+    return _read(env, "Open MPI", names, host, env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid", ""))
 
 
-def _mpich(env: Environment) -> Seat | None:
+def _mpich(env: Environment) -> RankInfo | None:
     if "PMI_RANK" not in env or "MPI_LOCALRANKID" not in env:  # srun can set PMI_RANK too
         return None
     mpiexec = _hydra_endpoint()
     host = LOOPBACK if env.get("MPI_LOCALNRANKS") == env.get("PMI_SIZE") else mpiexec.rpartition(":")[0]
-    return _seat(env, "MPICH", ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"), host, mpiexec)
+    return _read(env, "MPICH", ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"), host, mpiexec)
 
 
 def _hydra_endpoint() -> str:
-    """MPICH names its job in no variable, but the proxy that started us has mpiexec's host:port as an argument."""
+    """mpiexec's host:port, from the arguments of the proxy that started us. MPICH names its job in no variable."""
     for parent in psutil.Process(os.getpid()).parents():
         try:
             words = parent.cmdline()
@@ -112,13 +140,13 @@ def _hydra_endpoint() -> str:
     return ""
 
 
-def _srun(env: Environment) -> Seat | None:
+def _srun(env: Environment) -> RankInfo | None:
     if "SLURM_STEP_NUM_TASKS" not in env:  # a plain sbatch shell has SLURM_PROCID, but is no step
         return None
     one_node = env.get("SLURM_STEP_NUM_NODES") == "1"
     host = LOOPBACK if one_node else first_host(env.get("SLURM_STEP_NODELIST", ""))
     job = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
-    return _seat(env, "srun", ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"), host, job)
+    return _read(env, "srun", ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"), host, job)
 
 
 def first_host(node_list: str) -> str:

@@ -1,0 +1,52 @@
+"""The private names of `torch.distributed` that the process layer uses, and its patches of that module."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from .patching import rebind
+
+# torch's own functions, which stay reachable here after `replace_group_functions`.
+init_process_group = dist.init_process_group
+destroy_process_group = dist.destroy_process_group
+
+
+def replace_group_functions(init: Callable[..., None], destroy: Callable[..., None]) -> None:
+    """Replace `init_process_group` and `destroy_process_group` in every loaded module, for the life of the process.
+
+    Importing fastai_dist makes the default group. Scripts make it too, and torch refuses to make it twice.
+    """
+    rebind(dist.init_process_group, init)
+    rebind(dist.destroy_process_group, destroy)
+
+
+def default_store() -> dist.Store:
+    """The store behind the default process group."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def new_gloo_group(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> dist.ProcessGroupGloo:
+    """A gloo group that torch does not register: it needs no default group, and outlives the script's."""
+    return dist.ProcessGroupGloo(store, rank, world_size, timeout)
+
+
+@contextmanager
+def silent_gloo() -> Iterator[None]:
+    """Hide the line that torch 2.9's gloo writes to stdout on every rank whenever a group is made."""
+    if not torch.__version__.startswith("2.9."):
+        yield
+        return
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    with open(os.devnull, "wb") as null:
+        os.dup2(null.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)

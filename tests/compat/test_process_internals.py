@@ -1,0 +1,122 @@
+"""The private names of torch, torchelastic, fastai and fastcore that the process layer and the launchers rely on."""
+
+import inspect
+import pickle
+import warnings
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from fastai.learner import Recorder
+from fastcore.basics import patch_to
+from torch.distributed.elastic.agent.server.api import SimpleElasticAgent, WorkerSpec
+
+from fastai_dist.compat import c10d_internals, launch_internals, torch_version
+from fastai_dist.compat.elastic_internals import ElasticAgent
+from fastai_dist.compat.import_warnings import without_jit_deprecation
+from tests.harness import job, ranks, values
+
+
+def test_c10d_get_default_store_gives_the_groups_store():
+    def scenario(w):
+        from fastai_dist.compat.c10d_internals import default_store
+
+        store = dist.HashStore()
+        dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+        before = store.num_keys()
+        default_store().set("key", "value")
+        return store.num_keys() - before
+
+    assert ranks(scenario, 1) == [1]
+
+
+def test_c10d_process_group_gloo_stands_alone_and_broadcasts_by_rank():
+    group = c10d_internals.new_gloo_group(dist.HashStore(), 0, 1, timedelta(seconds=30))
+    assert group.broadcast(torch.ones(1), 0).wait() and not dist.is_initialized()
+
+
+@pytest.mark.parametrize(
+    "name, parameters",
+    [
+        ("init_process_group", ["backend", "store", "rank", "world_size", "timeout", "device_id"]),
+        ("destroy_process_group", ["group"]),
+    ],
+)
+def test_c10d_functions_that_we_replace_keep_their_name_and_parameters(name, parameters):
+    function = getattr(c10d_internals, name)
+    assert function.__name__ == name and set(parameters) <= set(inspect.signature(function).parameters)
+
+
+@pytest.mark.parametrize("hook", [name for name in vars(ElasticAgent) if name[0] == "_" and name[1] not in "_a"])
+def test_torchelastic_still_calls_the_hook(hook):
+    assert hasattr(SimpleElasticAgent, hook) and f"self.{hook}(" in inspect.getsource(SimpleElasticAgent)
+
+
+def test_torchelastic_has_no_new_abstract_hook():
+    assert ElasticAgent.__abstractmethods__ == {"start_workers", "monitor_workers", "close"}
+
+
+def test_torchelastic_counts_down_remaining_restarts():
+    idle = type("Idle", (ElasticAgent,), dict.fromkeys(ElasticAgent.__abstractmethods__))
+    assert idle(WorkerSpec("default", 1, SimpleNamespace(), entrypoint="x", max_restarts=3)).remaining_restarts == 3
+    assert "self._remaining_restarts -= 1" in inspect.getsource(SimpleElasticAgent)
+
+
+def test_recorder_stateattrs_decides_whether_losses_are_pickled():
+    recorder = Recorder()
+    recorder.losses = [0.5]
+    with launch_internals.keeping_history():
+        assert pickle.loads(pickle.dumps(recorder)).losses == [0.5]
+    assert "losses" not in vars(pickle.loads(pickle.dumps(recorder)))
+
+
+def test_fastcore_patch_keeps_the_original_where_we_do():
+    def method(self):
+        pass
+
+    theirs, ours = (type("Owner", (), {"method": len}) for _ in range(2))
+    patch_to(theirs)(method)
+    launch_internals.keep_original(ours, "method")
+    assert set(vars(theirs)) == set(vars(ours))
+    assert [value for name, value in vars(theirs).items() if launch_internals.is_kept_original(name)] == [len]
+
+
+def test_fastcore_clsmethod_holds_the_patched_function():
+    def method(cls):
+        pass
+
+    owner = type("Owner", (), {})
+    patch_to(owner, cls_method=True)(method)
+    parts = launch_internals.class_method_parts(vars(owner)["method"])
+    assert method.__code__ in [getattr(part, "__code__", None) for part in parts]
+
+
+def test_only_the_jit_deprecation_is_hidden_and_filters_that_imports_add_stay():
+    deprecation = "`torch.jit.script` is deprecated. Please switch."
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.resetwarnings()
+        with without_jit_deprecation():
+            warnings.filterwarnings("ignore", "a library's own")
+            warnings.warn(deprecation, FutureWarning, stacklevel=1)
+            warnings.warn("another", FutureWarning, stacklevel=1)
+        warnings.warn("a library's own", stacklevel=1)
+        warnings.warn(deprecation, FutureWarning, stacklevel=1)
+    assert [str(warning.message) for warning in shown] == ["another", deprecation]
+
+
+@pytest.mark.parametrize("count, newer_by, expected", [(2, 1, [1, 0]), (1, 1, [1]), (2, 0, [0, 0])])
+def test_a_torch_newer_than_the_tested_gets_one_warning(count, newer_by, expected):
+    major, minor = torch_version.NEWEST_TESTED
+
+    def scenario(w):
+        warnings.simplefilter("always")
+        torch.__version__ = type(torch.__version__)(f"{major}.{minor + newer_by}.7+cu130")
+        import fastai_dist
+
+        fastai_dist.process_state().barrier()
+
+    outcomes = job(scenario, count, imports=False)
+    values(outcomes)
+    assert [o.err.count(f"has been tested up to torch {major}.{minor},") for o in outcomes] == expected
