@@ -72,9 +72,9 @@ def score(job):
 
 def test_the_demo(tmp_path):
     with Jobs(tmp_path) as jobs:
-        job = jobs.launch("-n", 2, EXAMPLES / "digits.py").ends()
+        job = jobs.launch("-n", 2, EXAMPLES / "digits.py", env={"PYTHONWARNINGS": None}).ends()
     assert job.out.count("preparing data") == 1 and job.out.count("train_loss") == 1 and score(job) >= 95
-    assert "fastai_dist" not in job.err.replace(sys.prefix, "") and "c10d" not in job.err
+    assert job.err == "" and "Warning" not in job.out
 
 
 def test_fashion_mnist_passes_90_percent_within_half_a_point_of_one_process(tmp_path):

@@ -31,7 +31,9 @@ dls = DataBlock(
 ).dataloaders(path, bs=32, num_workers=0)
 
 model = XResNet(ResBlock, 1, [1, 1, 1, 1], c_in=1, n_out=10, widen=0.25)
-learn = Learner(dls, model, metrics=[accuracy, top_k_accuracy]).to_fp16()
+learn = Learner(dls, model, metrics=[accuracy, top_k_accuracy])
+if process_state().device.type == "cuda":
+    learn.to_fp16()
 
 with learn.distrib_ctx():
     learn.fit_flat_cos(6, 1e-2, cbs=MixUp(0.1))
