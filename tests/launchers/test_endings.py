@@ -67,7 +67,7 @@ def test_a_killed_rank_is_named(jobs, tmp_path):
     assert "rank 1 was killed by SIGKILL" in job.err and "Traceback" not in job.err
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGUSR1, marks=pytest.mark.system)])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 def test_ranks_get_a_signal_and_the_time_to_save_and_are_not_restarted(jobs, tmp_path, number):
     job = jobs.launch("--max-restarts", 3, write(tmp_path / "a.py", SLEEPER), "save")
     job.wait_until_said("ready", 2)

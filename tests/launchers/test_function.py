@@ -125,13 +125,13 @@ def test_a_workers_exception_is_raised_and_what_cannot_reach_the_workers_is_name
 
 def test_a_function_that_cannot_be_sent_is_refused_with_the_variable_named(kernel):
     shown = kernel("""
-        door = threading.Lock()
+        mutex = threading.Lock()
         try:
-            launch(lambda: door.locked())
+            launch(lambda: mutex.locked())
         except RuntimeError as error:
             print(error)
     """)
-    assert "cannot be pickled (door)" in shown
+    assert "cannot be pickled (mutex)" in shown
 
 
 def test_an_interrupt_stops_the_workers_and_the_kernel_goes_on(kernel):
@@ -153,7 +153,6 @@ def test_an_interrupt_stops_the_workers_and_the_kernel_goes_on(kernel):
     assert kernel("print(launch(lambda: process_state().world_size, nprocs=1))") == "1\n"
 
 
-@pytest.mark.system
 def test_a_worker_that_dies_and_a_result_that_cannot_return_are_errors(kernel):
     shown = kernel("""
         for function in (lambda: os.kill(os.getpid(), 9), lambda: threading.Lock()):
@@ -165,7 +164,6 @@ def test_a_worker_that_dies_and_a_result_that_cannot_return_are_errors(kernel):
     assert "rank 0 was killed by SIGKILL" in shown and "result cannot be sent back" in shown
 
 
-@pytest.mark.system
 @pytest.mark.parametrize("launched", [False, True])
 def test_a_script_needs_no_main_guard_and_runs_under_the_cli_too(jobs, tmp_path, launched):
     script = write(tmp_path / "a.py", "from fastai_dist import *\nprint('got', launch(gather_objects, 5))")
@@ -173,7 +171,6 @@ def test_a_script_needs_no_main_guard_and_runs_under_the_cli_too(jobs, tmp_path,
     assert job.ends().said("got") == [[5, 5]] * (2 if launched else 1) and job.err == ""
 
 
-@pytest.mark.system
 def test_workers_end_with_a_caller_that_is_killed(jobs, tmp_path):
     source = "import time\nfrom fastai_dist import *\nlaunch(lambda: (print('ready 1'), time.sleep(600)))"
     job = jobs.start(sys.executable, write(tmp_path / "a.py", source), env={"TMPDIR": str(tmp_path)})

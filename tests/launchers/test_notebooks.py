@@ -101,7 +101,6 @@ def test_a_failure_names_the_rank_and_the_cell_and_keeps_the_output(jobs, tmp_pa
     assert nbformat.read(tmp_path / "out.ipynb", 4).cells[0].outputs[0].text.startswith("begun")
 
 
-@pytest.mark.system
 def test_a_kernel_that_dies_is_named(jobs, tmp_path):
     cell = "import os, time\nos.kill(os.getpid(), 9) if os.environ['RANK'] == '1' else time.sleep(600)"
     job = jobs.launch(write_notebook(tmp_path / "a.ipynb", cell).name).ends(137)

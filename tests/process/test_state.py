@@ -8,7 +8,7 @@ import torch.distributed as dist
 from fastai.vision.all import *
 
 from tests.harness import assert_close, job, oracle, ranks, values
-from tests.learners import fitted, learner
+from tests.learners import Note, fitted, learner
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -100,7 +100,7 @@ def test_inconsistent_variables_get_a_clear_error(env, message):
     assert outcome.code == 1 and message in outcome.err
 
 
-def test_more_ranks_than_gpus_is_an_error_that_names_the_cure(monkeypatch):
+def test_more_ranks_than_gpus_is_an_error_that_names_the_fix(monkeypatch):
     from fastai_dist.backends.base import Claim
     from fastai_dist.backends.c10d import CudaBackend
 
@@ -126,8 +126,11 @@ def test_fastai_distributed_may_be_imported_too_in_either_order(order):
 def test_parallel_ctx_trains_and_unwraps():
     def scenario(w):
         learn = learner(w)
+        model = learn.model
+        wrapped = Note(lambda learn: isinstance(learn.model, nn.DataParallel) and learn.model.module is model)
         with ContextManagers([] if w.is_oracle else [learn.parallel_ctx()]):
-            learn.fit(1)
+            learn.fit(1, cbs=wrapped)
+        assert wrapped.notes == [not w.is_oracle] * 13 and learn.model is model
         return learn.model.state_dict(), len(learn.cbs)
 
     assert_close(ranks(scenario, 1)[0], oracle(scenario), 0)
