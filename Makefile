@@ -5,9 +5,9 @@ CORE := $(CACHE)/core/bin
 XLA := $(CACHE)/xla/bin
 ROUNDS ?= 100
 
-export PYTHONPATH := $(CURDIR)
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test test-system test-xla lint bench chaos core-env xla-env bench-env
+.PHONY: demo test test-system test-xla lint bench gpu-check chaos core-env xla-env bench-env
 
 demo: core-env
 	@$(CORE)/fastai-dist launch -n 2 nbs/examples/digits.py $(CACHE)/digits
@@ -29,6 +29,10 @@ lint: core-env
 
 bench: bench-env
 	$(CORE)/python -m benchmarks $(ARGS)
+
+# Sets nothing up: it uses $(PYTHON) as it is, with whatever PYTHONPATH adds to it.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 chaos: core-env
 	$(CORE)/python -m tests.chaos $(ROUNDS)

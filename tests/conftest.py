@@ -13,12 +13,16 @@ def n(request):
 
 
 def pytest_collection_modifyitems(config, items):
-    """With TEST_GPUS=real, leave out the tests marked `gpu(cards=N)` if the machine has fewer than N cards."""
+    """With TEST_GPUS=real, leave out the tests marked `gpu(cards=N)` if the machine has fewer than N cards.
+
+    `make gpu-check` takes whatever pytest is installed, and one before 8.4 collects fastai's `test_eq` and its kin.
+    """
     if os.environ.get("TEST_GPUS") != "real":
         return
     from tests.harness import real_cards
 
     for item in list(items):
-        if any(marker.kwargs.get("cards", 1) > len(real_cards()) for marker in item.iter_markers("gpu")):
+        cards = max((marker.kwargs.get("cards", 1) for marker in item.iter_markers("gpu")), default=0)
+        if cards > len(real_cards()) or item.function.__module__.startswith("fast"):
             items.remove(item)
             config.hook.pytest_deselected(items=[item])

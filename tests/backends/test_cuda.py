@@ -42,6 +42,7 @@ def test_two_ranks_share_one_card_over_gloo():
     same_as_one(scenario, 2, gpus=Gpus(cards=1))
 
 
+@pytest.mark.gpu(cards=2)
 def test_the_answer_is_the_same_when_collectives_return_before_they_finish():
     same_as_one(training, 2, gpus=Gpus(lazy_nccl=True))
 

@@ -30,12 +30,12 @@ def install(count=2, first=0, lazy_nccl=False):
     `first` is the machine's own number for card 0: under `srun --gpus-per-task=1` each task has another card 0.
     With `lazy_nccl`, no collective on a card blocks the host, which blocks at its next read instead.
     """
-    if is_simulated():
-        return
+    installed = is_simulated()  # as in the child of a process that has simulated GPUs
     cards.machine.present = list(range(first, first + count))
     cards.machine.lazy_nccl = lazy_nccl
-    for part in (batch_norm, runtime, tensors, nccl, dispatch):
-        part.install()
+    if not installed:
+        for part in (batch_norm, runtime, tensors, nccl, dispatch):
+            part.install()
 
 
 def install_if_asked():

@@ -19,6 +19,11 @@ _MAY_MIX_DEVICES |= {"_pack_padded_sequence", *_METADATA_ONLY}
 class CudaRules(TorchDispatchMode):
     """Runs each operation on the CPU as if its tensors were where they claim to be."""
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        """torch.compile traces without this mode, and runs the compiled graph under it."""
+        return True
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if any(kind.__name__ in WRAPPERS for kind in types):
             return NotImplemented  # the wrapper calls again, with plain tensors

@@ -67,6 +67,11 @@ def _index(device):
     return machine.current if device is None else cards.resolve(device)
 
 
+def _is_available():
+    """torch.compile traces in C++'s view of the tensors, which is the CPU, and must not look for streams."""
+    return bool(cards.visible()) and torch._guards.CompileContext.try_get() is None
+
+
 def _current_device():
     cards.initialize()
     return machine.current
@@ -138,7 +143,7 @@ def _autocast_on_the_cpu():
 
 def install():
     vars(torch.cuda).update(
-        is_available=lambda: bool(cards.visible()),
+        is_available=_is_available,
         device_count=lambda: len(cards.visible()),
         init=cards.initialize,
         is_initialized=lambda: machine.initialized_in == os.getpid(),
