@@ -67,9 +67,13 @@ def _index(device):
     return machine.current if device is None else cards.resolve(device)
 
 
+def _is_tracing():
+    """Whether torch.compile is at work. It sees the tensors as C++ does, on the CPU, and is told of no GPU."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def _is_available():
-    """torch.compile traces in C++'s view of the tensors, which is the CPU, and must not look for streams."""
-    return bool(cards.visible()) and torch._guards.CompileContext.try_get() is None
+    return bool(cards.visible()) and not _is_tracing()
 
 
 def _current_device():
@@ -129,7 +133,7 @@ def _autocast_on_the_cpu():
     get_dtype = torch.get_autocast_dtype
 
     def as_cpu(device_type):
-        return "cpu" if device_type == "cuda" else device_type
+        return "cpu" if device_type == "cuda" and not _is_tracing() else device_type
 
     def initialize_for_cpu(self, device_type, dtype=None, *args, **kwargs):
         if device_type == "cuda" and dtype is None:
@@ -162,9 +166,9 @@ def install():
         set_rng_state_all=lambda states: None,
         Event=Event,
         Stream=Stream,
-        stream=Stream,
-        current_stream=Stream,
-        default_stream=Stream,
+        stream=lambda stream: Stream(),
+        current_stream=lambda device=None: Stream(),
+        default_stream=lambda device=None: Stream(),
         synchronize=lambda device=None: host_wait("synchronize"),
         is_current_stream_capturing=lambda: False,
         empty_cache=lambda: None,
@@ -174,6 +178,6 @@ def install():
     vars(torch.accelerator).update(
         current_device_index=_current_device,
         set_device_index=lambda index: None,
-        current_stream=Stream,
+        current_stream=lambda device=None: Stream(),
     )
     _autocast_on_the_cpu()
