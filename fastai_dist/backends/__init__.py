@@ -29,6 +29,10 @@ def choose() -> "Backend":
         from .xla import XlaBackend
 
         return XlaBackend()
-    from .c10d import CpuBackend, CudaBackend
+    if kind == "cuda":
+        from .cuda import CudaBackend
 
-    return CudaBackend() if kind == "cuda" else CpuBackend()
+        return CudaBackend()
+    from .cpu import CpuBackend
+
+    return CpuBackend()

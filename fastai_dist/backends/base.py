@@ -13,13 +13,14 @@ RngState = bytes | int
 
 
 @dataclass(frozen=True)
-class Claim:
+class DeviceRequest:
     """A rank's request for a device: where it stands among the ranks of its machine that see the same devices."""
 
     index: int = 0  # among those ranks
     sharers: int = 1  # how many they are
     world_size: int = 1
     over_gloo: bool = False  # the script made a gloo group of its own
+    chosen_by_script: tuple[int | None, ...] = ()  # what `Backend.chosen_by_script` gave on each of those ranks
 
 
 class Backend:
@@ -38,11 +39,15 @@ class Backend:
         """A text that identifies the devices that this process sees. Ranks with the same text share them out."""
         return ""
 
+    def chosen_by_script(self) -> int | None:
+        """The index of the device that the script is using, if it made the process group itself."""
+        return None
+
     def runtime_seat(self) -> dict[str, str]:
         """RANK, WORLD_SIZE and LOCAL_RANK, if the device's own launcher started this process without setting them."""
         return {}
 
-    def claim(self, claim: Claim) -> None:
+    def claim(self, request: DeviceRequest) -> None:
         """Take this rank's device."""
 
     def start(self) -> None:

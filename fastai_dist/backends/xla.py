@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..errors import DistributedError
-from .base import Backend, Claim, RngState
+from .base import Backend, DeviceRequest, RngState
 
 _INSTALL = "pip install 'torch==2.9.*' 'torch-xla[tpu]==2.9.*' torchvision"
 
@@ -48,20 +48,20 @@ def _is_replica() -> bool:
     return "PJRT_LOCAL_PROCESS_RANK" in os.environ and xla_internals.runtime_is_initialized()
 
 
-def _start_replica(claim: Claim) -> None:
+def _start_replica(request: DeviceRequest) -> None:
     """Start the runtime as one of this machine's processes."""
     if xr.device_type() == "TPU":
         expected = xla_internals.tpu_processes_expected()
-        if expected and claim.sharers != expected:  # the runtime would wait for the missing ones
+        if expected and request.sharers != expected:  # the runtime would wait for the missing ones
             raise DistributedError(
-                f"{claim.sharers} ranks were started on a machine with {expected} TPU chips. "
+                f"{request.sharers} ranks were started on a machine with {expected} TPU chips. "
                 "Start one rank for each chip: leave out -n."
             )
         # Kaggle presets these for a single process, and torch-xla fills in only what is not set.
         if os.environ.get("TPU_PROCESS_ADDRESSES") == "local":
             del os.environ["TPU_PROCESS_ADDRESSES"]
             os.environ.pop("CLOUD_TPU_TASK_ID", None)
-    xla_internals.initialize_multiprocess(claim.index, claim.sharers)
+    xla_internals.initialize_multiprocess(request.index, request.sharers)
 
 
 def _refuse_threads() -> None:
@@ -96,18 +96,18 @@ class XlaBackend(Backend):
         numbers = {"RANK": xr.global_ordinal(), "WORLD_SIZE": xr.world_size(), "LOCAL_RANK": xr.local_ordinal()}
         return {name: str(value) for name, value in numbers.items()}
 
-    def claim(self, claim: Claim) -> None:
-        self._alone = claim.world_size == 1
+    def claim(self, request: DeviceRequest) -> None:
+        self._alone = request.world_size == 1
         if self._alone:
             return  # the runtime stays unstarted, in case the script calls torch_xla.launch next
         self.native = xr.device_type() != "CPU"
         if self.native:
             if not _is_replica():
-                _start_replica(claim)
+                _start_replica(request)
             _refuse_threads()
-            if xr.world_size() != claim.world_size:
+            if xr.world_size() != request.world_size:
                 raise DistributedError(
-                    f"{claim.world_size} ranks were started, but the XLA runtime has {xr.world_size()} devices. "
+                    f"{request.world_size} ranks were started, but the XLA runtime has {xr.world_size()} devices. "
                     "Start one rank for each chip: leave out -n."
                 )
         self.start()

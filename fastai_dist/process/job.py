@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from .. import settings
-from ..backends.base import Backend, Claim
+from ..backends.base import Backend, DeviceRequest
 from ..compat import c10d_internals
 from ..errors import OutOfStepError, PeerError
 from ..network import interface_of, is_loopback
@@ -83,9 +83,8 @@ class Job:
         """Learn who is where, take a device and rank 0's random state, and make the process group."""
         machine = (socket.gethostname(), self.info.node)
         visible = self.backend.visible()
-        machines, views, handles = zip(
-            *self.all_gather("the start of the job", (machine, visible, ProcessHandle.own()))
-        )
+        own = machine, visible, self.backend.chosen_by_script(), ProcessHandle.own()
+        machines, views, choices, handles = zip(*self.all_gather("the start of the job", own))
         self.nodes = [list(dict.fromkeys(machines)).index(m) for m in machines]
         here = [rank for rank in range(self.world_size) if machines[rank] == machine]
         self.local_rank = here.index(self.rank)
@@ -93,7 +92,8 @@ class Job:
         self.monitor.neighbours = {r: handles[r] for r in range(self.world_size) if machines[r][0] == machine[0]}
         sharers = [rank for rank in here if views[rank] == visible]
         over_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
-        self.backend.claim(Claim(sharers.index(self.rank), len(sharers), self.world_size, over_gloo))
+        chosen = tuple(choices[rank] for rank in sharers)
+        self.backend.claim(DeviceRequest(sharers.index(self.rank), len(sharers), self.world_size, over_gloo, chosen))
         rng.set_state(self.broadcast("the start of the job", rng.get_state(self.backend)), self.backend)
         if len(here) == self.world_size:
             self.memory = SharedMemory.connect(self.rank, self.world_size, partial(self.all_gather, "shared memory"))

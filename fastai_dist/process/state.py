@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from .. import backends, settings
-from ..backends.base import Backend, Claim
+from ..backends.base import Backend, DeviceRequest
 from ..compat import torch_version
 from .ending import Ending
 from .job import Job
@@ -69,7 +69,7 @@ def backend() -> Backend:
     asked = os.environ.get(settings.DEVICE, "")
     if _backend is None or _backend[0] != asked:  # a notebook may choose its device after the import
         _backend = asked, backends.choose()
-        _backend[1].claim(Claim())
+        _backend[1].claim(DeviceRequest())
     return _backend[1]
 
 

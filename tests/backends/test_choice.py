@@ -49,3 +49,15 @@ def test_ranks_that_see_the_same_single_card_are_refused():
     outcomes = job(device_and_sum, **as_under_srun(lambda rank: 0))
     assert all(outcome.code for outcome in outcomes)
     assert "2 ranks were started on a machine with 1 GPU" in "".join(outcome.err for outcome in outcomes)
+
+
+@pytest.mark.parametrize("chosen, expected", [([2, 0], [2, 0]), ([0, 0], [0, 1])], ids=["spread", "all on card 0"])
+def test_cards_that_a_script_chose_with_a_group_of_its_own_are_kept(chosen, expected):
+    def scenario(w):
+        torch.cuda.set_device(chosen[w.rank])
+        dist.init_process_group("nccl")
+        __import__("fastai_dist")
+        return device_and_sum(w)
+
+    results = ranks(scenario, imports=False, gpus=Gpus(cards=3, simulated=True, own_card_only=False))
+    assert results == [[f"cuda:{index}", 2] for index in expected]

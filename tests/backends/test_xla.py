@@ -196,7 +196,7 @@ def as_on_a_tpu(chips):
     xla.xla_internals.tpu.num_available_chips = lambda: chips
     xla.xla_internals.pjrt.initialize_multiprocess = start
     with pytest.raises(Started) as started:
-        xla.XlaBackend().claim(xla.Claim(1, 4, 4))
+        xla.XlaBackend().claim(xla.DeviceRequest(1, 4, 4))
     return started.value.args
 
 

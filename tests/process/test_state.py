@@ -101,12 +101,12 @@ def test_inconsistent_variables_get_a_clear_error(env, message):
 
 
 def test_more_ranks_than_gpus_is_an_error_that_names_the_fix(monkeypatch):
-    from fastai_dist.backends.base import Claim
-    from fastai_dist.backends.c10d import CudaBackend
+    from fastai_dist.backends.base import DeviceRequest
+    from fastai_dist.backends.cuda import CudaBackend
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(RuntimeError, match="3 ranks were started on a machine with 2 GPU.*--device cpu"):
-        CudaBackend().claim(Claim(0, 3, 3))
+        CudaBackend().claim(DeviceRequest(0, 3, 3))
 
 
 @pytest.mark.parametrize("order", ["fastai.distributed fastai_dist", "fastai_dist fastai.distributed"])

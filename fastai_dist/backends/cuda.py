@@ -1,27 +1,22 @@
-"""CPU processes over gloo and GPUs over NCCL. They differ only in how the device is chosen and seeded."""
+"""The back end for ranks that train on GPUs."""
 
 import os
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 
 from ..errors import DistributedError
-from .base import Backend, Claim, RngState
+from .base import Backend, DeviceRequest, RngState
 
 _VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
-class CpuBackend(Backend):
-    """Ranks that train on the CPU, and communicate over gloo."""
-
-    name = "gloo"
-    device = torch.device("cpu")
-
-
 class CudaBackend(Backend):
-    """Ranks that train on a GPU each, and communicate over NCCL."""
+    """Training on a GPU for each rank, with collectives over NCCL."""
 
-    name = group = "nccl"
+    name = "nccl"
+    group = "nccl"
 
     def __init__(self) -> None:
         if not torch.cuda.device_count():
@@ -36,18 +31,27 @@ class CudaBackend(Backend):
         uuids = [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
         return repr((uuids, [os.environ.get(name, "") for name in _VISIBILITY_VARIABLES]))
 
-    def claim(self, claim: Claim) -> None:
-        if claim.world_size == 1:
+    def chosen_by_script(self) -> int | None:
+        if not dist.is_initialized() or dist.group.WORLD is None:
+            return None
+        if (bound := dist.group.WORLD.bound_device_id) is not None:
+            return bound.index
+        return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+
+    def claim(self, request: DeviceRequest) -> None:
+        if request.world_size == 1:
             return  # alone, the user's own choice of card stands
         cards = torch.cuda.device_count()
-        if claim.over_gloo:
-            self.name = self.group = "gloo"  # unlike NCCL, it lets ranks share a card
-        elif claim.sharers > cards:
+        if request.over_gloo:
+            self.name = "gloo"  # unlike NCCL, it lets ranks share a card
+            self.group = "gloo"
+        elif request.sharers > cards:
             raise DistributedError(
-                f"{claim.sharers} ranks were started on a machine with {cards} GPU(s), and each needs its own. "
+                f"{request.sharers} ranks were started on a machine with {cards} GPU(s), and each needs its own. "
                 f"Start at most {cards}, or train on the CPU with FASTAI_DIST_DEVICE=cpu (--device cpu)."
             )
-        self.device = torch.device("cuda", claim.index % cards)
+        chosen = request.chosen_by_script[request.index] if _script_chose_cards(request) else None
+        self.device = torch.device("cuda", request.index % cards if chosen is None else chosen)
         torch.cuda.set_device(self.device)
 
     def check(self, world_size: int) -> None:
@@ -81,3 +85,11 @@ class CudaBackend(Backend):
 
     def set_rng_state(self, state: RngState) -> None:
         torch.cuda.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def _script_chose_cards(request: DeviceRequest) -> bool:
+    """Whether the script has spread the ranks over the cards itself. All on card 0 is how they start, not a choice."""
+    chosen = request.chosen_by_script
+    if None in chosen or not any(chosen):
+        return False
+    return request.over_gloo or len(set(chosen)) == len(chosen)
