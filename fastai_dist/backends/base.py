@@ -43,7 +43,7 @@ class Backend:
         """The index of the device that the script is using, if it made the process group itself."""
         return None
 
-    def runtime_seat(self) -> dict[str, str]:
+    def rank_variables(self) -> dict[str, str]:
         """RANK, WORLD_SIZE and LOCAL_RANK, if the device's own launcher started this process without setting them."""
         return {}
 

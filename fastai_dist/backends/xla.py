@@ -88,7 +88,7 @@ class XlaBackend(Backend):
         self._mesh: xs.Mesh | None = None  # under SPMD
         self._started = False
 
-    def runtime_seat(self) -> dict[str, str]:
+    def rank_variables(self) -> dict[str, str]:
         if not _is_replica():
             return {}
         if threading.current_thread() is not threading.main_thread():

@@ -122,7 +122,8 @@ class Job:
         If an exception leaves the block, the watchdog ends the job with it once other ranks wait in the same run.
         """
         status = self.monitor.status
-        outer_run, outer_doing = status.run, status.doing
+        outer_run = status.run
+        outer_doing = status.doing
         status.runs += 1
         status.run = status.runs
         status.doing = what

@@ -131,7 +131,7 @@ def _rank_to_join() -> RankInfo | None:
 
     It is asked at each call until there is one: notebook_launcher and mp.spawn make ranks after the import.
     """
-    info = find_rank_info(os.environ, backend().runtime_seat())
+    info = find_rank_info(os.environ, backend().rank_variables())
     if dist.is_initialized():
         known = info or RankInfo("init_process_group", 0, 1, os.environ.get("MASTER_ADDR", "127.0.0.1"))
         info = replace(known, rank=dist.get_rank(), world_size=dist.get_world_size())
