@@ -108,6 +108,7 @@ def ours(w, workload, compiled):
 def fastai_distributed(w, workload, compiled):
     join(w)
     os.environ["LOCAL_RANK"] = str(torch.cuda.current_device())  # accelerate takes it for the card's number
+    os.environ["USE_TORCH_XLA"] = "0"  # or it would prefer torch-xla, wherever that is installed
     import fastai.distributed  # noqa: F401
 
     return with_learner(w, workload, compiled)

@@ -42,6 +42,11 @@ def is_simulated():
     return machine.present is not None
 
 
+def is_tracing():
+    """Whether torch.compile is at work. It sees the tensors as C++ does, on the CPU, and is told of no GPU."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def cards_used():
     """The indices of the cards, simulated or real, that this process has put something on."""
     if is_simulated():

@@ -67,13 +67,8 @@ def _index(device):
     return machine.current if device is None else cards.resolve(device)
 
 
-def _is_tracing():
-    """Whether torch.compile is at work. It sees the tensors as C++ does, on the CPU, and is told of no GPU."""
-    return torch._guards.CompileContext.try_get() is not None
-
-
 def _is_available():
-    return bool(cards.visible()) and not _is_tracing()
+    return bool(cards.visible()) and not cards.is_tracing()
 
 
 def _current_device():
@@ -133,7 +128,7 @@ def _autocast_on_the_cpu():
     get_dtype = torch.get_autocast_dtype
 
     def as_cpu(device_type):
-        return "cpu" if device_type == "cuda" and not _is_tracing() else device_type
+        return "cpu" if device_type == "cuda" and not cards.is_tracing() else device_type
 
     def initialize_for_cpu(self, device_type, dtype=None, *args, **kwargs):
         if device_type == "cuda" and dtype is None:

@@ -62,7 +62,9 @@ def _cuda(self, device=None, non_blocking=False, **kwargs):
 
 def _device(self):
     location = location_of(self)
-    return torch.device("cuda", location) if location >= 0 else TensorBase.device.__get__(self)
+    if location < 0 or cards.is_tracing():
+        return TensorBase.device.__get__(self)
+    return torch.device("cuda", location)
 
 
 def _numpy(self, force=False):
@@ -163,7 +165,7 @@ def _install_storages():
 
 def install():
     Tensor.device = property(_device)
-    Tensor.is_cuda = property(lambda self: location_of(self) >= 0)
+    Tensor.is_cuda = property(lambda self: _device(self).type == "cuda")
     Tensor.is_cpu = property(lambda self: _device(self).type == "cpu")
     Tensor.to = _to
     Tensor.cuda = _cuda
