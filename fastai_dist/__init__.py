@@ -13,6 +13,7 @@ __all__ = [
     "DistributedTrainer",
     "ParallelTrainer",
     "gather_objects",
+    "gather_tensors",
     "launch",
     "main_process_first",
     "once_per_node",
@@ -33,14 +34,15 @@ def _is_cli() -> bool:
 
 
 if TYPE_CHECKING or not _is_cli():
-    from . import patches
     from .checkpoint.callback import CheckpointCallback
+    from .compat import fastai_patches
     from .data.loader import DistributedDL
+    from .gathering.tensors import gather_tensors
     from .launchers.function import launch
     from .process.once import gather_objects, main_process_first, once_per_node, rank0_first
     from .process.split import split_between_processes
     from .process.state import process_state, setup_distrib, teardown_distrib
     from .training.trainer import DistributedTrainer, ParallelTrainer
 
-    patches.stand_in_for_fastai_distributed({name: globals()[name] for name in __all__})
-    patches.follow_device(process_state())  # this joins the job
+    fastai_patches.stand_in_for_fastai_distributed({name: globals()[name] for name in __all__})
+    fastai_patches.follow_device(process_state())  # this joins the job

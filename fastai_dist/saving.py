@@ -17,21 +17,21 @@ from fastcore.foundation import L
 from fastcore.xtras import join_path_file
 from torch import nn
 
-from .compat.compile_internals import uncompiled, uncompiled_name
+from .compat.patching import holding
+from .compat.torch_internals import uncompiled, uncompiled_name
 from .data.own_card import move_to_own_card
 from .process.files import reading, replacing
 from .process.state import backend, current_job, is_alone
-from .training.callbacks import holding
-from .training.run import active_runs, run_of
+from .training.session import open_sessions, session_of
 
 File = str | os.PathLike[str] | IO[bytes]
 
 
 @contextmanager
 def _gathered(model: nn.Module) -> Iterator[None]:
-    """If `model` is in a run, make it and its optimizer ordinary for a moment: not sharded, and not on XLA."""
-    run = next((run for run in active_runs() if run.learn.model is model), None)
-    with run.placement.whole() if run else nullcontext():
+    """If `model` is in a session, make it and its optimizer ordinary for a moment: not sharded, and not on XLA."""
+    session = next((session for session in open_sessions() if session.learn.model is model), None)
+    with session.placement.whole() if session else nullcontext():
         yield
 
 
@@ -100,8 +100,8 @@ def _as_plain_fastai(learn: Learner) -> Iterator[None]:
         for cb in learn.cbs:
             if isinstance(cb, CSVLogger):
                 stack.enter_context(holding(cb, file=None))  # cannot be pickled, open or closed
-        if run := run_of(learn):
-            learn.logger = run.logger
+        if session := session_of(learn):
+            learn.logger = session.logger
         learn.model = get_model(uncompiled(learn.model))
         yield
 

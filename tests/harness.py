@@ -273,8 +273,14 @@ def assert_close(got, expected, tol=1e-5, where="result"):
         got, expected = plain(got), plain(expected)
     if isinstance(expected, dict):
         assert list(got) == list(expected), where
+        failures = []  # so that the first case that fails does not hide the rest
         for key in expected:
-            assert_close(got[key], expected[key], tol, f"{where}[{key!r}]")
+            try:
+                assert_close(got[key], expected[key], tol, f"{where}[{key!r}]")
+            except AssertionError as failure:
+                failures.append(str(failure))
+        if failures:
+            raise AssertionError("\n".join(failures))
     elif isinstance(expected, list):
         assert len(got) == len(expected), f"{where}: {len(got)} entries for {len(expected)}"
         for index, pair in enumerate(zip(got, expected)):

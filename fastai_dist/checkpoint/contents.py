@@ -7,15 +7,17 @@ from typing import Any
 
 import torch
 from fastai.callback.progress import CSVLogger
+from fastai.learner import Learner
 from fastai.optimizer import Lookahead
 from torch import Tensor, nn
 
+from ..compat.fastai_internals import make_slow_weights
+from ..compat.torch_internals import local_shard, uncompiled_name
 from ..model import optimizers
-from ..model.fused import local
 from ..nested import map_tensors, tensors_in
 from .plain import from_plain, to_plain
 
-State = dict[str, Any]
+StateDict = dict[str, Any]
 
 # What fastai's callbacks remember, by class name, so that the vision package need not be imported.
 _MEMORY = {
@@ -32,13 +34,9 @@ _OF_LEARNER = ("train_iter", "pct_train", "smooth_loss", "final_record")
 _METRIC = ("total", "count", "val")
 
 
-def _plain_name(name: str) -> str:
-    return name.replace("_orig_mod.", "")
-
-
-def take_weights(learn: Any) -> State:
+def take_weights(learn: Learner) -> StateDict:
     """The model, the optimizer and the gradients, in one flat dict. Tensors stay where they are, sharded or not."""
-    state = {f"model/{_plain_name(name)}": value for name, value in learn.model.state_dict().items()}
+    state = {f"model/{uncompiled_name(name)}": value for name, value in learn.model.state_dict().items()}
     own, held = {id(p) for p in learn.model.parameters()}, optimizers.innermost(learn.opt).state
     for index, param in enumerate(optimizers.all_parameters(learn)):
         state[f"trainable/{index}"], state[f"has grad/{index}"] = param.requires_grad, param.grad is not None
@@ -49,24 +47,26 @@ def take_weights(learn: Any) -> State:
         state["lookahead"] = learn.opt.count
     for group, (params, weights) in enumerate(optimizers.slow_weights(learn.opt)):
         for index, (param, weight) in enumerate(zip(params, weights)):
-            if weight is not local(weight) or weight.data_ptr() != param.data_ptr():  # else another rank owns it
+            if weight is not local_shard(weight) or weight.data_ptr() != param.data_ptr():  # else another rank owns it
                 state[f"slow/{group}/{index}"] = weight
     return state
 
 
-def has_gradients(learn: Any) -> bool:
-    return any(p.grad is not None and bool(local(p.grad).to_dense().any()) for p in optimizers.all_parameters(learn))
+def has_gradients(learn: Learner) -> bool:
+    return any(
+        p.grad is not None and bool(local_shard(p.grad).to_dense().any()) for p in optimizers.all_parameters(learn)
+    )
 
 
-def take_gradients(learn: Any) -> State:
+def take_gradients(learn: Learner) -> StateDict:
     """What GradientAccumulation carries over from one epoch to the next."""
     return {
         f"grad/{i}": p.grad.to_dense() for i, p in enumerate(optimizers.all_parameters(learn)) if p.grad is not None
     }
 
 
-def put_weights(learn: Any, state: State) -> None:
-    learn.model.load_state_dict({name: state[f"model/{_plain_name(name)}"] for name in learn.model.state_dict()})
+def put_weights(learn: Learner, state: StateDict) -> None:
+    learn.model.load_state_dict({name: state[f"model/{uncompiled_name(name)}"] for name in learn.model.state_dict()})
     params, held = optimizers.all_parameters(learn), optimizers.innermost(learn.opt).state
     for param in params:
         held.get(param, {}).clear()
@@ -84,7 +84,7 @@ def put_weights(learn: Any, state: State) -> None:
     if isinstance(learn.opt, Lookahead):
         learn.opt.count, learn.opt.slow_weights = state["lookahead"], None
         if any(key.startswith("slow/") for key in state):
-            learn.opt._copy_weights()
+            make_slow_weights(learn.opt)
             optimizers.state_to_device(learn.opt)
             for group, weights in enumerate(learn.opt.slow_weights):
                 for index, weight in enumerate(weights):
@@ -92,20 +92,20 @@ def put_weights(learn: Any, state: State) -> None:
     optimizers.state_to_device(learn.opt)
 
 
-def _named_callbacks(learn: Any) -> Iterator[tuple[str, Any]]:
+def _named_callbacks(learn: Learner) -> Iterator[tuple[str, Any]]:
     seen: Counter[str] = Counter()
     for callback in learn.cbs:
         seen[type(callback).__name__] += 1
         yield f"{type(callback).__name__} {seen[type(callback).__name__]}", callback
 
 
-def _attributes(obj: Any, names: Any) -> State:
+def _attributes(obj: Any, names: Any) -> StateDict:
     """Those of `names` that it has. One that is a metric gives its own attributes in turn."""
     found = {name: vars(obj)[name] for name in names if name in vars(obj)}
     return {name: _attributes(v, _METRIC) if hasattr(v, "accumulate") else to_plain(v) for name, v in found.items()}
 
 
-def _set_attributes(obj: Any, state: State) -> None:
+def _set_attributes(obj: Any, state: StateDict) -> None:
     for name, value in state.items():
         if hasattr(vars(obj).get(name), "accumulate"):
             _set_attributes(vars(obj)[name], value)
@@ -113,7 +113,7 @@ def _set_attributes(obj: Any, state: State) -> None:
             vars(obj)[name] = from_plain(value)
 
 
-def _running_totals(metric: Any) -> State:
+def _running_totals(metric: Any) -> StateDict:
     state = {}
     for name, value in vars(metric).items():
         with suppress(TypeError):  # its function, say
@@ -121,9 +121,9 @@ def _running_totals(metric: Any) -> State:
     return state
 
 
-def take_progress(learn: Any) -> State:
+def take_progress(learn: Learner) -> StateDict:
     """The place in the schedule, and what the callbacks remember."""
-    callbacks: State = {}
+    callbacks: StateDict = {}
     for name, callback in _named_callbacks(learn):
         names = [name for kind in type(callback).__mro__ for name in _MEMORY.get(kind.__name__, ())]
         entry = callbacks[name] = {"attributes": _attributes(callback, names)}
@@ -144,7 +144,7 @@ def take_progress(learn: Any) -> State:
     }
 
 
-def put_progress(learn: Any, state: State) -> None:
+def put_progress(learn: Learner, state: StateDict) -> None:
     _set_attributes(learn, state["learner"])
     optimizers.set_hypers(learn.opt, state["hypers"])
     if state["scaler"] and vars(learn).get("scaler"):
@@ -165,7 +165,7 @@ def put_progress(learn: Any, state: State) -> None:
             file.flush()
 
 
-def take_own(model: nn.Module, with_buffers: bool) -> State:
+def take_own(model: nn.Module, with_buffers: bool) -> StateDict:
     """What differs between ranks in mid-epoch: an RNN's hidden state and, without sync_bn, the buffers."""
     hidden = {
         f"{prefix}/{name}": to_plain(value)
@@ -177,7 +177,7 @@ def take_own(model: nn.Module, with_buffers: bool) -> State:
     return {"hidden": hidden, "buffers": [to_plain(buffer) for buffer in model.buffers()] if with_buffers else []}
 
 
-def put_own(model: nn.Module, state: State) -> None:
+def put_own(model: nn.Module, state: StateDict) -> None:
     device = next(model.parameters()).device
     for key, value in state["hidden"].items():
         prefix, name = key.split("/")

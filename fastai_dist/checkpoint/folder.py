@@ -17,8 +17,12 @@ FORMAT = 1
 
 
 class Folder:
+    """The checkpoints of fit number `fit` in the folder `path`, of which the last `keep` are kept."""
+
     def __init__(self, path: Path, fit: int, keep: int) -> None:
-        self.path, self.fit, self.keep = path, fit, keep
+        self.path = path
+        self.fit = fit
+        self.keep = keep
         self._damaged: set[Path] = set()
 
     def _numbered(self) -> dict[int, Path]:
@@ -27,16 +31,18 @@ class Folder:
         return dict(sorted((int(match[1]), self.path / match[0]) for match in matches if match))
 
     def next_file(self) -> Path:
+        """The name of the next checkpoint."""
         self.path.mkdir(parents=True, exist_ok=True)
         file = self.path / f"fit{self.fit}-{max(self._numbered(), default=0) + 1:06}.fastai_dist.pt"
         shutil.rmtree(shards.folder_of(file), ignore_errors=True)  # of a save that was cut short
         return file
 
     def write(self, file: Path, state: dict[str, Any]) -> None:
+        """Write a checkpoint, and then delete the oldest and any damaged ones."""
         with replacing(file) as draft:
             torch.save({"format": FORMAT, **state}, draft)
-        sound = [file for file in self._numbered().values() if file not in self._damaged]
-        for old in (*sound[: -self.keep], *self._damaged):
+        intact = [file for file in self._numbered().values() if file not in self._damaged]
+        for old in (*intact[: -self.keep], *self._damaged):
             old.unlink(missing_ok=True)
             shutil.rmtree(shards.folder_of(old), ignore_errors=True)
         self._damaged.clear()
@@ -44,6 +50,7 @@ class Folder:
             draft.unlink(missing_ok=True)
 
     def read_newest(self) -> dict[str, Any] | None:
+        """The newest checkpoint that is not damaged; None if there is no checkpoint."""
         for file in reversed(self._numbered().values()):
             try:
                 return {**_read(file), "file": str(file)}
@@ -52,7 +59,7 @@ class Folder:
             except Exception as error:
                 self._damaged.add(file)
                 reason = (str(error).splitlines() or [type(error).__name__])[0]
-                warnings.warn(f"The checkpoint {file} is damaged ({reason}), and is passed over.", stacklevel=1)
+                warnings.warn(f"The checkpoint {file} is damaged ({reason}), and is skipped.", stacklevel=1)
         if self._damaged:
             raise DistributedError(
                 f"Every checkpoint of fit {self.fit} in {self.path} is damaged. Restore one, or delete them to train "

@@ -1,7 +1,9 @@
-"""Replacing a function that other modules have imported by name."""
+"""Ways to replace a function or an attribute of another library."""
 
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -12,3 +14,43 @@ def rebind(old: Callable[..., Any], new: Callable[..., Any]) -> None:
         names = getattr(module, "__dict__", {})
         if names.get(name) is old and not module_name.startswith("fastai_dist."):
             names[name] = new
+
+
+@contextmanager
+def holding(obj: object, **values: Any) -> Iterator[None]:
+    """Give an object other attributes for a while, bypassing any property or `__setattr__`."""
+    attributes = vars(obj)
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            attributes.pop(name, None)
+        attributes.update(before)
+
+
+@contextmanager
+def replaced_on_this_thread(owner: object, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Replace the function `owner.name` for a while. Other threads still get the original.
+
+    `replacement` is given the original as its first argument.
+    """
+    original = getattr(owner, name)
+    thread = threading.get_ident()
+
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            return replacement(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    inherited = name not in vars(owner)
+    stored = vars(owner).get(name)
+    setattr(owner, name, staticmethod(dispatch) if isinstance(owner, type) else dispatch)
+    try:
+        yield
+    finally:
+        if inherited:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, stored)

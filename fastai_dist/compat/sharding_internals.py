@@ -3,11 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from torch import nn
 from torch.distributed import _composable_state
-
-foreach_copy_ = torch._foreach_copy_
 
 
 class ParameterSlot(NamedTuple):

@@ -9,17 +9,19 @@ from typing import Any
 import torch
 from fastai.data.load import DataLoader
 from fastai.text.data import LMDataLoader, SortedDL
-from fastai.torch_core import to_device
+from fastai.torch_core import TensorMask, tensor, to_device
 from fastcore.foundation import L
+from torch import Tensor
 
 from ..batching import batch_count, rank_slice
+from ..compat.fastai_internals import is_fastai_code, worker_settings
 from ..errors import DistributedError
-from ..nested import take_rows
+from ..nested import count_rows, take_rows
 from ..process.rng import PassRng, seed_host
 from .source import LocalBatch, Source, Start, Task, draw_base_seed, outlast_sigterm
 
 
-def is_plain(dl: Any) -> bool:
+def is_sliceable(dl: Any) -> bool:
     """Whether `dl` turns indices into batches as fastai's DataLoader does, so that we may load a part of them."""
     stages = ("__iter__", "sample", "create_batches", "chunkify")
     return (
@@ -46,7 +48,20 @@ def resized(dl: Any, size: int | None) -> Iterator[None]:
         vars(dl).update(before)
 
 
+class ResampledMask(TensorMask):
+    """A mask that batch transforms are yet to resample. It keeps its rows, and gains no label but 0."""
+
+
+def _has_steps(stage: Any) -> bool:
+    """Whether a stage of a loader does anything: it is neither an empty pipeline nor fastai's default method."""
+    if hasattr(stage, "fs"):
+        return len(stage.fs) > 0
+    return getattr(stage, "__func__", None) not in (DataLoader.before_batch, DataLoader.after_batch)
+
+
 class FastaiSource(Source):
+    """Loads a slice with the loader's own `do_item` and `do_batch`, here or in worker processes."""
+
     def __init__(self, dl: Any, rank: int, world_size: int, split_batches: bool) -> None:
         super().__init__(dl, rank, world_size, split_batches, dl.bs)
         if isinstance(dl, LMDataLoader) and (self.size or 0) < world_size:
@@ -54,6 +69,8 @@ class FastaiSource(Source):
                 f"A language model's {self.size} rows cannot be split among {world_size} ranks. Raise bs."
             )
         self._order: list[Any] = []
+        own_collate = "create_batch" in vars(dl) or _has_steps(dl.before_batch)
+        self.may_pad = own_collate and self.size is not None and not isinstance(dl, SortedDL)
 
     def __len__(self) -> int:
         with resized(self.dl, self.size):
@@ -71,15 +88,17 @@ class FastaiSource(Source):
             return self.world_size
         return laid_out if laid_out and isinstance(self.dl, LMDataLoader) else self.size  # its rows must go on
 
-    def open(self, streams: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
-        dl, self._streams, self._training = self.dl, streams, training
+    def open(self, pass_rng: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
+        dl = self.dl
+        self._pass_rng = pass_rng
+        self._training = training
         self._laid_out = start.size or self.size
-        with streams.shared(), resized(dl, self._laid_out):
+        with pass_rng.shared(), resized(dl, self._laid_out):
             dl.randomize()
             dl.before_iter()
             order = dl.get_idxs()
-            self._order = self.agree(order if isinstance(order, list) else list(order))
-            self._base_seed = draw_base_seed()
+            self._order = self.agree_on_order(order if isinstance(order, list) else list(order))
+            self.base_seed = draw_base_seed()
         self._stop = len(self._order)
         if dl.drop_last and self._laid_out:
             self._stop -= self._stop % self._laid_out
@@ -100,7 +119,12 @@ class FastaiSource(Source):
         items = [item for item in self._items(task) if item is not None]
         short = task.real and len(items) < len(task.indices) and self.size is not None
         batch = self._collate(items, self._order[task.span.start : task.span.stop], task.indices) if items else None
-        return [batch, task.real and bool(items), task.span.stop, short]
+        return [batch, self._rows(task, items, batch), task.span.stop, short]
+
+    def _rows(self, task: Task, items: list[Any], batch: Any) -> int:
+        if not (task.real and items):
+            return 0
+        return len(items) if self.size else max(1, count_rows(batch))
 
     def _collate(self, items: list[Any], whole: list[Any], mine: Any) -> Any:
         dl = self.dl
@@ -114,10 +138,10 @@ class FastaiSource(Source):
 
     def _run(self, tasks: Iterable[Task], load: Callable[[Task], Any]) -> Iterator[Any]:
         """`load` for each task, here or in the loader's workers."""
-        fake = self.dl.fake_l
-        if not fake.num_workers:
+        workers = worker_settings(self.dl)
+        if not workers.num_workers:
             for task in tasks:
-                self._streams.private("items", task.span.start)
+                self._pass_rng.private("items", task.span.start)
                 yield load(task)
             return
         yield from torch.utils.data.DataLoader(
@@ -125,40 +149,62 @@ class FastaiSource(Source):
             batch_size=None,
             sampler=tasks,
             collate_fn=_as_is,
-            num_workers=fake.num_workers,
-            timeout=fake.timeout,
-            pin_memory=fake.pin_memory,
+            num_workers=workers.num_workers,
+            timeout=workers.timeout,
+            pin_memory=workers.pin_memory,
             worker_init_fn=_start_worker,
-            generator=torch.Generator().manual_seed(self._base_seed + 1000 * self.rank),
+            generator=torch.Generator().manual_seed(self.base_seed + 1000 * self.rank),
         )
 
-    def refill(self, position: int, exchange: Callable[[Any], list[Any]]) -> Iterator[LocalBatch]:
+    def refill(self, position: int, all_gather: Callable[[Any], list[Any]]) -> Iterator[LocalBatch]:
         """One process fills a batch up from the next items. Ranks do so by telling each other which items they got."""
         size = self._step_size(self._laid_out)
         tasks, to_load = tee(self.cut(self._order, size, position, self._training))
         queue: deque[tuple[int, Any]] = deque()  # the surviving positions, with their item if it is ours
 
-        def piece(count: int) -> LocalBatch:
+        def take(count: int) -> LocalBatch:
             taken = [queue.popleft() for _ in range(count)]
             mine = [(self._order[at], item) for at, item in taken if item is not None]
             whole = [self._order[at] for at, _ in taken]
             batch = self._collate([item for _, item in mine], whole, [i for i, _ in mine]) if mine else None
-            return LocalBatch(batch, bool(mine), taken[-1][0] + 1)
+            return LocalBatch(batch, len(mine), taken[-1][0] + 1)
 
         for task, items in zip(tasks, self._run(to_load, self._items)):
             first = task.span.start + rank_slice(len(task.span), self.rank, self.world_size).start
             got = {first + i: item for i, item in enumerate(items) if item is not None and task.real}
-            queue.extend((at, got.get(at)) for positions in exchange(list(got)) for at in positions)
+            queue.extend((at, got.get(at)) for positions in all_gather(list(got)) for at in positions)
             if len(queue) >= size:
-                yield piece(size)
+                yield take(size)
         if queue and not self.dl.drop_last:
-            yield piece(len(queue))
+            yield take(len(queue))
 
     def finish(self, batch: Any) -> Any:
         dl = self.dl
         if dl.pin_memory and type(batch) is list:
             batch = tuple(batch)
         return dl.after_batch(batch if dl.device is None else to_device(batch, dl.device))
+
+    def final_targets(self, batch: Any, inputs: int | None) -> Tensor | None:
+        if not _has_steps(self.dl.after_batch):
+            return super().final_targets(batch, inputs)
+        transforms = getattr(self.dl.after_batch, "fs", None)
+        if transforms is None or not all(is_fastai_code(type(transform)) for transform in transforms):
+            return None
+        if any(type(transform).__name__ == "ReadTabBatch" for transform in transforms):  # the batch is still a table
+            has_targets = batch.y_names and all(name in batch.items.columns for name in batch.y_names)
+            return tensor(batch.targ) if has_targets else None
+        targets = super().final_targets(batch, inputs)
+        # Of the targets that are class indices, fastai's batch transforms change only masks, by resampling them.
+        if isinstance(targets, TensorMask):
+            return targets.as_subclass(ResampledMask)
+        return targets
+
+    def items_before(self, position: int) -> list[Any]:
+        indices = self._order[max(0, position - (self._laid_out or 1)) : position]
+        return [item for item in self._items(Task(indices, True, range(0))) if item is not None]
+
+    def collate(self, items: list[Any]) -> Any:
+        return self.dl.do_batch(items)
 
     def close(self) -> None:
         self.dl.after_iter()
@@ -178,11 +224,12 @@ class _Worker:
     """A dataset whose indices are tasks. Each has its own seed, so a resumed run repeats what the workers drew."""
 
     def __init__(self, source: FastaiSource, load: Callable[[Task], Any]) -> None:
-        self.source, self.load = source, load
+        self.source = source
+        self.load = load
         self.d = source.dl  # where fastai's own workers keep the loader
 
     def __getitem__(self, task: Task) -> Any:
-        seed_host(self.source._base_seed, self.source.rank, task.span.start)
+        seed_host(self.source.base_seed, self.source.rank, task.span.start)
         return self.load(task)
 
 
@@ -190,7 +237,8 @@ def _start_worker(_: int) -> None:
     outlast_sigterm()
     info: Any = torch.utils.data.get_worker_info()
     dl = info.dataset.d
-    dl.num_workers, dl.offs = info.num_workers, info.id
+    dl.num_workers = info.num_workers
+    dl.offs = info.id
     dl.wif()
 
 

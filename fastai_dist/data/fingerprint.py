@@ -11,6 +11,7 @@ import pandas as pd
 from fastcore.foundation import L
 from torch import Tensor, nn
 
+from ..compat.torch_internals import uncompiled_name
 from ..errors import DistributedError
 from ..nested import tensors_in
 from .loader import source_for, unwrap
@@ -119,9 +120,7 @@ def of_model(model: nn.Module) -> Fingerprint:
             "The model has lazy layers whose weights do not exist yet. Run one batch through it before the fit."
         )
     shapes = [
-        f"{name.replace('_orig_mod.', '')} {tuple(t.shape)}"
-        for name, t in model.state_dict().items()
-        if isinstance(t, Tensor)
+        f"{uncompiled_name(name)} {tuple(t.shape)}" for name, t in model.state_dict().items() if isinstance(t, Tensor)
     ]
     return {"the model's layers": shapes}
 

@@ -10,10 +10,11 @@ from fastai.data.load import DataLoader as FastaiLoader
 from torch.utils.data import BatchSampler, DataLoader
 
 from ..batching import batch_count, rank_slice
+from ..compat.torch_internals import reconfigure
 from ..nested import count_rows, take_rows
 from ..process.rng import PassRng
 from .fastai_loaders import resized
-from .source import LocalBatch, Source, Start, draw_base_seed
+from .source import LocalBatch, Source, Start, draw_base_seed, dummy_rows
 from .torch_loaders import distributed_sampler, has_batch_size
 
 
@@ -32,7 +33,7 @@ class StreamSource(Source):
         dl = self.dl
         if size and isinstance(dl, DataLoader):
             dl = copy(dl)
-            vars(dl).update(batch_size=size, batch_sampler=BatchSampler(dl.sampler, size, dl.drop_last), _iterator=None)
+            reconfigure(dl, batch_size=size, batch_sampler=BatchSampler(dl.sampler, size, dl.drop_last))
 
         def context() -> AbstractContextManager[None]:
             return resized(dl, size) if isinstance(dl, FastaiLoader) else nullcontext()
@@ -49,13 +50,13 @@ class StreamSource(Source):
         with context():
             return (len(dl), self.size or self.world_size) if self.size or self._dealt else super().units()
 
-    def open(self, streams: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
+    def open(self, pass_rng: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
         self._laid_out = start.size or self.size
         dl, context = self._at(self._laid_out)
-        with streams.shared(), context():
+        with pass_rng.shared(), context():
             batches = iter(dl)
             next(islice(batches, start.position, start.position), None)
-        return self._read(batches, context, streams, start.position, training)
+        return self._read(batches, context, pass_rng, start.position, training)
 
     def remaining(self, start: Start) -> int:
         dl, context = self._at(self._laid_out)
@@ -63,20 +64,21 @@ class StreamSource(Source):
             return batch_count(len(dl) - start.position, self.world_size if self._dealt else 1)
 
     def _read(
-        self, batches: Any, context: Any, streams: PassRng, position: int, training: bool
+        self, batches: Any, context: Any, pass_rng: PassRng, position: int, training: bool
     ) -> Iterator[LocalBatch]:
         while True:
-            with streams.shared(), context():
+            with pass_rng.shared(), context():
                 group = list(islice(batches, self.world_size if self._dealt else 1))
             if not group:
                 return
             position += len(group)
             if self._dealt:
-                yield LocalBatch(group[self.rank % len(group)], self.rank < len(group), position)
+                batch = group[self.rank % len(group)]
+                yield LocalBatch(batch, max(1, count_rows(batch)) if self.rank < len(group) else 0, position)
             else:
                 rows = count_rows(group[0])
                 mine = rank_slice(rows, self.rank, self.world_size)
-                yield LocalBatch(take_rows(group[0], mine or range(1 + training), rows), bool(mine), position)
+                yield LocalBatch(take_rows(group[0], mine or range(dummy_rows(training)), rows), len(mine), position)
 
 
 class PreshardedSource(Source):
@@ -87,25 +89,23 @@ class PreshardedSource(Source):
     def __len__(self) -> int:
         return len(self.dl)
 
-    def open(self, streams: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
-        with streams.shared():
+    def open(self, pass_rng: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
+        with pass_rng.shared():
             draw_base_seed()  # so that the next epoch's private seeds are new
-        return self._read(streams, start.position)
+        return self._read(pass_rng, start.position)
 
-    def _read(self, streams: PassRng, start: int) -> Iterator[LocalBatch]:
-        streams.private("loader", 0)
+    def _read(self, pass_rng: PassRng, start: int) -> Iterator[LocalBatch]:
+        pass_rng.private("loader", 0)
         batches = iter(self.dl)
         for position in count():
-            streams.private("items", position)
+            pass_rng.private("items", position)
             batch = next(batches, None)
             if batch is None:
                 break
             if position >= start:
-                yield LocalBatch(batch, True, position + 1)
-        if (
-            sampler := distributed_sampler(self.dl)
-        ) is not None:  # fastai never does, so each epoch would have the same order
-            sampler.set_epoch(sampler.epoch + 1)
+                yield LocalBatch(batch, max(1, count_rows(batch)), position + 1)
+        if (sampler := distributed_sampler(self.dl)) is not None:
+            sampler.set_epoch(sampler.epoch + 1)  # fastai never does, so each epoch would have the same order
 
     def get_state(self) -> dict[str, Any]:
         """Not the generators: they are this rank's own."""

@@ -1,4 +1,4 @@
-"""What all kinds of loader have in common."""
+"""`Source`: what it takes to load one rank's slices of a loader's global batches, whatever kind of loader it is."""
 
 import os
 import signal
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..batching import batch_count, batch_span, rank_slice
 from ..process.rng import PassRng
@@ -19,7 +20,7 @@ class LocalBatch:
     """One rank's part of one global batch."""
 
     batch: Any  # before `Source.finish`; None if nothing could be loaded
-    real: bool  # False for a dummy, which keeps a rank with an empty slice in step and has no weight
+    rows: int  # 0 for a dummy batch, which keeps a rank with an empty slice in step and has no weight
     end: int  # the position in the epoch after this step
     short: bool = False  # the dataset skipped an item
 
@@ -34,22 +35,30 @@ class Start:
 
 @dataclass(frozen=True)
 class Task:
-    """What to load for one piece."""
+    """What to load for one `LocalBatch`."""
 
     indices: Sequence[Any]
     real: bool
-    span: range
+    span: range  # the positions of the global batch in the epoch
 
 
 class Source:
     """Slices the batches of one loader."""
 
-    presharded = False
+    presharded = False  # the loader gives this rank's data only
+    may_pad = False  # the user's collate function may pad a slice to another length than the global batch
 
     def __init__(self, dl: Any, rank: int, world_size: int, split_batches: bool, bs: int | None = None) -> None:
-        self.dl, self.rank, self.world_size, self.split_batches = dl, rank, world_size, split_batches
+        self.dl = dl
+        self.rank = rank
+        self.world_size = world_size
+        self.split_batches = split_batches
         self.size = bs and bs * (1 if split_batches else world_size)  # of a global batch; None if the loader has none
-        self.agree: Callable[[list[Any]], list[Any]] = lambda order: order  # gives the order that all ranks follow
+        self.agree_on_order: Callable[[list[Any]], list[Any]] = _own_order
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Loader workers that are spawned get a pickled copy, which must not hold the job."""
+        return {**vars(self), "agree_on_order": _own_order, "_pass_rng": None}
 
     def __len__(self) -> int:
         """Steps in an epoch. A TypeError if that is not known, as from `len` of the loader itself."""
@@ -59,27 +68,46 @@ class Source:
         """Steps in which this rank has something: all but the last, if that has fewer units than there are ranks."""
         steps = len(self)
         units, size = self.units()
-        return steps - (steps > 0 and 0 < units - (steps - 1) * size <= self.rank)
+        in_last_step = units - (steps - 1) * size
+        return steps - 1 if steps and 0 < in_last_step <= self.rank else steps
 
     def units(self) -> tuple[int, int]:
         """How many items (or whole batches, if those are dealt out) there are in an epoch, and in a step."""
         return 0, 0
 
-    def open(self, streams: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
-        """Lay out an epoch now, and return its pieces from `start` on. Loading waits until they are asked for."""
+    def open(self, pass_rng: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
+        """Lay out an epoch now, and return its batches from `start` on. Loading waits until they are asked for."""
         raise NotImplementedError
 
     def remaining(self, start: Start) -> int:
         """Steps from `start` to the end of the epoch that has been opened."""
         return len(self) - start.position
 
-    def refill(self, position: int, exchange: Callable[[Any], list[Any]]) -> Iterator[LocalBatch]:
-        """The rest of the open epoch, after a piece has come up short."""
+    def refill(self, position: int, all_gather: Callable[[Any], list[Any]]) -> Iterator[LocalBatch]:
+        """The rest of the open epoch, after a slice has come up short."""
         raise NotImplementedError
 
     def finish(self, batch: Any) -> Any:
         """The last of the loading, put off until the batch is needed."""
         return batch
+
+    def final_targets(self, batch: Any, inputs: int | None) -> Tensor | None:
+        """The targets that the loss will get, if they can be read on the host before `finish`.
+
+        `inputs` is the number of the batch's fields that go to the model; by default, all but the last.
+        """
+        if not isinstance(batch, tuple | list) or len(batch) < 2:
+            return None
+        targets = batch[-1:] if inputs is None else batch[inputs:]
+        return targets[0] if len(targets) == 1 and isinstance(targets[0], Tensor) and targets[0].is_cpu else None
+
+    def items_before(self, position: int) -> list[Any]:
+        """With `may_pad`: load the items of the global batch that ends at `position`."""
+        raise NotImplementedError
+
+    def collate(self, items: list[Any]) -> Any:
+        """With `may_pad`: make a batch of items."""
+        raise NotImplementedError
 
     def close(self) -> None:
         """The epoch has been read to its end."""
@@ -89,6 +117,7 @@ class Source:
         return loader_state(self.dl)
 
     def set_state(self, state: dict[str, Any]) -> None:
+        """Restore what `get_state` gave."""
         set_loader_state(self.dl, state)
 
     def cut(self, order: Sequence[Any], size: int, position: int, training: bool) -> Iterator[Task]:
@@ -98,9 +127,20 @@ class Source:
             yield self.task(order[span.start : span.stop], span, training)
 
     def task(self, indices: Sequence[Any], span: range, training: bool) -> Task:
+        """The task for this rank's slice of a global batch."""
         mine = rank_slice(len(indices), self.rank, self.world_size)
-        # A training dummy has two rows where it can, for layers that refuse a batch of one.
-        return Task(indices[mine.start : mine.stop] if mine else indices[: 1 + training], bool(mine), span)
+        if not mine:
+            return Task(indices[: dummy_rows(training)], False, span)
+        return Task(indices[mine.start : mine.stop], True, span)
+
+
+def dummy_rows(training: bool) -> int:
+    """A dummy batch for training has two rows where it can, for layers that refuse a batch of one."""
+    return 2 if training else 1
+
+
+def _own_order(order: list[Any]) -> list[Any]:
+    return order
 
 
 def _generators(dl: Any) -> list[torch.Generator]:
@@ -110,6 +150,7 @@ def _generators(dl: Any) -> list[torch.Generator]:
 
 
 def loader_state(dl: Any) -> dict[str, Any]:
+    """The state of the loader's own random generators."""
     if not hasattr(dl, "__dict__"):
         return {}
     rng = vars(dl).get("rng")
@@ -120,10 +161,12 @@ def loader_state(dl: Any) -> dict[str, Any]:
 
 
 def set_loader_state(dl: Any, state: dict[str, Any]) -> None:
+    """Restore what `loader_state` gave."""
     if state.get("rng") is not None:
         dl.rng.setstate(state["rng"])
-    for generator, saved in zip(_generators(dl) if state else (), state.get("generators", ())):
-        generator.set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
+    if state.get("generators"):
+        for generator, saved in zip(_generators(dl), state["generators"]):
+            generator.set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
 
 
 def draw_base_seed(generator: torch.Generator | None = None) -> int:

@@ -8,9 +8,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, default_collate
 
 from ..batching import batch_count
+from ..compat.torch_internals import has_live_iterator, index_sampler, reconfigure
+from ..nested import count_rows
 from ..process.rng import PassRng
 from .source import LocalBatch, Source, Start, Task, draw_base_seed, outlast_sigterm
 
@@ -22,6 +24,7 @@ def is_indexed(dl: Any) -> bool:
 
 
 def distributed_sampler(dl: Any) -> DistributedSampler[Any] | None:
+    """The loader's DistributedSampler, if it has one."""
     if isinstance(dl, DataLoader):
         for sampler in (dl.sampler, dl.batch_sampler, getattr(dl.batch_sampler, "sampler", None)):
             if isinstance(sampler, DistributedSampler):
@@ -29,12 +32,13 @@ def distributed_sampler(dl: Any) -> DistributedSampler[Any] | None:
     return None
 
 
-def has_batch_size(dl: Any) -> bool:
+def has_batch_size(dl: DataLoader[Any]) -> bool:
+    """Whether its batches are runs of `batch_size` indices, and not those of a batch sampler of the user's."""
     return type(dl.batch_sampler) is BatchSampler
 
 
 @dataclass
-class _Twin:
+class _LoaderCopy:
     """A copy of a loader that takes its batches from `indices`. It is kept, so that persistent workers persist."""
 
     loader: Any = None
@@ -42,21 +46,21 @@ class _Twin:
     started: bool = False
 
 
-_twins: WeakKeyDictionary[DataLoader[Any], _Twin] = WeakKeyDictionary()
+_copies: WeakKeyDictionary[DataLoader[Any], _LoaderCopy] = WeakKeyDictionary()
 
 
-def _twin_of(dl: Any) -> _Twin:
-    twin = _twins.setdefault(dl, _Twin(started=dl._iterator is not None))
-    if twin.loader is None or not dl.persistent_workers:
-        twin.loader = copy(dl)
-        vars(twin.loader).update(  # a DataLoader refuses setattr for its samplers
-            {"batch_sampler" if dl.batch_sampler is not None else "sampler": twin.indices},
-            _iterator=None,
+def _copy_of(dl: Any) -> _LoaderCopy:
+    ours = _copies.setdefault(dl, _LoaderCopy(started=has_live_iterator(dl)))
+    if ours.loader is None or not dl.persistent_workers:
+        ours.loader = copy(dl)
+        reconfigure(
+            ours.loader,
+            **{"batch_sampler" if dl.batch_sampler is not None else "sampler": ours.indices},
             in_order=True,
             generator=torch.Generator(),
             worker_init_fn=partial(_start_worker, dl.worker_init_fn),
         )
-    return twin
+    return ours
 
 
 def _start_worker(users: Callable[[int], None] | None, worker: int) -> None:
@@ -66,19 +70,22 @@ def _start_worker(users: Callable[[int], None] | None, worker: int) -> None:
 
 
 class TorchSource(Source):
-    """With a `batch_sampler` of the user's, or none, batches stay whole: a step is one batch for each rank."""
+    """Loads slices of a torch loader's batches.
+
+    With a `batch_sampler` of the user's, or none, batches stay whole: a step is one batch for each rank.
+    """
 
     def __init__(self, dl: Any, rank: int, world_size: int, split_batches: bool) -> None:
         super().__init__(
             dl, rank, world_size, split_batches, dl.batch_sampler.batch_size if has_batch_size(dl) else None
         )
-        self._sampler = dl.batch_sampler.sampler if self.size else dl._index_sampler
+        self._sampler = dl.batch_sampler.sampler if self.size else index_sampler(dl)
         self._drop_last = bool(self.size and dl.batch_sampler.drop_last)
-        if (
-            self.size and distributed_sampler(dl) is not None
-        ):  # evaluation: that sampler's padding would count items twice
+        if self.size and distributed_sampler(dl) is not None:
+            # Only evaluation comes here with that sampler, whose padding would count items twice.
             self._sampler = range(len(dl.dataset))
         self._step_size = self.size or (1 if split_batches else world_size)
+        self.may_pad = self.size is not None and dl.collate_fn is not default_collate
 
     def __len__(self) -> int:
         return batch_count(len(self._sampler), self._step_size, self._drop_last)
@@ -86,39 +93,52 @@ class TorchSource(Source):
     def units(self) -> tuple[int, int]:
         return len(self._sampler), self._step_size
 
-    def open(self, streams: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
-        twin = _twin_of(self.dl)
-        with streams.shared():
-            if not (twin.started and self.dl.persistent_workers):
-                twin.loader.generator.manual_seed(draw_base_seed(self.dl.generator) + 1000 * self.rank)
-            twin.started = True
-            order = self.agree(list(self._sampler))
+    def open(self, pass_rng: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
+        ours = _copy_of(self.dl)
+        with pass_rng.shared():
+            if not (ours.started and self.dl.persistent_workers):
+                ours.loader.generator.manual_seed(draw_base_seed(self.dl.generator) + 1000 * self.rank)
+            ours.started = True
+            order = self.agree_on_order(list(self._sampler))
         if self._drop_last:
             del order[len(order) - len(order) % (start.size or self._step_size) :]
         if self.size:
             tasks = list(self.cut(order, self.size, start.position, training))
-            twin.indices[:] = [task.indices for task in tasks]
+            ours.indices[:] = [task.indices for task in tasks]
         elif self.split_batches:
             tasks = [self.task(order[i], range(i, i + 1), training) for i in range(start.position, len(order))]
-            twin.indices[:] = [task.indices for task in tasks]
+            ours.indices[:] = [task.indices for task in tasks]
         else:
             tasks = list(self.cut(order, self.world_size, start.position, False))
-            twin.indices[:] = [task.indices[0] for task in tasks]
+            ours.indices[:] = [task.indices[0] for task in tasks]
+        self._order = order
         self._remaining = len(tasks)
-        return self._load(twin.loader, tasks, streams)
+        return self._load(ours.loader, tasks, pass_rng)
 
     def remaining(self, start: Start) -> int:
         return self._remaining
 
-    def _load(self, loader: Any, tasks: list[Task], streams: PassRng) -> Iterator[LocalBatch]:
+    def _load(self, loader: Any, tasks: list[Task], pass_rng: PassRng) -> Iterator[LocalBatch]:
         batches = iter(loader)
         for task in tasks:
-            streams.private("items", task.span.start)
-            yield LocalBatch(next(batches), task.real, task.span.stop)
+            pass_rng.private("items", task.span.start)
+            batch = next(batches)
+            yield LocalBatch(batch, self._rows(task, batch) if task.real else 0, task.span.stop)
+
+    def _rows(self, task: Task, batch: Any) -> int:
+        if self.size or self.split_batches:
+            return len(task.indices)
+        return len(task.indices[0]) if self.dl.batch_sampler is not None else max(1, count_rows(batch))
+
+    def items_before(self, position: int) -> list[Any]:
+        return [self.dl.dataset[index] for index in self._order[max(0, position - self._step_size) : position]]
+
+    def collate(self, items: list[Any]) -> Any:
+        return self.dl.collate_fn(items)
 
     def get_state(self) -> dict[str, Any]:
-        return {**super().get_state(), "started": _twin_of(self.dl).started}
+        return {**super().get_state(), "started": _copy_of(self.dl).started}
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
-        _twin_of(self.dl).started = state["started"]
+        _copy_of(self.dl).started = state["started"]

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from fastai.callback.core import GatherPredsCallback
 from torch import Tensor
 
 from ..nested import join_rows, map_tensors, tensors_in
@@ -15,11 +16,12 @@ _FIELDS = ("inputs", "preds", "targets", "losses")
 _ROUND_BYTES = 4 << 20  # sent by a rank at a time, so that the copies in transit stay small
 
 
-class Collector:
+class PredictionCollector:
     """Takes the slices out of a GatherPredsCallback as they come, and leaves it the global batches at the end."""
 
-    def __init__(self, job: Job, callback: Any) -> None:
-        self.job, self.callback = job, callback
+    def __init__(self, job: Job, callback: GatherPredsCallback) -> None:
+        self.job = job
+        self.callback = callback
         self._slices: list[tuple[int, int, dict[str, Any]]] = []
         self._settings = {
             name: vars(callback)[name] for name in ("save_preds", "save_targs", "with_preds", "with_targs")
@@ -30,6 +32,7 @@ class Collector:
         callback.save_preds = callback.save_targs = None
 
     def take(self, step: int, rows: int) -> None:
+        """Take the batch that the callback has just collected. A dummy has no rows, and is dropped."""
         held = vars(self.callback)
         fields = {name: held[name].pop() for name in _FIELDS if held.get(name)}
         if rows and fields:
@@ -42,13 +45,14 @@ class Collector:
         steps: dict[int, dict[int, Any]] = defaultdict(dict)
         more = True
         while more:
-            parcel, size = [], 0
+            message = []
+            size = 0
             while self._slices and size < _ROUND_BYTES:
-                parcel.append(self._slices.pop())
-                size += sum(tensor.nbytes for tensor in tensors_in(parcel[-1][2]))
-            parcels = self.job.all_gather_user_object("the predictions", (parcel, bool(self._slices)))
-            more = any(left for _, left in parcels)
-            for rank, (slices, _) in enumerate(parcels):
+                message.append(self._slices.pop())
+                size += sum(tensor.nbytes for tensor in tensors_in(message[-1][2]))
+            messages = self.job.all_gather_user_object("the predictions", (message, bool(self._slices)))
+            more = any(left for _, left in messages)
+            for rank, (slices, _) in enumerate(messages):
                 for step, rows, fields in slices:
                     steps[step][rank] = rows, fields
         for step in sorted(steps):
@@ -69,7 +73,7 @@ class Collector:
             getattr(callback, name).extend(batches)
 
 
-def let_go(callback: Any) -> None:
+def release_batches(callback: GatherPredsCallback) -> None:
     """Once the batches are joined, drop them and the raw predictions: get_preds makes two more copies of its result."""
     callback.preds = []
     with suppress(AttributeError, OSError):  # glibc would keep the batches' many small blocks for itself

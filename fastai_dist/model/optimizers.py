@@ -1,29 +1,45 @@
 """One view of the three shapes that a Learner's optimizer has: fastai's own, Lookahead, and a wrapped torch one."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
-from fastai.optimizer import Lookahead, OptimWrapper
-from torch import Tensor
+from fastai.learner import Learner
+from fastai.optimizer import Lookahead, Optimizer, OptimWrapper
+from torch import Tensor, nn
 
+AnyOptimizer: TypeAlias = Optimizer | Lookahead | OptimWrapper
 KEPT_ON_CLEAR = ("do_wd", "force_train")
 
 
-def innermost(opt: Any) -> Any:
+def innermost(opt: AnyOptimizer | None) -> Any:
     """The object whose `state` holds each parameter's moments."""
     return innermost(opt.opt) if isinstance(opt, Lookahead | OptimWrapper) else opt
 
 
-def parameters(opt: Any) -> list[Tensor]:
+def parameters(opt: AnyOptimizer | None) -> list[Tensor]:
+    """The parameters of all the optimizer's groups."""
     return [] if opt is None else [param for params in opt.param_lists for param in params]
 
 
-def all_parameters(learn: Any) -> list[Tensor]:
+def all_parameters(learn: Learner) -> list[Tensor]:
     """The model's parameters, and any others that the optimizer trains: a loss function's, say."""
     return list({id(p): p for p in (*learn.model.parameters(), *parameters(learn.opt))}.values())
 
 
-def map_state(opt: Any, func: Callable[[Tensor, Tensor], Tensor]) -> None:
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether the tensor is a DTensor."""
+    return hasattr(tensor, "placements")
+
+
+def replicated_parameters(learn: Learner) -> list[Tensor]:
+    """The parameters of which every rank has a copy: those of `all_parameters` and the loss function's, if whole."""
+    func = learn.loss_func
+    owners = (func, getattr(func, "func", None), getattr(func, "__self__", None))
+    of_loss = [param for owner in owners if isinstance(owner, nn.Module) for param in owner.parameters()]
+    return list({id(p): p for p in (*all_parameters(learn), *of_loss) if not is_sharded(p)}.values())
+
+
+def map_state(opt: AnyOptimizer | None, func: Callable[[Tensor, Tensor], Tensor]) -> None:
     """Replace each tensor of a parameter's state with `func(parameter, tensor)`."""
     if opt is None:
         return
@@ -36,16 +52,17 @@ def map_state(opt: Any, func: Callable[[Tensor, Tensor], Tensor]) -> None:
             weights[index] = func(param, weights[index])
 
 
-def slow_weights(opt: Any) -> list[tuple[Any, Any]]:
+def slow_weights(opt: AnyOptimizer | None) -> list[tuple[Any, Any]]:
     """Each group of parameters, with Lookahead's copies of them."""
     return list(zip(opt.param_lists, opt.slow_weights or ())) if isinstance(opt, Lookahead) else []
 
 
-def state_to_device(opt: Any) -> None:
+def state_to_device(opt: AnyOptimizer | None) -> None:
+    """Move each parameter's state to that parameter's device."""
     map_state(opt, lambda param, value: value.to(param.device))
 
 
-def replace_parameters(opt: Any, new: dict[int, Tensor]) -> None:
+def replace_parameters(opt: AnyOptimizer | None, new: dict[int, Tensor]) -> None:
     """Have the optimizer train other tensors, given by the id of the old ones, with the same state."""
     if opt is None:
         return
@@ -58,11 +75,8 @@ def replace_parameters(opt: Any, new: dict[int, Tensor]) -> None:
         state.update((new.get(id(param), param), value) for param, value in entries)
 
 
-def get_hypers(opt: Any) -> list[dict[str, Any]]:
-    return [] if opt is None else [dict(hyper) for hyper in opt.hypers]
-
-
-def set_hypers(opt: Any, hypers: list[dict[str, Any]]) -> None:
-    for name in hypers[0] if hypers else ():
+def set_hypers(opt: AnyOptimizer, hypers: list[dict[str, Any]]) -> None:
+    """Set the hyperparameters that are numbers, from a dict for each group."""
+    for name in next(iter(hypers), ()):
         if all(isinstance(hyper.get(name), float) for hyper in hypers):
             opt.set_hyper(name, [hyper[name] for hyper in hypers])

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
+from fastai.learner import Learner
 from torch import Tensor, nn
 
 from ..backends.base import Backend
+from ..compat.torch_internals import plain_attributes
 from ..nested import map_tensors, tensors_in
 from . import optimizers
 
@@ -19,11 +20,11 @@ class Placement:
     owns_gradients = False  # the model communicates by itself, in its forward and backward passes
     device: torch.device | None = None  # where batches go, if not where fastai would send them
 
-    def __init__(self, learn: Any) -> None:
+    def __init__(self, learn: Learner) -> None:
         self.learn = learn
 
     def enter(self) -> None:
-        pass
+        """Put the model and the optimizer in place."""
 
     def leave(self, final: bool = True) -> None:
         """Undo `enter`. Unless `final`, the caller only reads or writes state, so the host will do."""
@@ -33,6 +34,7 @@ class Placement:
         self.leave()
 
     def step(self, step: Callable[[], None]) -> None:
+        """Run the optimizer's `step`."""
         step()
 
     @contextmanager
@@ -48,7 +50,7 @@ class Placement:
 class OnBackend(Placement):
     """For a device that fastai does not know. The loaders stay on the host."""
 
-    def __init__(self, learn: Any, backend: Backend) -> None:
+    def __init__(self, learn: Learner, backend: Backend) -> None:
         super().__init__(learn)
         self.backend = backend
 
@@ -62,7 +64,7 @@ class OnBackend(Placement):
         move(self.learn, self.backend, torch.device("cpu"))
 
 
-def move(learn: Any, backend: Backend, device: torch.device) -> None:
+def move(learn: Learner, backend: Backend, device: torch.device) -> None:
     """Move the model, its loss function and its optimizer's state."""
 
     def moved(tensor: Tensor) -> Tensor:
@@ -72,8 +74,8 @@ def move(learn: Any, backend: Backend, device: torch.device) -> None:
         if name in vars(learn):
             setattr(learn, name, map_tensors(Tensor.detach, getattr(learn, name)))
     for module in learn.model.modules():  # an RNN's hidden state, for one, is no buffer
-        for name, value in vars(module).items():
-            if name not in ("_parameters", "_buffers", "_modules") and tensors_in(value):
+        for name, value in plain_attributes(module):
+            if tensors_in(value):
                 vars(module)[name] = map_tensors(moved, value)
     for module in (learn.model, learn.loss_func, getattr(learn.loss_func, "func", None)):
         if isinstance(module, nn.Module):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from fastai.learner import Learner
 from torch import Tensor
 
 from ..nested import to_host
@@ -14,16 +15,12 @@ from . import optimizers
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "placements")
+def _replicated(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [t.detach() for t in tensors if not optimizers.is_sharded(t)]
 
 
-def _replicated(tensors: Any) -> list[Tensor]:
-    return [t.detach() for t in tensors if not is_sharded(t)]
-
-
-def checksum(tensors: Any, job: Job) -> int:
-    """Sums bit patterns, so that it is the same on any device and with any number of threads."""
+def checksum(tensors: Sequence[Tensor], job: Job) -> int:
+    """A checksum of the tensors' bit patterns, which is the same on any device and with any number of threads."""
     total: dict[torch.device, Any] = {}
     for tensor in _replicated(tensors):
         if tensor.element_size() in _BITS and not tensor.is_sparse:
@@ -33,6 +30,7 @@ def checksum(tensors: Any, job: Job) -> int:
 
 
 def broadcast(tensors: Sequence[Tensor], job: Job) -> None:
+    """Overwrite the tensors with rank 0's."""
     with job.waiting("rank 0's weights"):
         for tensor in _replicated(tensors):
             carried = tensor.to(job.backend.comm_device).contiguous()
@@ -41,10 +39,10 @@ def broadcast(tensors: Sequence[Tensor], job: Job) -> None:
                 tensor.copy_(carried)
 
 
-def adopt_rank0(learn: Any, job: Job) -> None:
+def adopt_rank0(learn: Learner, job: Job) -> None:
     """Take rank 0's weights, optimizer state and leftover gradients: it may have trained, or loaded, alone."""
     params = optimizers.all_parameters(learn)
-    broadcast([*params, *learn.model.buffers()], job)
+    broadcast([*optimizers.replicated_parameters(learn), *learn.model.buffers()], job)
     mine = None
     if job.rank == 0:
         grads = [p.grad is not None and (p.grad.cpu() if p.grad.any() else True) for p in params]
@@ -53,7 +51,10 @@ def adopt_rank0(learn: Any, job: Job) -> None:
     if job.rank == 0:
         return
     for param, grad in zip(params, grads):
-        param.grad = grad.to(param.device) if isinstance(grad, Tensor) else torch.zeros_like(param) if grad else None
+        if isinstance(grad, Tensor):
+            param.grad = grad.to(param.device)
+        else:
+            param.grad = torch.zeros_like(param) if grad else None
     if state is not None:
         if learn.opt is None:
             learn.create_opt()

@@ -23,7 +23,7 @@ from .groups import DefaultGroup
 from .monitor import DeviceWork, Monitor
 from .rank_info import RankInfo
 from .rendezvous import rendezvous
-from .shared_memory import SharedMemory, stay_awake
+from .shared_memory import SharedMemory
 from .stacks import ProcessHandle, format_error
 from .stalls import Status, Wait, ended_early, name_ranks
 
@@ -251,20 +251,6 @@ class Job:
             if isinstance(body, str):
                 raise TypeError(f"{what}: the object of rank {rank} cannot be pickled ({body}). Send plain data.")
         return [obj if r == self.rank else pickling.loads(body, self.backend.device) for r, body in enumerate(received)]
-
-    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Sum a flat tensor over the ranks, in place, and return it."""
-        if not tensor.is_cpu:
-            self.backend.all_reduce(tensor)
-            wait = self.monitor.status.wait
-            self.watch_device(wait.what if wait else "an all-reduce")
-        elif self.memory:
-            self.memory.all_reduce(tensor)
-        else:
-            work: Any = dist.all_reduce(tensor, async_op=True)
-            stay_awake(work.is_completed)
-            work.wait()
-        return tensor
 
     def ensure_group(self, what: str) -> None:
         """Make the default process group again if the script has destroyed it. Every rank must call this."""

@@ -114,7 +114,7 @@ class Monitor:
         with selectors.DefaultSelector() as selector:
             for peer, connection in self._connections.items():
                 selector.register(connection, selectors.EVENT_READ, peer)
-            while not self._closed and selector.get_map():
+            while not self._closed:  # even with no connection left: this rank may wait for one that has ended
                 try:
                     for key, _ in selector.select(max(0.0, heartbeat_due - time.monotonic())):
                         if not self._receive(key.data):

@@ -15,6 +15,7 @@ State = dict[str, Any]  # plain values only: they can be compared, and stored wi
 
 
 def get_state(backend: Backend) -> State:
+    """The state of all the generators."""
     numpy: Any = np.random.get_state()
     return {
         "python": random.getstate(),
@@ -25,6 +26,7 @@ def get_state(backend: Backend) -> State:
 
 
 def set_state(state: State, backend: Backend) -> None:
+    """Restore what `get_state` gave. The device's generator is left alone if the state is of another device."""
     random.setstate(state["python"])
     kind, key, position, has_gauss, gauss = state["numpy"]
     np.random.set_state((kind, np.frombuffer(key, dtype=np.uint32), position, has_gauss, gauss))
@@ -56,12 +58,16 @@ class PassRng:
     """
 
     def __init__(self, backend: Backend, rank: int, shared: State) -> None:
-        self._backend, self._rank = backend, rank
-        self._own, self._first, self._shared = get_state(backend), shared, shared
+        self._backend = backend
+        self._rank = rank
+        self._own = get_state(backend)
+        self._first = shared
+        self._shared = shared
         self.seed = hashlib.blake2b(repr(shared["python"]).encode() + shared["torch"] + shared["numpy"][1]).hexdigest()
 
     @contextmanager
     def shared(self) -> Iterator[None]:
+        """Draw from the state that all ranks share."""
         set_state(self._shared, self._backend)
         try:
             yield
@@ -69,11 +75,13 @@ class PassRng:
             self._shared = get_state(self._backend)
 
     def private(self, purpose: str, position: int, device: bool = False) -> None:
+        """Seed the host's generators, and with `device` the device's, for this rank and this place in the epoch."""
         seed = seed_host(self.seed, self._rank, purpose, position)
         if device:
             self._backend.seed(seed)
 
     def close(self) -> None:
+        """Leave the generators where one process's would be after the pass."""
         set_state(follow(self._own, self._first, self._shared), self._backend)
 
 

@@ -1,8 +1,8 @@
-"""Sums of host tensors between the ranks of one machine, through memory that they share.
+"""All-reduce of host tensors between the ranks of one machine, through shared memory.
 
 gloo sends these over TCP from threads of its own, which on busy cores takes longer than a small model's step. Here
-each rank writes to its slot, the ranks meet, and each adds up all the slots in the same order. That work grows with
-the number of ranks, so large jobs are left to gloo.
+each rank writes to its slot, the ranks pass a barrier, and each adds up all the slots in the same order. That work
+grows with the number of ranks, so large jobs are left to gloo.
 """
 
 import mmap
@@ -12,95 +12,111 @@ import time
 import uuid
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import OutOfStepError
-
-_MOST_RANKS = 8
-_SLOT = 1 << 19  # bytes: small enough to stay in the cache
-_HEADER = 4096
-_give_way = getattr(os, "sched_yield", lambda: None)
+_MAX_RANKS = 8
+_SLOT_BYTES = 1 << 19  # small enough to stay in the cache
+_HEADER_BYTES = 4096
+_yield_cpu = getattr(os, "sched_yield", lambda: None)
 
 
-def stay_awake(done: Callable[[], Any], seconds: float = 0.002) -> None:
+def spin_until(done: Callable[[], Any], seconds: float = 0.002) -> None:
     """Spin for a moment before a blocking wait: to be woken takes longer than a small collective does."""
     deadline = time.perf_counter() + seconds
     while not done() and time.perf_counter() < deadline:
-        _give_way()
+        _yield_cpu()
+
+
+class _Endpoint(NamedTuple):
+    """How other processes can open a rank's memory file and the pipe on which it waits."""
+
+    memory: str
+    pipe: str
+    token: bytes  # the start of the memory file: the process id in these paths may be another's in a container
 
 
 class SharedMemory:
-    """There are two sets of slots, used in turn, so that one meeting for each chunk is enough."""
+    """A buffer with a slot for each rank. There are two, used in turn, so that one barrier for each chunk is enough."""
 
     @classmethod
-    def connect(cls, rank: int, world_size: int, exchange: Callable[[Any], list[Any]]) -> "SharedMemory | None":
-        """None, on every rank, if any cannot reach the others: they may be in containers of their own."""
-        if world_size > _MOST_RANKS or not hasattr(os, "memfd_create"):
+    def connect(cls, rank: int, world_size: int, all_gather: Callable[[Any], list[Any]]) -> "SharedMemory | None":
+        """Connect the ranks. None, on every rank, if any cannot reach the others."""
+        if world_size > _MAX_RANKS or not hasattr(os, "memfd_create"):
             return None
-        memory, (inbox, door), token = os.memfd_create("fastai_dist"), os.pipe(), uuid.uuid4().bytes
+        memory = os.memfd_create("fastai_dist")
+        read_end, write_end = os.pipe()
+        token = uuid.uuid4().bytes
         os.write(memory, token)
-        os.ftruncate(memory, _HEADER + 2 * world_size * _SLOT)
-        posts = exchange((f"/proc/{os.getpid()}/fd", memory, door, token))
+        os.ftruncate(memory, _HEADER_BYTES + 2 * world_size * _SLOT_BYTES)
+        folder = f"/proc/{os.getpid()}/fd"
+        endpoints = all_gather(_Endpoint(f"{folder}/{memory}", f"{folder}/{write_end}", token))
         try:
-            found = cls(rank, inbox, posts)
+            connected = cls(rank, read_end, endpoints)
         except OSError:
-            found = None
-        connected = all(exchange(found is not None))
+            connected = None
+        all_connected = all(all_gather(connected is not None))
         os.close(memory)
-        return found if connected else None
+        return connected if all_connected else None
 
-    def __init__(self, rank: int, inbox: int, posts: list[tuple[str, int, int, bytes]]) -> None:
-        for folder, memory, _, token in posts:  # that process id may be another's here
-            if not os.readlink(f"{folder}/{memory}").startswith("/memfd:fastai_dist"):
-                raise FileNotFoundError(folder)
-            with open(f"{folder}/{memory}", "rb") as file:
-                if file.read(len(token)) != token:
-                    raise FileNotFoundError(folder)
-        with open(f"{posts[0][0]}/{posts[0][1]}", "r+b") as file:
+    def __init__(self, rank: int, read_end: int, endpoints: list[_Endpoint]) -> None:
+        for endpoint in endpoints:
+            if not os.readlink(endpoint.memory).startswith("/memfd:fastai_dist"):
+                raise FileNotFoundError(endpoint.memory)
+            with open(endpoint.memory, "rb") as file:
+                if file.read(len(endpoint.token)) != endpoint.token:
+                    raise FileNotFoundError(endpoint.memory)
+        with open(endpoints[0].memory, "r+b") as file:
             shared = mmap.mmap(file.fileno(), 0)
-        self._rank, self._inbox, self._turn = rank, inbox, 0
+        self._rank = rank
+        self._read_end = read_end
+        self._turn = 0
         poller = select.poll()
-        poller.register(inbox, select.POLLIN)
-        self._has_mail = partial(poller.poll, 0)
-        self._doors = [os.open(f"{post[0]}/{post[2]}", os.O_WRONLY) for r, post in enumerate(posts) if r != rank]
-        self._sizes = np.frombuffer(shared, np.int64, 2 * len(posts), 64).reshape(2, -1)
-        self._slots = torch.frombuffer(shared, dtype=torch.uint8, offset=_HEADER).view(2, len(posts), _SLOT)
-        self._views: dict[tuple[torch.dtype, int], Any] = {}
+        poller.register(read_end, select.POLLIN)
+        self._is_readable = partial(poller.poll, 0)
+        self._pipes = [os.open(other.pipe, os.O_WRONLY) for index, other in enumerate(endpoints) if index != rank]
+        self._tags = np.frombuffer(shared, np.int64, 2 * len(endpoints), 64).reshape(2, -1)
+        self._slots = torch.frombuffer(shared, dtype=torch.uint8, offset=_HEADER_BYTES).view(2, -1, _SLOT_BYTES)
+        self._views: dict[tuple[torch.dtype, int], list[tuple[Tensor, ...]]] = {}
 
-    def all_reduce(self, tensor: Tensor, factor: float = 1.0) -> None:
-        """Replace a flat tensor with the sum over the ranks of `factor` times it."""
-        most = _SLOT // tensor.element_size()
-        for chunk in tensor.split(most) if len(tensor) > most else (tensor,):
+    def all_reduce(self, tensor: Tensor, factor: float = 1.0, tag: int = 0) -> bool:
+        """Replace a flat tensor with the sum over the ranks of `factor` times it.
+
+        Returns False, on every rank, if they came with different sizes or tags.
+        """
+        chunk_size = _SLOT_BYTES // tensor.element_size()
+        for chunk in tensor.split(chunk_size) if len(tensor) > chunk_size else (tensor,):
             self._turn ^= 1
             slots = self._slots_for(chunk)[self._turn]
             torch.mul(chunk, factor, out=slots[self._rank])
-            self._meet(tensor.nbytes)
+            tags = self._tags[self._turn]
+            tags[self._rank] = tag + tensor.nbytes
+            self._barrier()
+            if len(set(tags.tolist())) > 1:
+                return False
             torch.add(slots[0], slots[1], out=chunk)
             for slot in slots[2:]:
                 chunk += slot
+        return True
 
-    def _slots_for(self, chunk: Tensor) -> Any:
+    def _slots_for(self, chunk: Tensor) -> list[tuple[Tensor, ...]]:
         key = chunk.dtype, len(chunk)
         if key not in self._views:
-            self._views[key] = [slots.unbind() for slots in self._slots.view(chunk.dtype)[..., : len(chunk)]]
+            with torch.inference_mode(False):  # the views are kept, and written to in training too
+                self._views[key] = [slots.unbind() for slots in self._slots.view(chunk.dtype)[..., : len(chunk)]]
         return self._views[key]
 
-    def _meet(self, size: int) -> None:
-        """A byte from a rank's next meeting may be counted for this one: it is sent only once all have come here."""
-        sizes = self._sizes[self._turn]
-        sizes[self._rank] = size
-        for door in self._doors:
-            os.write(door, b".")
-        missing = len(self._doors)
+    def _barrier(self) -> None:
+        """Send each other rank a byte, and read one for each.
+
+        A fast rank's byte for the next barrier may be read here. That is safe: it was sent after all had reached this.
+        """
+        for pipe in self._pipes:
+            os.write(pipe, b".")
+        missing = len(self._pipes)
         while missing:
-            stay_awake(self._has_mail)
-            missing -= len(os.read(self._inbox, missing))
-        if len(set(sizes.tolist())) > 1:
-            raise OutOfStepError(
-                "The ranks are summing tensors of different sizes. Each must run the same batch-norm layers in a step, "
-                "or else pass sync_bn=False."
-            )
+            spin_until(self._is_readable)
+            missing -= len(os.read(self._read_end, missing))

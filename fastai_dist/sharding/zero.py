@@ -13,7 +13,7 @@ from fastai.learner import Learner
 from fastai.optimizer import Lookahead
 from torch import Tensor
 
-from ..compat.sharding_internals import foreach_copy_
+from ..compat.torch_internals import foreach_copy_
 from ..model import optimizers
 from ..process.job import Job
 from .sharded import Sharded

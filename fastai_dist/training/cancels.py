@@ -1,13 +1,31 @@
-"""fastai's Cancel exceptions, as something that the ranks can agree on."""
+"""The cancel protocol: a Cancel exception that one rank raises is raised by all, at the same point of the loop.
+
+Within a batch, fastai's own callbacks decide only on what all ranks have alike, so they cancel everywhere or nowhere,
+and cost nothing. Any other handler is followed by a poll: a small all-gather in which each rank says whether it has
+raised. So no rank runs ahead of a cancel, and nothing has to be undone.
+
+    state     what happens                                        next state
+    RUNNING   a handler that is polled returns                    POLLING, with no cancel
+    RUNNING   a handler that is polled raises                     POLLING, with that cancel
+    RUNNING   one of fastai's raises, and so does on every rank   AGREED
+    RUNNING   the model or the loss function raises               POLLING, with that cancel (see `guard`)
+    POLLING   no rank has a cancel                                RUNNING
+    POLLING   some rank has one: all raise the widest             AGREED
+    AGREED    fastai catches it, and fires the next event         RUNNING
+
+Between batches, waits cost little, so every event ends with an all-gather: see `call_between_batches`.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from enum import Enum
+from typing import Any, NamedTuple
 
 from fastai.callback import core
 
-from ..process.job import Job
+from ..errors import OutOfStepError
 
 Call = Callable[[], Any]
+AllGather = Callable[[str, Any], list[Any]]
 
 # From the narrowest to the widest. When ranks raise different ones, all follow the widest.
 CANCELS: tuple[type[Exception], ...] = (
@@ -19,39 +37,141 @@ CANCELS: tuple[type[Exception], ...] = (
     core.CancelEpochException,
     core.CancelFitException,
 )
+OWN_BACKWARD = "a backward pass"
 
 
-def width(cancel: BaseException) -> int:
+def scope_of(cancel: BaseException) -> int:
+    """How much a Cancel exception cancels, as an index into `CANCELS`."""
     return max(index for index, kind in enumerate(CANCELS) if isinstance(cancel, kind))
 
 
-def widest(widths: Iterable[int], own: Exception | None = None) -> Exception:
-    """The exception to raise: this rank's own, if that is it."""
-    most = max(widths)
-    return own if own is not None and width(own) == most else CANCELS[most]()
+def widest(scopes: Iterable[int], own: Exception | None = None) -> Exception:
+    """The exception to raise: this rank's own, if that is the widest."""
+    scope = max(scopes)
+    return own if own is not None and scope_of(own) == scope else CANCELS[scope]()
 
 
-def finish(calls: Iterable[Call], cancel: Exception) -> Exception:
-    """Run the callbacks that this rank's cancel cut off, since the other ranks have run them."""
-    for call in calls:
+class HandlerId(NamedTuple):
+    """Names a callback's handler of an event in the same way on every rank that has it."""
+
+    order: float
+    name: str
+    occurrence: int  # among the callbacks with that order and name
+
+
+class Handler(NamedTuple):
+    """A callback, and the function that calls it for one event."""
+
+    id: HandlerId
+    callback: Any
+    call: Call
+
+
+class Poll(NamedTuple):
+    """What a rank says in a poll."""
+
+    place: str
+    cancel: int | None  # the scope of the cancel that it has raised
+    news: Any  # whatever else the caller wants all ranks to know
+
+
+class CancelState(Enum):
+    """Where a rank is in the protocol. The module's docstring has the transitions."""
+
+    RUNNING = "no cancel is under way"
+    POLLING = "this rank waits to hear whether any has cancelled"
+    AGREED = "every rank is raising the same cancel"
+
+
+class CancelProtocol:
+    """Runs the handlers of the events within a batch. `polled` lists, by event, those that are followed by a poll."""
+
+    def __init__(self, all_gather: AllGather, polled: dict[str, list[HandlerId]]) -> None:
+        self.polled = polled
+        self.state = CancelState.RUNNING
+        self._all_gather = all_gather
+
+    def poll(self, place: str, raised: Exception | None = None, news: Any = None) -> list[Any]:
+        """Raise the widest of the ranks' cancels, if there is one. Otherwise return their `news`."""
+        self.state = CancelState.POLLING
+        own = Poll(place, None if raised is None else scope_of(raised), news)
+        polls = [Poll(*fields) for fields in self._all_gather("the other ranks' callbacks", tuple(own))]
+        if scopes := [poll.cancel for poll in polls if poll.cancel is not None]:
+            self.state = CancelState.AGREED
+            raise widest(scopes, raised)
+        places = list(dict.fromkeys(poll.place for poll in polls))
+        if len(places) > 1 and OWN_BACKWARD in places:
+            raise OutOfStepError(
+                "Only some ranks ran a backward pass of their own in this batch, which would set their gradients "
+                "apart. Run it on every rank, or use torch.autograd.grad."
+            )
+        if len(places) > 1:
+            raise OutOfStepError(f"The ranks are out of step within a batch: they have reached {' and '.join(places)}.")
+        self.state = CancelState.RUNNING
+        return [poll.news for poll in polls]
+
+    def call(
+        self,
+        event: str,
+        handlers: Sequence[Handler],
+        get_news: Call = lambda: None,
+        on_news: Callable[[list[Any]], None] = lambda news: None,
+    ) -> None:
+        """Run an event's handlers. Each poll also carries every rank's `get_news()` to `on_news`."""
+        self.state = CancelState.RUNNING
+        done = 0
+        for polled in self.polled.get(event, ()):
+            end = max(done, _end_of(polled, handlers))
+            raised = None
+            try:
+                for handler in handlers[done:end]:
+                    handler.call()
+            except CANCELS as cancel:
+                raised = cancel
+            done = end
+            on_news(self.poll(event, raised, get_news()))
         try:
-            call()
-        except CANCELS as later:
-            cancel = widest((width(cancel), width(later)), later)
-    return cancel
+            for handler in handlers[done:]:
+                handler.call()
+        except CANCELS:
+            self.state = CancelState.AGREED
+            raise
 
-
-def call_together(job: Job, event: str, calls: Sequence[tuple[Any, Call]], news: Callable[[], Any]) -> tuple[Any, Any]:
-    """Run an event's callbacks on every rank. Returns the cancel that all must raise, if any, and rank 0's `news`."""
-    cancel = None
-    for index, (callback, call) in enumerate(calls):
+    def guard(self, body: Call) -> None:
+        """Run a batch. A cancel from outside a handler meets the other ranks at their next poll."""
         try:
-            call()
+            body()
+        except CANCELS as cancel:
+            if self.state is not CancelState.AGREED:
+                self.poll("a cancel", cancel)
+            raise
+
+
+def _end_of(polled: HandlerId, handlers: Sequence[Handler]) -> int:
+    """How many of this rank's handlers run before the poll for `polled`, which it may not have."""
+    for index, handler in enumerate(handlers):
+        if handler.id == polled:
+            return index + 1
+    return sum(handler.id.order < polled.order for handler in handlers)
+
+
+def call_between_batches(
+    all_gather: AllGather, is_unanimous: Callable[[Any], bool], event: str, handlers: Sequence[Handler], get_news: Call
+) -> tuple[Exception | None, Any]:
+    """Run the handlers of an event outside a batch. Returns the cancel that all must raise, and rank 0's news.
+
+    These callbacks may make collective calls, so no poll can follow each. Unless all ranks cancel in the same
+    callback, one that cancels runs the remaining callbacks too, as the others do.
+    """
+    cancel: Exception | None = None
+    for handler in handlers:
+        try:
+            handler.call()
         except CANCELS as raised:
-            cancel = raised
-            if not job.is_unanimous((event, type(callback).__name__, width(raised))):
-                cancel = finish((call for _, call in calls[index + 1 :]), raised)
-            break
-    posts = job.all_gather(f"the end of {event}", (None if cancel is None else width(cancel), news()))
-    widths = [post for post, _ in posts if post is not None]
-    return widest(widths, cancel) if widths else None, posts[0][1]
+            is_first = cancel is None
+            cancel = raised if cancel is None or scope_of(raised) >= scope_of(cancel) else cancel
+            if is_first and is_unanimous((event, handler.id.name, scope_of(raised))):
+                break
+    posts = all_gather(f"the end of {event}", (None if cancel is None else scope_of(cancel), get_news()))
+    scopes = [scope for scope, _ in posts if scope is not None]
+    return widest(scopes, cancel) if scopes else None, posts[0][1]

@@ -34,6 +34,8 @@ _INSTEAD = {
 
 @dataclass(frozen=True)
 class Options:
+    """The keywords, checked."""
+
     sync_bn: bool = True
     split_batches: bool = False
     shard: str | None = None
@@ -41,13 +43,22 @@ class Options:
     ddp: dict[str, Any] = field(default_factory=dict)
     comm_hook: tuple[Any, Callable[..., Any]] | None = None  # the arguments of DDP's register_comm_hook
 
+    @property
+    def bucket_bytes(self) -> int:
+        """The size at which a bucket of gradients is full."""
+        return int((self.ddp.get("bucket_cap_mb") or 25) * 2**20)
 
-def read_options(sync_bn: bool, split_batches: bool, shard: str | None, shard_units: Any, more: Any) -> Options:
+
+def read_options(
+    sync_bn: bool, split_batches: bool, shard: str | None, shard_units: Any, more: dict[str, Any]
+) -> Options:
+    """Check the keywords. Those of accelerate get a warning that says what to use instead."""
     if shard not in _SHARDS:
         raise ValueError(f"shard={shard!r} is not known. Use shard='optimizer', shard='model', or leave it out.")
     if shard_units is not None and shard != "model":
         raise ValueError("shard_units names the parts of a sharded model. Add shard='model', or leave it out.")
-    ddp, hook = {}, None
+    ddp = {}
+    hook = None
     for name, value in more.items():
         if name in _DDP:
             ddp[name] = value

@@ -12,6 +12,8 @@ class DistributedTrainer(Callback):
     """Train and evaluate on all the ranks of the job, with the result that one process would give.
 
     `distrib_ctx` and `to_distributed` add this callback; `learn.fit(1, cbs=DistributedTrainer())` works too.
+    It only holds the options. A callback hears of neither an exception nor another callback's cancel, so the work
+    is done by a `Session`, which a fit or an evaluation opens when it finds this callback.
     """
 
     order = 11
@@ -29,6 +31,8 @@ class DistributedTrainer(Callback):
 
 
 class _Parallel(nn.DataParallel):
+    """DataParallel that passes on `reset`, which fastai calls on an RNN."""
+
     def reset(self) -> None:
         getattr(self.module, "reset", lambda: None)()
 

@@ -96,6 +96,37 @@ def test_compilation_stops_after_the_second_epoch_and_nothing_falls_back(count):
         assert compiled[1] == compiled[-1] and fallbacks == []
 
 
+def test_the_forward_pass_of_a_step_is_executed_once():
+    """A value that is read before the step's graph is flushed has the forward pass run for it, and then again."""
+
+    def scenario(w):
+        from torch_xla.debug import metrics
+
+        executions = []
+        loss = CrossEntropyLossFlat(weight=tensor([1.0, 2, 3]))
+        learn = learner(w, train=48, loss_func=loss)
+        count = lambda *_: executions.append((metrics.metric_data("ExecuteTime") or [0])[0])
+        learn.model.register_forward_pre_hook(count)
+        reduce = (backend := w.fd.process_state()._backend).all_reduce
+
+        def flushing_first(tensor):
+            count()
+            reduce(tensor)
+
+        backend.all_reduce = flushing_first
+        fitted(w, learn, 1)
+        forward, gradients, _, next_forward = executions[9:13]
+        return gradients - forward, next_forward - forward
+
+    # Nothing runs before the gradients are reduced. Then: both passes, the reduced gradients, the step, the smoothing.
+    assert ranks(scenario, env=XLA) == [[0, 4]] * 2
+
+
+def test_a_loss_of_the_users_own_is_computed_on_the_global_batch():
+    root = lambda pred, y: F.cross_entropy(pred, y).sqrt()
+    same_as_one(lambda w: fitted(w, learner(w, 8, loss_func=root)), 2, env=XLA)
+
+
 def test_the_next_batch_is_loaded_before_the_loss_is_read():
     def scenario(w):
         events = []
@@ -248,7 +279,7 @@ def test_our_reducer_on_xlas_own_all_reduce_between_threads():
         import torch_xla
 
         from fastai_dist.backends.xla import XlaBackend
-        from fastai_dist.model.gradients import average
+        from fastai_dist.model.buckets import TracedBucket
 
         first, data = batches()
         meeting, turn = threading.Barrier(4, timeout=60), threading.Lock()
@@ -265,7 +296,11 @@ def test_our_reducer_on_xlas_own_all_reduce_between_threads():
             for x, y in data:
                 x, y = (t.chunk(4)[index].to(torch_xla.device()) for t in (x, y))
                 F.cross_entropy(model(x), y).backward()
-                average(params(model), backend.all_reduce, 4)
+                bucket = TracedBucket(params(model))
+                bucket.collect()
+                bucket.flat = bucket.flat / 4
+                backend.all_reduce(bucket.flat)
+                bucket.give_back(bucket.had_gradient)
                 opt.step()
                 opt.zero_grad()
                 sync()

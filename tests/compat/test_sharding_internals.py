@@ -10,7 +10,6 @@ from torch import nn
 from tests.harness import ranks
 
 NAMES = {
-    "torch._foreach_copy_": lambda: torch._foreach_copy_,
     "Module._parameters": lambda: nn.Linear(1, 1)._parameters["weight"],
     "OptimizedModule._orig_mod": lambda: torch.compile(nn.Linear(1, 1), backend="eager")._modules["_orig_mod"],
     "_module_state_mapping": lambda: import_module("torch.distributed._composable_state")._module_state_mapping,

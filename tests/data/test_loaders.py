@@ -1,5 +1,7 @@
 """Every kind of loader gives the batches of one process, shared out."""
 
+import multiprocessing
+
 import pytest
 from fastai.vision.all import *
 from torch.utils import data as td
@@ -255,3 +257,13 @@ def test_distributed_dl_by_itself_gives_each_item_once_and_a_true_len():
 
     for parts in zip(*ranks(scenario, 3)):
         assert sorted(sum(parts, [])) == list(range(25))
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_workers_that_are_not_forked(method):
+    def scenario(w):
+        multiprocessing.set_start_method("fork" if w.is_oracle else method, force=True)
+        dls = lambda: loaders(w.bs(4), 17, num_workers=1 if w.on(1) else 0)
+        return fitted(w, learner(w, dls=dls), 1)
+
+    same_as_one(scenario, 2, machines=1)

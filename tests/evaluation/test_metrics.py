@@ -76,3 +76,43 @@ def test_loss_metrics_and_regression_metrics(n):
         )
 
     same_as_one(scenario, n)
+
+
+def test_subclasses_of_fastais_metrics_torchmetrics_and_a_metric_that_reads_the_loss(n):
+    class Margins(AccumMetric):
+        def accum_values(self, preds, targs, learn=None):
+            super().accum_values(preds - preds.mean(0), targs)
+
+    class Renamed(AvgMetric):
+        name = "renamed"
+
+    class WorstLoss(Metric):
+        def reset(self):
+            self.worst = 0.0
+
+        def accumulate(self, learn):
+            self.worst = max(self.worst, float(learn.loss))
+
+        value = property(lambda self: self.worst)
+
+    class Wrapped(Metric):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def reset(self):
+            self.inner.reset()
+
+        def accumulate(self, learn):
+            self.inner.update(learn.pred.detach(), learn.y)
+
+        value = property(lambda self: float(self.inner.compute().sum()))
+
+    def scenario(w):
+        from torchmetrics import ConfusionMatrix
+
+        margins = Margins(lambda preds, _: preds.abs().mean(), flatten=False, name="margins")
+        metrics = [margins, Renamed(accuracy), WorstLoss(), Wrapped(ConfusionMatrix("multiclass", num_classes=3))]
+        learn = learner(w, valid=33, metrics=metrics, loss_func=CrossEntropyLossFlat(weight=tensor([1.0, 2, 3])))
+        return fitted(w, learn)
+
+    assert same_as_one(scenario, n, machines=1)["log"][-1][-1] == 33

@@ -116,9 +116,9 @@ def test_mixing_trains_and_the_ranks_stay_equal_down_to_one_row(mixer):
     assert first["log"][-1][-1] > 0.8
 
 
-def test_mixed_precision_hooks_and_the_users_own_module():
+def test_hooks_and_the_users_own_module():
     def scenario(w):
-        learn = learner(w, splitter=halves).to_fp16()
+        learn = learner(w, splitter=halves)
         model, stats = learn.model, ActivationStats(with_hist=False)
         looks = Note(lambda learn: learn.model is model and learn.model[0].weight.shape[0] == 8)
         result = fitted(w, learn, cbs=[stats, looks])

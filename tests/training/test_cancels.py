@@ -37,9 +37,7 @@ def cancelled_fit(w, cancel, *more, **options):
     learn = learner(w, train=50, norm=True, opt_func=partial(SGD, mom=0.9), **options)
     with w.ctx(learn):
         learn.fit_one_cycle(3, cbs=[cancel, *more])
-    result = report(learn)
-    del result["weights"]["1.num_batches_tracked"]  # a rank that was ahead has counted the batch that it gave up
-    return result, learn.train_iter
+    return report(learn), learn.train_iter
 
 
 def in_batch(index, training=True):
@@ -102,6 +100,56 @@ def test_a_cancel_before_the_recorder_leaves_all_ranks_with_one_record():
     for other in others:
         assert_close(other, first, 0)
     assert len(first[1][0]["log"]) == 2
+
+
+def test_a_cancel_that_the_model_the_loss_or_the_dataset_raises_on_one_rank(n):
+    def scenario(w):
+        def run(attach):
+            learn = learner(w, train=48, norm=True, opt_func=partial(SGD, mom=0.9))
+            attach(learn, lambda: in_batch(2)(learn) and w.on(1))
+            with w.ctx(learn):
+                learn.fit_one_cycle(3)
+            return report(learn)
+
+        def in_layer(index):
+            def attach(learn, is_time):
+                def hook(*_):
+                    if is_time():
+                        raise CancelBatchException
+
+                learn.model[index].register_forward_hook(hook)
+
+            return attach
+
+        def in_loss(learn, is_time):
+            def loss(pred, y):
+                if is_time():
+                    raise CancelTrainException
+                return F.cross_entropy(pred, y)
+
+            learn.loss_func = loss
+
+        def in_dataset(learn, _):
+            def check(item):
+                if item[0].equal(learn.dls.train.dataset[7][0]):
+                    raise CancelTrainException
+                return item
+
+            learn.dls.train.after_item = check
+
+        results = {"before batch norm": run(in_layer(0)), "after batch norm": run(in_layer(2))}
+        del results["before batch norm"]["weights"]["1.num_batches_tracked"]  # torch counts before it normalises
+        return {**results, "loss": run(in_loss), "dataset": run(in_dataset)}
+
+    same_as_one(scenario, n)
+
+
+def test_a_callback_that_is_added_in_mid_pass_may_cancel_on_one_rank():
+    def scenario(w):
+        late = at("after_loss", throw(CancelBatchException()), lambda learn: in_batch(3)(learn) and w.on(1), 70)
+        return cancelled_fit(w, at("after_batch", lambda learn: learn.add_cb(late), in_batch(1)))
+
+    same_as_one(scenario, 2)
 
 
 def test_of_two_cancels_the_wider_is_followed():

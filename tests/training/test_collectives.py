@@ -1,62 +1,132 @@
-"""Collectives are dear, so their number is pinned."""
+"""Waits and collectives are expensive, so their number and their place in the step are pinned."""
 
 from collections import Counter
 
-import torch.distributed as dist
+import pytest
 from fastai.vision.all import *
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from tests.harness import ranks
-from tests.learners import learner
+from tests.harness import oracle, ranks
+from tests.learners import learner, loaders, mlp
+from tests.simulated_cuda import counting
+
+WEIGHTED = lambda: CrossEntropyLossFlat(weight=tensor([0.2, 1.0, 5.0]), ignore_index=1)
 
 
-def extra_calls(make, work):
-    """What 8 more batches cost on rank 0."""
+def cost_of_8_more_batches(w, make, work):
+    """The collectives over gloo, and the exchanges through the store."""
+    job = sys.modules["fastai_dist.process.state"].current_job()
+    totals = []
+    for batches in (8, 16):
+        learn = make(8 * batches)
+        before = job.exchanges
+        with counting() as counts, learn.distrib_ctx():
+            work(learn)
+        totals.append(Counter(collectives=len(counts.collectives), exchanges=job.exchanges - before))
+    return dict(totals[1] - totals[0])
+
+
+def test_the_collectives_of_a_batch_on_the_cpu():
+    def scenario(w):
+        def training(cbs=None, **options):
+            make = lambda size: learner(w, train=size, **options)
+            return cost_of_8_more_batches(w, make, lambda learn: learn.fit_one_cycle(1, cbs=cbs))
+
+        usual = [accuracy, error_rate, partial(top_k_accuracy, k=2), F1Score(average="macro"), Perplexity()]
+        return {
+            "a step": training(),
+            "class weights": training(loss_func=WEIGHTED()),
+            "four batches a step": training(GradientAccumulation(16), loss_func=WEIGHTED()),
+            "batch norm": training(norm=True),
+            "a callback of the user's": training(Callback(after_batch=noop)),
+            "a loss of the user's": training(loss_func=lambda pred, y: F.cross_entropy(pred, y).sqrt()),
+            "validation": cost_of_8_more_batches(
+                w, lambda size: learner(w, valid=size, metrics=usual), Learner.validate
+            ),
+        }
+
+    assert ranks(scenario, machines=2)[0] == {
+        "a step": {"collectives": 8},
+        "class weights": {"collectives": 8},
+        "four batches a step": {"collectives": 2},
+        "batch norm": {"collectives": 8 * 3},
+        "a callback of the user's": {"collectives": 8 * 2},
+        "a loss of the user's": {"collectives": 8 * 3},
+        "validation": {},
+    }
+
+
+@pytest.mark.parametrize("machines", [1, 2])
+def test_a_rank_runs_up_to_the_end_of_the_backward_pass_that_steps_without_the_others(machines):
+    """Rank 1 begins no forward pass of an optimizer step until rank 0 has done all the step's backward passes."""
 
     def scenario(w):
-        from fastai_dist.process.state import current_job
+        for name, batches_a_step in (("plain", 1), ("accumulating", 4)):
+            learn = learner(w, train=64, loss_func=WEIGHTED())
+            done = []
 
-        calls, job = Counter(), current_job()
+            def note(_, name=name, done=done):
+                done.append(1)
+                Path(f"{name} {len(done)}").touch()
 
-        def counted(name, func):
-            return lambda *args, **kwargs: (calls.update([name]), func(*args, **kwargs))[1]
+            def hold_back(*_, name=name, batches_a_step=batches_a_step, learn=learn):
+                last = (learn.iter // batches_a_step + 1) * batches_a_step
+                while learn.training and not Path(f"{name} {last}").exists():
+                    time.sleep(0.005)
 
-        def hook(state, bucket):
-            return counted("gradients", allreduce_hook)(state, bucket)
+            if w.rank == 0:
+                learn.model[0].weight.register_hook(note)
+            else:
+                learn.model.register_forward_pre_hook(hold_back)
+            with w.ctx(learn):
+                learn.fit_one_cycle(1, cbs=[GradientAccumulation(4 * batches_a_step), GradientClip()])
+        return len(learn.recorder.losses)
 
-        job.memory = None  # so that everything goes through torch.distributed
-        dist.all_reduce, dist.broadcast = counted("all_reduce", dist.all_reduce), counted("broadcast", dist.broadcast)
-        totals = []
-        for batches in (8, 16):
-            learn = make(w, 8 * batches)
-            calls.clear()
-            before = current_job().exchanges
-            with learn.distrib_ctx(comm_hook=hook):
-                work(learn)
-            assert "broadcast" not in calls
-            totals.append(calls + Counter(exchanges=current_job().exchanges - before))
-        return dict(totals[1] - totals[0])
-
-    return ranks(scenario)[0]
+    assert ranks(scenario, machines=machines, limit=60) == [8, 8]
 
 
-def test_a_training_step_has_one_small_collective_beside_the_gradients():
-    calls = extra_calls(lambda w, size: learner(w, train=size), lambda learn: learn.fit_one_cycle(1))
-    assert calls == {"gradients": 8, "all_reduce": 8 + 8}
+class Doubling(Transform):
+    """A batch transform of the user's. It might change the targets, so their denominator cannot be counted early."""
+
+    def encodes(self, x: Tensor):
+        return x * 2 if x.is_floating_point() else x
 
 
-def test_gradient_accumulation_reduces_once_a_step():
-    calls = extra_calls(
-        lambda w, size: learner(w, train=size), lambda learn: learn.fit(1, cbs=GradientAccumulation(16))
-    )
-    assert calls == {"gradients": 2, "all_reduce": 2 + 8}
+def third_step_on_a_gpu(w, fp16=False, cbs=None, after_batch=None, **options):
+    """The waits of a whole step; and the waits and collectives from the start of forward to the end of backward."""
+    dls = lambda: loaders(w.bs(4), 48, after_batch=after_batch)
+    learn = learner(w, dls=dls, model=lambda: mlp(norm=True), **options)
+    if fp16:
+        learn.to_fp16(init_scale=16)
+    with counting() as counts, w.ctx(learn):
+        learn.model.register_forward_pre_hook(lambda *_: counts.mark("forward"))
+        learn.model[0].weight.register_hook(lambda _: counts.mark("last gradient"))
+        learn.fit_one_cycle(1, cbs=cbs)
+    step = counts.between("forward", "forward")[2]
+    inside = counts.between("forward", "last gradient")[2]
+    assert w.is_oracle or not inside.waits, inside.waits
+    assert all(entry.device == "cuda" for entry in inside.collectives), inside.collectives
+    return len(step.waits), sum(entry.device == "cuda" for entry in step.collectives)
 
 
-def test_a_batch_norm_layer_has_one_forward_and_one_backward():
-    calls = extra_calls(lambda w, size: learner(w, train=size, norm=True), lambda learn: learn.fit(1))
-    assert calls == {"gradients": 8, "all_reduce": 8 + 8 + 2 * 8}
+@pytest.mark.gpu(cards=2)
+def test_on_a_gpu_a_step_has_no_more_waits_than_plain_fastai_and_none_before_the_end_of_backward():
+    def scenario(w):
+        return {
+            "fp32": third_step_on_a_gpu(w),
+            "fp16": third_step_on_a_gpu(w, fp16=True),
+            "class weights": third_step_on_a_gpu(w, loss_func=WEIGHTED()),
+            "a batch transform": third_step_on_a_gpu(w, loss_func=WEIGHTED(), after_batch=Doubling()),
+            "only accumulating": third_step_on_a_gpu(w, cbs=GradientAccumulation(w.bs(16))),
+        }
 
-
-def test_validation_with_the_usual_metrics_has_none_for_a_batch():
-    metrics = lambda: [accuracy, error_rate, partial(top_k_accuracy, k=2), F1Score(average="macro"), Perplexity()]
-    assert extra_calls(lambda w, size: learner(w, valid=size, metrics=metrics()), Learner.validate) == {}
+    plain = oracle(scenario, 2, gpus=True)
+    assert (plain["fp32"][0], plain["fp16"][0]) == (3, 5)
+    for ours in ranks(scenario, gpus=True, machines=2):
+        # Batch norm's two collectives, the gradients and the loss.
+        assert ours == {
+            "fp32": [3, 4],
+            "fp16": [5, 4],
+            "class weights": [3, 4],
+            "a batch transform": [3, 5],
+            "only accumulating": [2, 2],
+        }

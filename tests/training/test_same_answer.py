@@ -120,13 +120,24 @@ OPTIMIZERS = {
 }
 
 
+class Operations(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        self.names = set()
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.names.add(func.__name__)
+        return func(*args, **(kwargs or {}))
+
+
 def test_every_optimizer_has_the_same_weights_and_state():
     def scenario(w):
         results = {}
         for name, opt_func in OPTIMIZERS.items():
             learn = learner(w, opt_func=opt_func, splitter=halves, wd=0.1)
-            with w.ctx(learn):
+            with w.ctx(learn), Operations() as operations:
                 learn.fit(2, slice(1e-3, 1e-2))
+            is_fused = any(op.startswith(("_foreach_add", "_fused_adam")) for op in operations.names)
+            assert is_fused == (not w.is_oracle and name not in ("Lamb", "ranger", "torch's AdamW")), name
             state = learn.opt.state_dict()["state"]
             results[name] = (
                 report(learn),
@@ -174,21 +185,24 @@ def test_activation_checkpointing_and_tied_weights():
     same_as_one(lambda w: fitted(w, learner(w, train=53, model=Tied, opt_func=partial(SGD, mom=0.9))), 2)
 
 
-def test_ddp_options_and_a_comm_hook_reach_ddp():
+def test_the_bucket_size_and_a_comm_hook_are_used_and_ddps_other_options_change_nothing():
     def scenario(w):
-        calls = []
+        buckets = []
 
         def hook(state, bucket):
-            calls.append(state)
+            assert state == "state" and sum(g.numel() for g in bucket.gradients()) == len(bucket.buffer())
+            buckets.append((bucket.index(), bucket.is_last(), len(bucket.parameters())))
             return allreduce_hook(None, bucket)
 
         choices = [
-            {"find_unused_parameters": True},
+            {"find_unused_parameters": True, "gradient_as_bucket_view": False},
             {"static_graph": True},
-            {"bucket_cap_mb": 1, "comm_hook": ("s", hook)},
+            {"comm_hook": ("state", hook)},
+            {"comm_hook": ("state", hook), "bucket_cap_mb": 100 / 2**20},
         ]
-        results = [fitted(w, learner(w), options=options, cbs=GradientAccumulation(w.bs(8))) for options in choices]
-        assert w.is_oracle or calls == ["s"] * 6
+        accumulate = lambda: GradientAccumulation(w.bs(8))
+        results = [fitted(w, learner(w, train=48), options=options, cbs=accumulate()) for options in choices]
+        assert w.is_oracle or buckets == [(0, True, 4)] * 6 + [(0, False, 2), (1, True, 2)] * 6
         return results
 
     same_as_one(scenario, 2)
@@ -198,15 +212,18 @@ def test_dropout_augmentation_and_mixup_differ_between_ranks_even_with_a_seed():
     def scenario(w):
         noise = lambda item: (item[0] * 0 + torch.rand(1) + random.random() + np.random.rand(), item[1])
         learn = learner(w, dropout=0.5, dls=lambda: loaders(4, 48, after_item=ItemTransform(noise)))
-        masks, inputs = [], at("before_batch", lambda learn: seen.append(learn.x.clone()), order=-5)
+        masks, inputs = (
+            [],
+            at("before_batch", lambda learn: seen.append(learn.x.clone()), lambda learn: learn.training, -5),
+        )
         seen, lams = [], Note(lambda learn: learn.mix_up.lam)
-        learn.model[2].register_forward_hook(lambda _, __, out: masks.append(out == 0))
-        fitted(w, learn, 1, cbs=[inputs, MixUp(), lams])
-        return masks[:6], seen[:6], lams.notes
+        learn.model[2].register_forward_hook(lambda _, __, out: masks.extend([out == 0] * learn.training))
+        fitted(w, learn, 2, cbs=[inputs, MixUp(), lams])
+        return masks, seen, lams.notes
 
     for first, second in zip(*ranks(scenario)):
         assert not any(torch.equal(a, b) for a, b in zip(first, second))
-        assert not torch.equal(first[0], first[1])
+        assert not torch.equal(first[0], first[1]) and not torch.equal(first[0], first[6])  # nor in the next epoch
 
 
 @pytest.mark.parametrize("event", [None, "before_fit", "after_pred", "after_loss", "after_validate"])
@@ -222,15 +239,17 @@ def test_the_learner_is_ordinary_afterwards_also_after_an_exception(event):
             learn.loss_func,
             learn.progress,
         ]
-        before, environment, batch_norm = look(), dict(os.environ), F.batch_norm
+        of_torch = lambda: (F.batch_norm, torch.autograd.backward, torch._C._len_torch_function_stack())
+        before, environment, torch_before = look(), dict(os.environ), of_torch()
         failure = [at(event, throw(AssertionError()), order=70)] if event else []
-        with pytest.raises(AssertionError) if event else contextlib.nullcontext(), w.ctx(learn):
+        with pytest.raises(AssertionError) if event else contextlib.nullcontext(), w.ctx(learn, bucket_cap_mb=1e-4):
             learn.fit(1, cbs=[MixUp(), CSVLogger(), ActivationStats(), *failure])
         assert all(a is b for a, b in zip(look(), before, strict=True))
-        assert dict(os.environ) == environment and F.batch_norm is batch_norm
+        assert dict(os.environ) == environment and of_torch() == torch_before
         assert not any(layer._forward_hooks for layer in learn.model)
+        assert not any(p._post_accumulate_grad_hooks or p._backward_hooks for p in learn.model.parameters())
         if w.rank == 0:
-            learn.fit(1)  # alone, so no hook of DDP's may be left
+            learn.fit(1)  # alone, so no hook of ours may be left
         with w.ctx(learn):
             learn.fit(1)
         return report(learn)

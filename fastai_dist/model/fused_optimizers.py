@@ -6,56 +6,54 @@ from functools import partial
 from typing import Any
 
 import torch
-from fastai import optimizer as stock
+from fastai import optimizer as fastai_optimizer
 from torch import Tensor
 
-State = dict[str, Any]
-Kernel = Callable[[list[Tensor], list[Tensor], list[State], dict[str, float], float, bool], None]
+from ..compat import torch_internals as kernels
+from ..compat.torch_internals import local_shard
+
+ParamState = dict[str, Any]
+Kernel = Callable[[list[Tensor], list[Tensor], list[ParamState], dict[str, float], float, bool], None]
 
 
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a sharded tensor, or an ordinary tensor itself."""
-    return tensor if type(tensor) in (Tensor, torch.nn.Parameter) else getattr(tensor, "_local_tensor", tensor)
-
-
-def _buffers(states: list[State], name: str) -> list[Tensor]:
-    return [local(state[name]) for state in states]
+def _buffers(states: list[ParamState], name: str) -> list[Tensor]:
+    return [local_shard(state[name]) for state in states]
 
 
 def _decay(params: list[Tensor], grads: list[Tensor], lr: float, wd: float, decoupled: bool) -> None:
     if wd and decoupled:
-        torch._foreach_mul_(params, 1 - lr * wd)
+        kernels.foreach_mul_(params, 1 - lr * wd)
     elif wd:
-        torch._foreach_add_(grads, params, alpha=wd)
+        kernels.foreach_add_(grads, params, alpha=wd)
 
 
-def _momentum(grads: list[Tensor], states: list[State], mom: float) -> list[Tensor]:
+def _momentum(grads: list[Tensor], states: list[ParamState], mom: float) -> list[Tensor]:
     averages = _buffers(states, "grad_avg")
-    torch._foreach_mul_(averages, mom)
-    torch._foreach_add_(averages, grads)
+    kernels.foreach_mul_(averages, mom)
+    kernels.foreach_add_(averages, grads)
     return averages
 
 
 def _sgd(momentum: bool, params: Any, grads: Any, states: Any, hyper: Any, wd: float, decoupled: bool) -> None:
     _decay(params, grads, hyper["lr"], wd, decoupled)
-    torch._foreach_add_(params, _momentum(grads, states, hyper["mom"]) if momentum else grads, alpha=-hyper["lr"])
+    kernels.foreach_add_(params, _momentum(grads, states, hyper["mom"]) if momentum else grads, alpha=-hyper["lr"])
 
 
 def _rms_prop(momentum: bool, params: Any, grads: Any, states: Any, hyper: Any, wd: float, decoupled: bool) -> None:
     _decay(params, grads, hyper["lr"], wd, decoupled)
     squares = _buffers(states, "sqr_avg")
-    torch._foreach_mul_(squares, hyper["sqr_mom"])
-    torch._foreach_addcmul_(squares, grads, grads, 1 - hyper["sqr_mom"])
-    roots = torch._foreach_sqrt(squares)
-    torch._foreach_add_(roots, hyper["eps"])
-    torch._foreach_addcdiv_(params, _momentum(grads, states, hyper["mom"]) if momentum else grads, roots, -hyper["lr"])
+    kernels.foreach_mul_(squares, hyper["sqr_mom"])
+    kernels.foreach_addcmul_(squares, grads, grads, 1 - hyper["sqr_mom"])
+    roots = kernels.foreach_sqrt(squares)
+    kernels.foreach_add_(roots, hyper["eps"])
+    kernels.foreach_addcdiv_(params, _momentum(grads, states, hyper["mom"]) if momentum else grads, roots, -hyper["lr"])
 
 
 def _adam(params: Any, grads: Any, states: Any, hyper: Any, wd: float, decoupled: bool) -> None:
     for state in states:
         state["step"] = state.get("step", 0) + 1
     step = torch.full((), states[0]["step"], dtype=torch.float32, device=params[0].device)
-    (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
+    (kernels.fused_adamw_ if decoupled else kernels.fused_adam_)(
         *(params, grads, _buffers(states, "grad_avg"), _buffers(states, "sqr_avg"), [], [step] * len(params)),
         lr=hyper["lr"],
         beta1=hyper["mom"],
@@ -69,28 +67,36 @@ def _adam(params: Any, grads: Any, states: Any, hyper: Any, wd: float, decoupled
 
 _DAMPENED = "average_grad with dampening"
 _KERNELS: dict[tuple[Any, ...], tuple[Kernel, tuple[str, ...]]] = {
-    (stock.sgd_step,): (partial(_sgd, False), ()),
-    (stock.average_grad, stock.momentum_step): (partial(_sgd, True), ("grad_avg",)),
-    (stock.average_sqr_grad, stock.rms_prop_step): (partial(_rms_prop, False), ("sqr_avg",)),
-    (stock.average_grad, stock.average_sqr_grad, stock.rms_prop_step): (
+    (fastai_optimizer.sgd_step,): (partial(_sgd, False), ()),
+    (fastai_optimizer.average_grad, fastai_optimizer.momentum_step): (partial(_sgd, True), ("grad_avg",)),
+    (fastai_optimizer.average_sqr_grad, fastai_optimizer.rms_prop_step): (partial(_rms_prop, False), ("sqr_avg",)),
+    (fastai_optimizer.average_grad, fastai_optimizer.average_sqr_grad, fastai_optimizer.rms_prop_step): (
         partial(_rms_prop, True),
         ("grad_avg", "sqr_avg"),
     ),
-    (_DAMPENED, stock.average_sqr_grad, stock.step_stat, stock.adam_step): (_adam, ("grad_avg", "sqr_avg")),
+    (_DAMPENED, fastai_optimizer.average_sqr_grad, fastai_optimizer.step_stat, fastai_optimizer.adam_step): (
+        _adam,
+        ("grad_avg", "sqr_avg"),
+    ),
 }
 
 
 def _recipe(opt: Any) -> tuple[Any, ...] | None:
-    if type(opt) is not stock.Optimizer:
+    """The kernel for `opt`, the names of its state, and whether its weight decay is decoupled."""
+    if type(opt) is not fastai_optimizer.Optimizer:
         return None
     decay, *rest = (
         _DAMPENED
-        if isinstance(cb, partial) and (cb.func, cb.keywords) == (stock.average_grad, {"dampening": True})
+        if isinstance(cb, partial) and (cb.func, cb.keywords) == (fastai_optimizer.average_grad, {"dampening": True})
         else cb
         for cb in opt.cbs.items or [None]
     )
     known = next((found for steps, found in _KERNELS.items() if list(steps) == rest), None)
-    return (*known, decay is stock.weight_decay) if known and decay in (stock.weight_decay, stock.l2_reg) else None
+    return (
+        (*known, decay is fastai_optimizer.weight_decay)
+        if known and decay in (fastai_optimizer.weight_decay, fastai_optimizer.l2_reg)
+        else None
+    )
 
 
 def step(opt: Any) -> bool:
@@ -105,7 +111,7 @@ def step(opt: Any) -> bool:
         for param in params.items:
             if param.grad is None:
                 continue
-            state, data, grad = opt.state[param], local(param), local(param.grad)
+            state, data, grad = opt.state[param], local_shard(param), local_shard(param.grad)
             if (
                 grad.is_sparse
                 or data.dtype not in (torch.float32, torch.float64)
@@ -116,7 +122,7 @@ def step(opt: Any) -> bool:
                 if name not in state:
                     state[name] = torch.zeros_like(param, requires_grad=False)
             # The fused kernel walks through memory, and takes no notice of strides.
-            if not _same_layout(data, [grad, *(local(state[name]) for name in names)]):
+            if not _same_layout(data, [grad, *(local_shard(state[name]) for name in names)]):
                 return False
             key = index, state.get("do_wd", True), state.get("step"), data.dtype, data.device
             for held, new in zip(groups[key], (data, grad, state)):
@@ -139,11 +145,12 @@ def _same_layout(data: Tensor, others: list[Tensor]) -> bool:
 
 
 def zero_grad(opt: Any) -> bool:
+    """Zero the gradients and return True, or False with nothing done if fastai has to."""
     if _recipe(opt) is None:
         return False
     grads = [param.grad for params in opt.param_lists for param in params.items if param.grad is not None]
     if any(grad.requires_grad or grad.is_sparse for grad in grads):
         return False
     if grads:
-        torch._foreach_zero_([local(grad) for grad in grads])
+        kernels.foreach_zero_([local_shard(grad) for grad in grads])
     return True

@@ -1,4 +1,4 @@
-"""Every change to fastai's own objects, each with its reason."""
+"""The changes that importing the package makes to fastai's classes and functions, each with its reason."""
 
 import sys
 import types
@@ -10,26 +10,27 @@ from typing import Any
 import fastai
 import torch
 from fastai import learner, torch_core
-from fastai.callback.core import CancelBatchException, GatherPredsCallback
+from fastai.callback.core import Callback, GatherPredsCallback
 from fastai.callback.mixup import MixUp
 from fastai.callback.training import GradientAccumulation
-from fastai.learner import Learner
+from fastai.learner import Learner, Metric
 from fastai.optimizer import Optimizer
 from fastai.text import learner as text_learner
 from fastcore.basics import patch
 from fastcore.imports import noop
 
-from . import saving, settings
-from .checkpoint.callback import keeper_for
-from .compat.patching import rebind
-from .evaluation import predictions
-from .model import fused
-from .process.state import ProcessState, current_job, process_state
-from .training import entries
-from .training.cancels import CANCELS
-from .training.run import Run, active_runs, run_of
-from .training.stepping import TrainingPass
-from .training.trainer import DistributedTrainer, ParallelTrainer
+from .. import saving, settings
+from ..checkpoint.callback import checkpoints_for
+from ..evaluation import metrics, predictions
+from ..model import fused_optimizers
+from ..model.optimizers import innermost
+from ..process.state import ProcessState, current_job, process_state
+from ..training import entry_points
+from ..training.cancels import CANCELS
+from ..training.session import Session, open_sessions, session_of
+from ..training.train_step import TrainStep
+from ..training.trainer import DistributedTrainer, ParallelTrainer
+from .patching import rebind
 
 Function = Callable[..., Any]
 
@@ -38,16 +39,16 @@ def _around(owner: Any, name: str) -> Callable[[Function], Function]:
     """Put a function in place of `owner.name`. It is given fastai's own as its first argument."""
 
     def install(ours: Function) -> Function:
-        stock = getattr(owner, name)
+        original = getattr(owner, name)
 
-        @wraps(stock)
+        @wraps(original)
         def replacement(*args: Any, **kwargs: Any) -> Any:
-            return ours(stock, *args, **kwargs)
+            return ours(original, *args, **kwargs)
 
         if isinstance(owner, type):
             setattr(owner, name, replacement)
         else:
-            rebind(stock, replacement)  # star imports have copied it into many modules
+            rebind(original, replacement)  # star imports have copied it into many modules
         return ours
 
     return install
@@ -94,7 +95,7 @@ def to_parallel(self: Learner, device_ids: list[int] | None = None) -> Learner:
 @patch
 def detach_parallel(self: Learner) -> Learner:
     """Remove the `ParallelTrainer`, and its wrapper if an exception has left that on the model."""
-    for trainer in self._grab_cbs(ParallelTrainer):
+    for trainer in [cb for cb in self.cbs if isinstance(cb, ParallelTrainer)]:
         trainer.after_fit()
     return self.remove_cb(ParallelTrainer)
 
@@ -113,84 +114,96 @@ def parallel_ctx(self: Learner, device_ids: list[int] | None = None) -> Iterator
 
 
 @_around(Learner, "_with_events")
-def _with_events(stock: Function, learn: Learner, body: Function, stage: str, cancel: Any, final: Any = noop) -> None:
-    run = run_of(learn)
-    if run is None and stage == "fit":
-        options, keeper = entries.options_of(learn), keeper_for(learn)
-        if options or keeper:
-            with Run(learn, options, keeper).open("fit"):
-                return _with_events(stock, learn, body, stage, cancel, final)
-    if run is None or not run.steers:
-        return stock(learn, body, stage, cancel, final)
-    run.around(stage, lambda inner: stock(learn, inner, stage, cancel, final), body)
+def _with_events(
+    original: Function, learn: Learner, body: Function, stage: str, cancel: Any, final: Any = noop
+) -> None:
+    session = session_of(learn)
+    if session is None and stage == "fit":
+        options = entry_points.options_of(learn)
+        make_checkpoints = checkpoints_for(learn)
+        if options or make_checkpoints:
+            with Session(learn, options, make_checkpoints).open("fit"):
+                _with_events(original, learn, body, stage, cancel, final)
+            return
+    if session is None:
+        original(learn, body, stage, cancel, final)
+    else:
+        session.run_stage(stage, lambda inner: original(learn, inner, stage, cancel, final), body)
 
 
 @_around(Learner, "_call_one")
-def _call_one(stock: Function, learn: Learner, event: str) -> Any:
-    run = run_of(learn)
-    return run.call(event) if run and hasattr(learner.event, event) else stock(learn, event)
+def _call_one(original: Function, learn: Learner, event: str) -> Any:
+    session = session_of(learn)
+    return session.call(event) if session and hasattr(learner.event, event) else original(learn, event)
 
 
 # Evaluations choose their loader and fix its order before any event, and have no `_with_events` around the whole.
 
 
 for _name in ("validate", "get_preds", "tta"):
-    _around(Learner, _name)(entries.evaluate)
-_around(Learner, "predict")(entries.locally)  # one item is not worth sharing out, and one rank may ask for it alone
-_around(Learner, "lr_find")(entries.lr_find)  # it reads the loader's length before the fit begins
+    _around(Learner, _name)(entry_points.evaluate)
+_around(Learner, "predict")(entry_points.on_this_rank)  # one item is not worth sharing out
+_around(Learner, "lr_find")(entry_points.lr_find)  # it reads the loader's length before the fit begins
 
 
 @_around(GatherPredsCallback, "all_tensors")
-def _all_tensors(stock: Function, callback: Any) -> Any:
+def _all_tensors(original: Function, callback: Callback) -> Any:
     """So that get_preds has two copies of its result at the peak, and not four."""
-    tensors = stock(callback)
-    if (run := run_of(callback.learn)) and run.job:
-        predictions.let_go(callback)
+    tensors = original(callback)
+    if (session := session_of(callback.learn)) and session.job:
+        predictions.release_batches(callback)
     return tensors
 
 
 # Callbacks that count or mix the items of a batch, of which a rank has a slice.
 
 
-def _training_pass(callback: Any) -> TrainingPass | None:
-    run = run_of(callback.learn)
-    return run.current if run and isinstance(run.current, TrainingPass) else None
+def _train_step(callback: Callback) -> TrainStep | None:
+    session = session_of(callback.learn)
+    return session.step if session and session.job and isinstance(session.step, TrainStep) else None
 
 
 @_around(GradientAccumulation, "after_loss")
-def _scale_loss(stock: Function, callback: Any) -> Any:
-    current = _training_pass(callback)
-    return current.scale_for_accumulation(callback) if current else stock(callback)
-
-
 @_around(GradientAccumulation, "before_step")
-def _count_items(stock: Function, callback: Any) -> None:
-    if (current := _training_pass(callback)) is None:
-        stock(callback)
-    elif not current.has_accumulated(callback):
-        raise CancelBatchException
+def _accumulate(original: Function, callback: GradientAccumulation) -> None:
+    if step := _train_step(callback):
+        step.run_accumulation(callback, partial(original, callback))
+    else:
+        original(callback)
 
 
 @_around(MixUp, "before_batch")
-def _mix(stock: Function, callback: Any) -> None:
+def _mix(original: Function, callback: Callback) -> None:
     """MixUp fails on a single row, which has nothing to be mixed with."""
-    if _training_pass(callback) and callback.y.size(0) == 1:
-        callback.lam, callback.yb1 = torch.ones(1, device=callback.x.device), callback.yb
+    if _train_step(callback) and callback.y.size(0) == 1:
+        callback.lam = torch.ones(1, device=callback.x.device)
+        callback.yb1 = callback.yb
     else:
-        stock(callback)
+        original(callback)
+
+
+@_around(learner, "_maybe_item")
+def _read_metric(original: Function, metric: Metric) -> Any:
+    """The Recorder reads each metric's value through this. One that has seen all the data must not add up the ranks."""
+    if any(session.job for session in open_sessions()) and metrics.is_shown_global_batch(metric):
+        with metrics.as_one_process():
+            return original(metric)
+    return original(metric)
 
 
 # fastai's optimizers loop over the parameters in Python.
 
 
-def _fast(shortcut: Callable[[Any], bool], stock: Function, opt: Any, *args: Any, **kwargs: Any) -> Any:
-    wanted = any(run.job and not run.backend.lazy for run in active_runs())
-    if not (wanted and not args and not kwargs and stock.__module__ == "fastai.optimizer" and shortcut(opt)):
-        return stock(opt, *args, **kwargs)
+def _fast(shortcut: Callable[[Any], bool], original: Function, opt: Any, *args: Any, **kwargs: Any) -> Any:
+    wanted = any(
+        opt is innermost(session.learn.opt) and session.job and not session.backend.lazy for session in open_sessions()
+    )
+    if not (wanted and not args and not kwargs and original.__module__ == "fastai.optimizer" and shortcut(opt)):
+        return original(opt, *args, **kwargs)
 
 
-_around(Optimizer, "step")(partial(_fast, fused.step))
-_around(Optimizer, "zero_grad")(partial(_fast, fused.zero_grad))
+_around(Optimizer, "step")(partial(_fast, fused_optimizers.step))
+_around(Optimizer, "zero_grad")(partial(_fast, fused_optimizers.zero_grad))
 
 
 # The Cancel exceptions name a module that lacks them. So cloudpickle sends copies, which no Learner catches.
@@ -201,8 +214,8 @@ for _cancel in CANCELS:
 
 # Hidden collectives, which hang a rank that works alone. `to_detach` gathers whenever WORLD_SIZE is set.
 
-_around(torch_core, "maybe_gather")(lambda stock, x, axis=0: x)
-_around(torch_core, "distrib_barrier")(lambda stock: process_state().barrier())
+_around(torch_core, "maybe_gather")(lambda original, x, axis=0: x)
+_around(torch_core, "distrib_barrier")(lambda original: process_state().barrier())
 learner.distrib_barrier = text_learner.distrib_barrier = noop
 
 
@@ -220,9 +233,9 @@ _around(text_learner.TextLearner, "load_pretrained")(saving.load_pretrained)
 
 def stand_in_for_fastai_distributed(names: dict[str, Any]) -> None:
     """Imported after us, `fastai.distributed` would overwrite our methods; before us, it leaves its own names about."""
-    if (stock := sys.modules.get("fastai.distributed")) is not None:
-        for name in stock.__all__:
-            rebind(getattr(stock, name), names[name])
+    if (theirs := sys.modules.get("fastai.distributed")) is not None:
+        for name in theirs.__all__:
+            rebind(getattr(theirs, name), names[name])
         return
     module = types.ModuleType("fastai.distributed", "The same names as fastai_dist, which has been imported.")
     vars(module).update(names, __all__=list(names))

@@ -1,0 +1,113 @@
+"""Sums and means over the global batch, from each rank's part of them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..nested import plain
+
+Numbers = tuple[float, float | None]  # a Term's total and count, on the host
+
+
+class Term(NamedTuple):
+    """This rank's part of a mean, which is all the totals over all the counts; or, with no count, of a sum."""
+
+    total: Tensor
+    count: Tensor | float | None  # type: ignore[assignment]
+
+    @classmethod
+    def of_mean(cls, mean: Tensor, count: Tensor | float) -> "Term":
+        """From a slice's mean. That of an empty slice is NaN, and adds nothing."""
+        mean = plain(mean).to(torch.promote_types(mean.dtype, torch.float32))
+        if isinstance(count, Tensor):
+            return cls(torch.where(count != 0, mean, 0) * count, count)
+        return cls(mean * count if count else mean[None][:0].sum(), count)
+
+    def local_value(self) -> Tensor:
+        """The sum or the mean of this slice alone."""
+        return self.total if self.count is None else self.total / self.count
+
+
+def read_terms(terms: Sequence[Term]) -> list[Numbers]:
+    """The terms' numbers, with one transfer from the device."""
+    tensors = [plain(value).detach() for term in terms for value in term if isinstance(value, Tensor)]
+    on_device = [tensor for tensor in tensors if not tensor.is_cpu]
+    dtype = torch.float32 if on_device and not on_device[0].is_cuda else torch.float64
+    transferred = iter(torch.stack([tensor.to(dtype) for tensor in on_device]).cpu().tolist() if on_device else ())
+    values = iter([tensor.item() if tensor.is_cpu else next(transferred) for tensor in tensors])
+    return [(next(values), next(values) if isinstance(term.count, Tensor) else term.count) for term in terms]
+
+
+def add_numbers(parts: Sequence[Numbers]) -> Numbers:
+    """One term of the global batch, from the slices' parts of it."""
+    total = sum(total for total, _ in parts)
+    return total, None if parts[0][1] is None else sum(count or 0 for _, count in parts)
+
+
+def value_of(numbers: Numbers) -> float:
+    """The sum or the mean. A mean of nothing is NaN, as in one process."""
+    total, count = numbers
+    return total if count is None else total / count if count else math.nan
+
+
+def global_term(term: Term, numbers: Numbers, share: float) -> Tensor:
+    """A tensor with the global batch's value. Its gradient, times the rank's `share`, is this slice's part."""
+    count = 1 if numbers[1] is None else numbers[1]
+    if not term.total.is_floating_point():
+        return torch.full_like(term.total, round(numbers[0]))
+    return with_value(term.total * (1 / (count * share) if count * share else 0), value_of(numbers))
+
+
+class _WithValue(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, value: float) -> Tensor:
+        return torch.tensor([value], dtype=tensor.dtype).to(tensor.device, non_blocking=True).reshape(()).clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def with_value(tensor: Tensor, value: float) -> Tensor:
+    """A 0-d tensor that has this value, and passes its gradient on to `tensor`."""
+    return _WithValue.apply(plain(tensor), value)
+
+
+class _ScaledGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, factor: float) -> Tensor:
+        ctx.factor = factor
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad * ctx.factor, None
+
+
+def scale_gradient(tensor: Tensor, factor: float) -> Tensor:
+    """The same values, whose gradient is multiplied by `factor` on its way back."""
+    return _ScaledGradient.apply(tensor, factor) if tensor.requires_grad else tensor
+
+
+def class_count(labels: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
+    """What cross-entropy divides by: the number of labels that are not ignored, or the sum of their class weights."""
+    counted = labels != ignore_index
+    return (counted if weight is None else weight[labels.long() * counted] * counted).sum()
+
+
+def class_mean_term(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Term | None:
+    """If this call, as a TorchFunctionMode sees it, is a mean of cross-entropy over class labels: that mean."""
+    if func is not F.cross_entropy and func is not F.nll_loss:
+        return None
+    scores, labels = plain(args[0]), plain(args[1])
+    deprecated = kwargs.get("size_average"), kwargs.get("reduce")
+    if kwargs["reduction"] != "mean" or deprecated != (None, None) or labels.is_floating_point():
+        return None
+    weight = None if kwargs["weight"] is None else plain(kwargs["weight"])
+    losses = func(scores, labels, **{**kwargs, "weight": weight, "reduction": "none"})
+    total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
+    return Term(total, class_count(labels, weight, kwargs["ignore_index"]))

@@ -1,0 +1,133 @@
+"""Gradient buckets: the gradients of several parameters in one flat tensor, so that one all-reduce serves them all."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ..compat.torch_internals import foreach_copy_
+
+
+def group_by_size(params: Sequence[Tensor], max_bytes: int) -> Iterator[list[Tensor]]:
+    """Group parameters of one dtype and device, last first, which is about the order of a backward pass."""
+    open_groups: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+    sizes: dict[tuple[torch.dtype, torch.device], int] = {}
+    for param in reversed(params):
+        key = param.dtype, param.device
+        open_groups.setdefault(key, []).append(param)
+        sizes[key] = sizes.get(key, 0) + param.numel() * param.element_size()
+        if sizes[key] >= max_bytes:
+            del sizes[key]
+            yield open_groups.pop(key)
+    yield from open_groups.values()
+
+
+class Bucket:
+    """A flat buffer that the parameters' gradients are views of, so that they accumulate in it and are never copied.
+
+    `spare` elements at its end can carry other values through the same all-reduce. The methods from `buffer` on are
+    those of torch's `GradBucket`, which is what a DDP communication hook expects.
+    """
+
+    def __init__(self, params: list[Tensor], position: int, is_last: bool, spare: int = 0) -> None:
+        self.params = params
+        self.size = sum(param.numel() for param in params)
+        self.flat = torch.zeros(self.size + spare, dtype=params[0].dtype, device=params[0].device)
+        self.had_gradient: list[bool] = []  # for each parameter, at the last `collect`
+        self._position = position
+        self._is_last = is_last
+        parts = self.flat[: self.size].split([param.numel() for param in params])
+        self._slots = [_shaped_like(part, param) for part, param in zip(parts, params)]
+        self._addresses = [slot.data_ptr() for slot in self._slots]
+        self._grads: list[Tensor | None] = []
+
+    @torch.no_grad()
+    def collect(self) -> None:
+        """Take the gradients from the parameters. One that arrives after this starts a new `param.grad`."""
+        self._grads = [param.grad for param in self.params]
+        self.had_gradient = [grad is not None for grad in self._grads]
+        slots, strays = [], []
+        for index, grad in enumerate(self._grads):
+            if grad is None:
+                self._slots[index].zero_()
+                continue
+            self.params[index].grad = None
+            if grad.is_sparse or grad.data_ptr() != self._addresses[index]:
+                slots.append(self._slots[index])
+                strays.append(grad.to_dense())
+                if not (grad.is_sparse or grad.requires_grad):
+                    self._grads[index] = None  # `give_back` puts a view of the slot in its place
+        if slots:
+            foreach_copy_(slots, strays)
+
+    @torch.no_grad()
+    def give_back(self, used: Sequence[float]) -> None:
+        """Give the parameters the reduced gradients, added to any that came late.
+
+        A parameter that no rank has `used` keeps no gradient, so that the optimizer skips it as in one process.
+        """
+        for param, slot, grad, is_used in zip(self.params, self._slots, self._grads, used):
+            if not is_used:
+                continue
+            if param.grad is not None:
+                slot.add_(param.grad)
+            if grad is None:
+                grad = slot.detach()  # fastai's zero_grad calls detach_, which a view refuses
+            elif grad.is_sparse:
+                grad = slot.to_sparse(grad.sparse_dim())
+            elif grad.requires_grad:  # a second-order optimizer needs its graph
+                grad.copy_(slot)
+            param.grad = grad
+        self._grads = []
+
+    def buffer(self) -> Tensor:
+        return self.flat[: self.size]
+
+    def set_buffer(self, values: Tensor) -> None:
+        self.buffer().copy_(values)
+
+    def gradients(self) -> list[Tensor]:
+        return list(self._slots)
+
+    def parameters(self) -> list[Tensor]:
+        return list(self.params)
+
+    def index(self) -> int:
+        return self._position
+
+    def is_last(self) -> bool:
+        return self._is_last
+
+
+def _shaped_like(flat: Tensor, param: Tensor) -> Tensor:
+    """A view with the parameter's shape and memory format, as autograd and the fused optimizers want a gradient."""
+    return flat.as_strided(param.shape, torch.empty_like(param, device="meta").stride())
+
+
+class TracedBucket:
+    """A bucket for XLA, where a write to a view rebuilds the whole buffer. The gradients are joined anew each time."""
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self.params = params
+        self.flat = torch.empty(0)
+        self.had_gradient: list[bool] = []
+        self._grads: list[Tensor] = []
+
+    @torch.no_grad()
+    def collect(self) -> None:
+        """Take the gradients from the parameters."""
+        self.had_gradient = [param.grad is not None for param in self.params]
+        self._grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in self.params]
+        self.flat = torch.cat([grad.reshape(-1) for grad in self._grads])
+        for param in self.params:
+            param.grad = None
+
+    @torch.no_grad()
+    def give_back(self, used: Sequence[float]) -> None:
+        """Give the reduced gradients to the parameters that some rank has `used`."""
+        parts = self.flat.split([param.numel() for param in self.params])
+        for param, grad, part, is_used in zip(self.params, self._grads, parts, used):
+            if is_used:
+                param.grad = grad.copy_(part.view(param.shape))
+        self.flat = torch.empty(0)
+        self._grads = []

@@ -1,0 +1,217 @@
+"""Averaging gradients over the ranks, bucket by bucket, during the backward pass.
+
+DistributedDataParallel has to know before each backward pass which parameters it will reach, which takes a walk of
+the autograd graph and a round of communication. This reducer finds out afterwards. A bucket starts early when the
+parameters that had gradients in the last step have them again, and in any case at the end. A gradient that comes after
+its bucket has started is averaged in a second round. So unused parameters, unfreezing, reentrant checkpointing and
+sparse gradients need no flag.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..process.collectives import Collectives
+from .buckets import Bucket, TracedBucket, group_by_size
+
+CommHook = tuple[Any, Callable[..., Any]]  # the arguments of DDP's `register_comm_hook`
+_WHAT = "the gradients"
+_SPARE = 4096  # elements after the last bucket's gradients, for what travels with them
+
+
+class GradientReducer:
+    """Averages the gradients of a fixed list of parameters.
+
+    They are averaged, not summed, so that averaging those that have been averaged already does no harm.
+    """
+
+    def __init__(
+        self, collectives: Collectives, params: list[Tensor], bucket_bytes: int, comm_hook: CommHook | None
+    ) -> None:
+        self.params = params
+        self.has_unreduced = False  # some rank has added gradients of its own since the last `finish`
+        self._collectives = collectives
+        self._job = collectives.job
+        self._comm_hook = comm_hook
+        groups = list(group_by_size(params, bucket_bytes))
+        on_host = all(param.is_cpu for param in params)
+        through_memory = on_host and self._job.memory is not None and comm_hook is None
+        # Over gloo each all-reduce costs as much as a small model's backward pass, so the last one carries the rest.
+        self._carries = (
+            bool(groups) and on_host and not (through_memory or comm_hook) and groups[-1][0].dtype == torch.float32
+        )
+        self._buckets: list[Bucket | TracedBucket] = []
+        for index, group in enumerate(groups):
+            is_last = index == len(groups) - 1
+            spare = _SPARE + len(params) if is_last and self._carries else 0
+            self._buckets.append(
+                TracedBucket(group) if self._job.backend.lazy else Bucket(group, index, is_last, spare)
+            )
+        self._completions: list[Callable[[], object]] = []  # one for each bucket that has started
+
+        self.overlaps = len(groups) > 1 and not (through_memory or self._job.backend.lazy)
+        self._is_reducing = False
+        self._expected = [math.inf] * len(groups)  # for each bucket, how many gradients the last step brought
+        self._arrived = [0] * len(groups)
+        # NCCL needs all ranks to queue collectives in one order, and batch norm queues some during backward. So the
+        # ranks agree after how many of those each bucket is due, from where it was complete in the last step.
+        self._other_collectives = 0
+        self._complete_after = [0] * len(groups)
+        self._due_after = [math.inf] * len(groups)
+        self._hooks = [
+            param.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
+            for index, group in enumerate(groups[:-1] if self.overlaps else ())
+            for param in group
+        ]
+
+    def close(self) -> None:
+        """Take the hooks off the parameters."""
+        for hook in self._hooks:
+            hook.remove()
+
+    @contextmanager
+    def backward(self, overlap: bool) -> Iterator[None]:
+        """The context of a backward pass. With `overlap`, buckets start during it, and `finish` must follow.
+
+        Otherwise the gradients accumulate on each rank, like under DDP's `no_sync()`.
+        """
+        self.has_unreduced = True
+        if not (overlap and self.overlaps):
+            yield
+            return
+        self._arrived = [0] * len(self._buckets)
+        self._other_collectives = 0
+        self._is_reducing = True
+        self._collectives.before_device_collective = self._before_other_collective
+        try:
+            yield
+        except BaseException:
+            for bucket in self._buckets[: len(self._completions)]:
+                bucket.give_back(bucket.had_gradient)
+            self._completions = []
+            raise
+        finally:
+            self._is_reducing = False
+            self._collectives.before_device_collective = None
+        self._expected = list(self._arrived)
+
+    def _on_gradient(self, index: int, _: Tensor) -> None:
+        if not self._is_reducing:
+            return
+        self._arrived[index] += 1
+        self._complete_after[index] = self._other_collectives
+        while self._next_is_due() and self._arrived[len(self._completions)] >= self._expected[len(self._completions)]:
+            self._start_next()
+
+    def _before_other_collective(self) -> None:
+        while self._next_is_due():
+            self._start_next()
+        self._other_collectives += 1
+
+    def _next_is_due(self) -> bool:
+        """The last bucket never is: it waits for `finish`."""
+        index = len(self._completions)
+        return index < len(self._buckets) - 1 and self._due_after[index] <= self._other_collectives
+
+    def _start_next(self) -> None:
+        bucket = self._buckets[len(self._completions)]
+        bucket.collect()
+        self._completions.append(self._start(bucket))
+
+    def _start(self, bucket: Bucket | TracedBucket) -> Callable[[], object]:
+        """Begin to average a bucket. Returns a function that completes that."""
+        factor = 1 / self._job.world_size
+        if isinstance(bucket, TracedBucket):
+            bucket.flat = bucket.flat * factor
+            return partial(self._job.backend.all_reduce, bucket.flat)
+        if self._comm_hook is None:
+            return self._collectives.start_all_reduce(bucket.buffer(), factor)
+        state, hook = self._comm_hook
+        future = hook(state, bucket)
+        return lambda: bucket.set_buffer(future.wait())
+
+    def finish(self, values: np.ndarray) -> np.ndarray:
+        """Complete the averaging. Returns the sum over the ranks of the host's `values`, at float32's precision."""
+        while len(self._completions) < len(self._buckets) - 1:
+            self._start_next()
+        if self._buckets:
+            self._buckets[-1].collect()
+        late = [[param.grad is not None for param in bucket.params] for bucket in self._buckets[:-1]]
+        used = [np.array(bucket.had_gradient) for bucket in self._buckets]
+        for marks, late_marks in zip(used, late):
+            marks |= late_marks
+        any_late = any(map(any, late))
+        message = np.concatenate([values, *used, self._complete_after, [any_late]], dtype=np.float64)
+
+        total = self._complete(message)
+
+        position = len(values)
+        for bucket in self._buckets:
+            bucket.give_back(total[position : position + len(bucket.params)].tolist())
+            position += len(bucket.params)
+        self._due_after = np.ceil(total[position:-1] / self._job.world_size).tolist()
+        self.has_unreduced = False
+        if total[-1]:
+            self.finish(np.empty(0))
+        return total[: len(values)]
+
+    def _complete(self, message: np.ndarray) -> np.ndarray:
+        """Start the last bucket, wait for all of them, and return the sum of `message` over the ranks."""
+        last = self._buckets[-1] if self._buckets else None
+        carrier = None
+        if isinstance(last, Bucket) and self._carries and last.size + len(message) <= len(last.flat):
+            carrier = last.flat[: last.size + len(message)]
+            last.buffer().mul_(1 / self._job.world_size)
+            carrier.numpy()[last.size :] = message
+            self._completions.append(self._collectives.start_all_reduce(carrier, 1))
+        elif last is not None:
+            self._completions.append(self._start(last))
+        completions = self._completions
+        self._completions = []
+        on_device = last is not None and not last.flat.is_cpu
+        with self._job.waiting(_WHAT, computing=on_device):
+            for complete in completions:
+                complete()
+        if on_device:
+            self._job.watch_device(_WHAT)
+        if carrier is not None:
+            return carrier.numpy()[-len(message) :].astype(np.float64)
+        return self._collectives.all_reduce("the end of the step", torch.from_numpy(message)).numpy()
+
+
+class ReducerCache:
+    """Gives the reducer for the parameters that are trainable now. It keeps two, since a GAN alternates."""
+
+    def __init__(self, make: Callable[[list[Tensor]], GradientReducer]) -> None:
+        self._make = make
+        self._reducers: dict[tuple[int, ...], GradientReducer] = {}
+        self.current: GradientReducer | None = None
+
+    def select(self, params: Sequence[Tensor]) -> GradientReducer:
+        """The reducer for those of `params` that require a gradient. Every rank must call this."""
+        trainable = [param for param in params if param.requires_grad]
+        key = tuple(map(id, trainable))
+        reducer = self._reducers.get(key)
+        if reducer is not None and reducer is self.current:
+            return reducer
+        if self.current is not None and self.current.has_unreduced:
+            self.current.finish(np.empty(0))
+        if reducer is None:
+            for old in [old for old, kept in self._reducers.items() if kept is not self.current]:
+                self._reducers.pop(old).close()
+            reducer = self._reducers[key] = self._make(trainable)
+        self.current = reducer
+        return reducer
+
+    def close(self) -> None:
+        """Close all the reducers."""
+        for reducer in self._reducers.values():
+            reducer.close()
+        self._reducers = {}
+        self.current = None

@@ -1,0 +1,133 @@
+"""The collectives of a step: all-reduce and all-gather of tensors, on the host or on the rank's device.
+
+Tensors on a device go through the default process group, where NCCL queues the work and returns. Host tensors go
+through shared memory if the job has it, and otherwise through a gloo group of our own.
+"""
+
+import pickle
+import zlib
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..compat.torch_internals import all_gather_flat
+from ..errors import OutOfStepError
+from .job import Job
+from .shared_memory import spin_until
+
+# gloo aborts the process, or returns garbage, if the ranks reduce tensors of different sizes. So the first message of
+# a host sum always has this many float64s, and one of them is a tag that names the call.
+_FRAME = 512
+
+OUT_OF_STEP = (
+    "The ranks are out of step: they have reached different collectives within one batch. Every rank must run the "
+    "same batch-norm layers (or pass sync_bn=False) and call gather_tensors as often as the others. To cancel on one "
+    "rank only, raise the Cancel exception in a callback."
+)
+
+
+class Collectives:
+    """Every rank must call these in the same order. `what` names the call, for the watchdog and for error messages."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.rank = job.rank
+        self.world_size = job.world_size
+        self.in_dummy_batch = False
+        # Set by the gradient reducer during a backward pass, to keep its all-reduces in one order with these.
+        self.before_device_collective: Callable[[], None] | None = None
+
+    def all_reduce(self, what: str, tensor: Tensor) -> Tensor:
+        """Sum a small flat tensor over the ranks, in place, and return it. On a GPU the host does not wait."""
+        if not tensor.is_cpu:
+            self._on_device(what, self.job.backend.all_reduce, tensor)
+            return tensor
+        tag = zlib.crc32(f"{what} {len(tensor)}".encode())
+        with self.job.waiting(what, mismatch=OUT_OF_STEP):
+            if self.job.memory:
+                in_step = self.job.memory.all_reduce(tensor, tag=tag)
+            else:
+                in_step = self._all_reduce_over_gloo(tensor, tag)
+        if not in_step:
+            raise OutOfStepError(f"{OUT_OF_STEP} Rank {self.rank} had come for {what}.")
+        return tensor
+
+    def _all_reduce_over_gloo(self, tensor: Tensor, tag: int) -> bool:
+        head = tensor[: _FRAME - 1]
+        frame = torch.zeros(_FRAME, dtype=torch.float64)
+        frame[0] = tag
+        frame[1 : 1 + len(head)] = head
+        finish(self.job.host_group().allreduce([frame]))
+        if frame[0].item() != tag * self.world_size:
+            return False
+        head.copy_(frame[1 : 1 + len(head)])
+        if len(tensor) > len(head):
+            finish(self.job.host_group().allreduce([tensor[len(head) :]]))
+        return True
+
+    def start_all_reduce(self, tensor: Tensor, factor: float) -> Callable[[], object]:
+        """Begin to replace a large flat tensor with `factor` times its sum. Returns a function that completes that."""
+        if tensor.is_cpu and (memory := self.job.memory):
+
+            def through_memory() -> None:
+                if not memory.all_reduce(tensor, factor):
+                    raise OutOfStepError(OUT_OF_STEP)
+
+            return through_memory
+        if factor != 1:
+            tensor.mul_(factor)
+        work: Any = dist.all_reduce(tensor, async_op=True)
+        return (lambda: finish(work)) if tensor.is_cpu else work.wait
+
+    def all_gather(self, what: str, tensor: Tensor) -> Tensor:
+        """The ranks' flat tensors, which must be equally long, as the rows of a table."""
+        backend = self.job.backend
+        if backend.lazy and not tensor.is_cpu:
+            backend.flush()
+            return self.all_gather(what, tensor.cpu()).to(tensor.device)
+        table = tensor.new_empty(self.world_size, len(tensor))
+        if not tensor.is_cpu:
+            self._on_device(what, all_gather_flat, table.view(-1), tensor)
+            return table
+        with self.job.waiting(what):
+            finish(self.job.host_group().allgather([list(table)], [tensor]))
+        return table
+
+    def all_gather_object(self, what: str, value: Any) -> list[Any]:
+        """Every rank's small, picklable `value`. Unlike `Job.all_gather`, this is quick enough to use in each step."""
+        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        words = np.frombuffer(data + bytes(-len(data) % 4), np.uint32)
+        width = max(2, (_FRAME - 1) // self.world_size)
+        while True:  # a second round only if some rank's value did not fit
+            table = np.zeros((self.world_size, width))
+            table[self.rank, 0] = len(words)
+            table[self.rank, 1 : 1 + len(words)] = words[: width - 1]
+            self.all_reduce(what, torch.from_numpy(table.reshape(-1)))
+            needed = 1 + int(table[:, 0].max())
+            if needed <= width:
+                return [pickle.loads(row[1:].astype(np.uint32).tobytes()) for row in table]
+            width = needed
+
+    def _on_device(self, what: str, collective: Callable[..., object], *tensors: Tensor) -> None:
+        if self.before_device_collective:
+            self.before_device_collective()
+        with self.job.waiting(what, computing=True):
+            collective(*tensors)
+        self.job.watch_device(what)
+
+
+@cache
+def collectives_of(job: Job) -> Collectives:
+    """The job's one `Collectives`."""
+    return Collectives(job)
+
+
+def finish(work: dist.Work) -> None:
+    """Wait for a gloo collective."""
+    spin_until(work.is_completed)
+    work.wait()

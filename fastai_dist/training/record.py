@@ -1,0 +1,64 @@
+"""`StepRecord`: what the ranks tell each other once a step, and its layout in a vector that is summed over them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+_NONE = -1
+
+
+class SliceInfo(NamedTuple):
+    """What a rank has prefetched for one global batch. The default says that its data has ended."""
+
+    exists: bool = False
+    rows: int = 0
+    denominator: float | None = None  # of its loss, if that can be counted in advance
+    shape_digest: int = 0  # below 2**20. Differs between slices that were padded to different lengths.
+    is_short: bool = False  # the dataset skipped an item
+    needs_dummy: bool = False  # this rank has loaded nothing at all that could stand in
+    cancel: int | None = None  # the scope of a Cancel exception that loading raised
+
+
+class CheckpointRequest(NamedTuple):
+    """A rank's reasons to save after this step."""
+
+    is_due: bool = False
+    signal: int = 0  # the number of the signal that asks to stop
+
+
+class StepRecord(NamedTuple):
+    """One rank's part of the exchange. Each has as many `slices`, for the global batches that come next."""
+
+    request: CheckpointRequest
+    slices: list[SliceInfo]
+
+    def to_vector(self, rank: int, world_size: int) -> np.ndarray:
+        """A table that is zero but for this rank's row, so that the sum over the ranks is an all-gather."""
+        row = [*self.request, *(_NONE if value is None else value for info in self.slices for value in info)]
+        table = np.zeros((world_size, len(row)))
+        table[rank] = row
+        return table.reshape(-1)
+
+    @classmethod
+    def from_sum(cls, vector: np.ndarray, world_size: int) -> list["StepRecord"]:
+        """Every rank's record, from the sum of their vectors."""
+        width = len(SliceInfo._fields)
+        records = []
+        for is_due, signal, *values in vector.reshape(world_size, -1).tolist():
+            slices = [_slice_info(*values[start : start + width]) for start in range(0, len(values), width)]
+            records.append(cls(CheckpointRequest(bool(is_due), int(signal)), slices))
+        return records
+
+
+def _slice_info(
+    exists: float, rows: float, denominator: float, digest: float, is_short: float, needs_dummy: float, cancel: float
+) -> SliceInfo:
+    return SliceInfo(
+        bool(exists),
+        int(rows),
+        None if denominator == _NONE else denominator,
+        int(digest),
+        bool(is_short),
+        bool(needs_dummy),
+        None if cancel == _NONE else int(cancel),
+    )
