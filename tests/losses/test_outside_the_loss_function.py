@@ -1,0 +1,125 @@
+"""Parts of the loss that the model or a callback computes."""
+
+from fastai.vision.all import *
+
+from tests.harness import assert_close, job, oracle, same_as_one, values
+from tests.learners import at
+from tests.losses.regression import error, regression, trained
+
+
+def sentences(bs):
+    """Rows with very different numbers of labels, and some with none."""
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(7, (31, 6), generator=generator)
+    labels = ids.roll(1, 1).masked_fill(torch.rand(31, 6, generator=generator) < 0.6, -100)
+    labels[torch.arange(31) % 6 > 2] = -100
+    labels[::6, 0] = 1
+    rows = [({"ids": i, "labels": label}, label) for i, label in zip(ids, labels)]
+    return DataLoaders(DataLoader(rows[:20], bs=bs), DataLoader(rows[18:29], bs=bs))
+
+
+def masked(logits, labels, denominator):
+    losses = F.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
+    return losses.sum() / denominator(labels != -100)
+
+
+TOKEN_MEANS = {
+    "cross_entropy": lambda logits, labels: nn.CrossEntropyLoss()(logits.flatten(0, 1), labels.flatten()),
+    "clamped": partial(masked, denominator=lambda mask: mask.sum().clamp(min=1)),
+    "smoothed": partial(masked, denominator=lambda mask: mask.float().sum() + 1),
+    "by rows": partial(masked, denominator=len),
+    "indexed": lambda logits, labels: logits[labels != -100].square().mean().sqrt() + 0.1 * logits.abs().mean(),
+}
+
+
+class LanguageModel(nn.Module):
+    """Like a Hugging Face model that is given `labels`."""
+
+    def __init__(self, token_mean):
+        super().__init__()
+        self.table, self.token_mean = nn.Embedding(7, 7), token_mean
+
+    def forward(self, batch):
+        logits = self.table(batch["ids"])
+        return types.SimpleNamespace(loss=self.token_mean(logits, batch["labels"]), logits=logits)
+
+
+class TakesTheModelsLoss(Callback):
+    def after_pred(self):
+        self.own_loss, self.learn.pred = self.pred.loss, self.pred.logits
+
+    def after_loss(self):
+        self.learn.loss_grad = self.own_loss
+        self.learn.loss = self.own_loss.clone()
+
+
+def test_a_token_mean_that_the_model_computes(n):
+    def scenario(w):
+        results = {}
+        for name, token_mean in TOKEN_MEANS.items():
+            model = partial(LanguageModel, token_mean)
+            results[name] = trained(w, regression(w, lambda out, _: out.loss, model, dls=sentences, lr=0.5))
+        model = partial(LanguageModel, TOKEN_MEANS["cross_entropy"])
+        learn = regression(w, CrossEntropyLossFlat(), model, dls=sentences, cbs=TakesTheModelsLoss)
+        results["taken by a callback"] = trained(w, learn)
+        return results
+
+    results = same_as_one(scenario, n)
+    assert all(math.isfinite(result["log"][-1][0]) for result in results.values())
+
+
+def test_terms_that_a_callback_adds_and_callbacks_that_change_the_loss_or_the_rows(n):
+    def scenario(w):
+        def add_masked_mean(learn):
+            mask = learn.y > 0.3
+            term = (error(learn.pred, learn.y) * mask).sum() / (mask.sum() + 1)
+            learn.loss_grad += term + 0.01 * learn.model.weight.square().sum()
+            learn.loss = learn.loss + term
+
+        def flood(learn):
+            learn.loss_grad = (learn.loss_grad - 1.2).abs() + 1.2
+
+        def drop_rows(learn):
+            keep = learn.y[:, 0] > -0.8
+            learn.pred, learn.yb = learn.pred[keep], (learn.y[keep],)
+
+        cases = {
+            "added": at("after_loss", add_masked_mean),
+            "flooding": at("before_backward", flood),
+            "dropped rows": at("after_pred", drop_rows),
+        }
+        losses = {"torch's": nn.MSELoss(), "own": lambda pred, y: 0.9 * F.mse_loss(pred, y).sqrt()}
+        return {
+            f"{a}, {b}": trained(w, regression(w, loss), cbs=cb)
+            for a, cb in cases.items()
+            for b, loss in losses.items()
+        }
+
+    same_as_one(scenario, n)
+
+
+def test_a_second_backward_pass_through_the_loss_function_is_exact(n):
+    def scenario(w):
+        def again(learn):
+            torch.autograd.backward([learn.loss_func(learn.model(learn.x * 1.1), learn.y)])
+
+        return trained(w, regression(w, lambda pred, y: F.mse_loss(pred, y).sqrt()), cbs=at("before_step", again))
+
+    same_as_one(scenario, n)
+
+
+def test_what_cannot_be_followed_is_a_mean_over_rows_and_says_so_once():
+    class ByImage(nn.Linear):
+        def forward(self, x):
+            pred = super().forward(x)
+            return sum(row.square().sum() / (row > 0).sum().clamp(min=1) for row in pred) / len(pred)
+
+    def scenario(w):
+        learn = regression(w, lambda loss, _: loss, lambda: ByImage(5, 3))
+        with w.ctx(learn):
+            learn.fit(2)
+        return learn.model.state_dict(), learn.recorder.values
+
+    outcomes = job(scenario)
+    assert_close(values(outcomes), [oracle(scenario, 2)] * 2)
+    assert [outcome.err.count("could not be followed") for outcome in outcomes] == [1, 0]
