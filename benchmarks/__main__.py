@@ -7,7 +7,9 @@ os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MPLBACKEND="Agg"
 from . import memory, speed, startup  # noqa: E402 - torch reads the number of threads when it is imported
 
 parser = argparse.ArgumentParser("python -m benchmarks")
-parser.add_argument("parts", nargs="*", help="speed, alone, startup, planning, predictions or sharding; default: all")
+parser.add_argument(
+    "parts", nargs="*", help="speed, losses, alone, startup, planning, predictions or sharding; default: all"
+)
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--workloads", nargs="+", choices=speed.WORKLOADS, default=list(speed.WORKLOADS))
 parser.add_argument("--contenders", nargs="+", choices=speed.CONTENDERS, default=list(speed.CONTENDERS))
@@ -16,6 +18,7 @@ args = parser.parse_args()
 
 PARTS = {
     "speed": lambda: speed.run(args.rounds, args.workloads, args.contenders, args.chart),
+    "losses": lambda: speed.own_losses(args.rounds),
     "alone": lambda: speed.alone(args.rounds),
     "startup": lambda: startup.run(args.rounds),
     "planning": memory.planning,

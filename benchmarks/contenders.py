@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -30,11 +31,12 @@ class Stopwatch(Callback):
         self.seconds = time.perf_counter() - self.began
 
 
-def with_learner(load, model, items, context):
+def with_learner(load, model, items, context, loss_func=None):
     train = DataLoader(items, bs=load.bs, shuffle=True, device="cpu")
     valid = DataLoader(items if not load.trains else items[: 2 * load.bs], bs=load.bs, device="cpu")
     metrics = None if load.trains else [accuracy, error_rate, top_k_accuracy]
-    learn = Learner(DataLoaders(train, valid, device="cpu"), model, CrossEntropyLossFlat(), metrics=metrics)
+    loss_func = loss_func or CrossEntropyLossFlat()
+    learn = Learner(DataLoaders(train, valid, device="cpu"), model, loss_func, metrics=metrics)
     watch, cbs = Stopwatch(), [GradientAccumulation(load.bs * load.accumulate)] * (load.accumulate > 1)
     with learn.no_bar(), learn.no_logging(), context(learn):
         if load.trains:
@@ -46,16 +48,26 @@ def with_learner(load, model, items, context):
         return time.perf_counter() - began
 
 
-def ours(load, model, items):
+def ours(load, model, items, loss_func=None, **options):
     import fastai_dist  # noqa: F401
 
-    return with_learner(load, model, items, lambda learn: learn.distrib_ctx())
+    return with_learner(load, model, items, lambda learn: learn.distrib_ctx(**options), loss_func)
 
 
-def over_gloo(load, model, items):
+def over_gloo(load, model, items, **options):
     """As between machines: without the shared memory of one."""
     os.environ["LOCAL_RANK"] = "0"
-    return ours(load, model, items)
+    return ours(load, model, items, **options)
+
+
+def own_loss(reduction):
+    """Cross-entropy, spelled so that it is not recognised. With no declared `reduction`, it gets the global batch."""
+
+    def loss(pred, target):
+        return F.cross_entropy(pred, target)
+
+    loss.batch_reduction = reduction
+    return loss
 
 
 def stock(load, model, items):
@@ -143,10 +155,17 @@ def lightning_trainer(load, model, items):
 CONTENDERS = {
     "fastai_dist": ours,
     "fastai_dist over gloo": over_gloo,
+    "fastai_dist over gloo, sync_bn=False": partial(over_gloo, sync_bn=False),
     "fastai.distributed": stock,
     "Lightning Trainer": lightning_trainer,
     "Accelerate loop": accelerate_loop,
     "bare DDP loop": bare_ddp,
     "Learners that never communicate": silent,
+}
+OWN_LOSSES = {
+    "declared a mean": partial(ours, loss_func=own_loss("mean")),
+    "gathered": partial(ours, loss_func=own_loss(None)),
+    "declared a mean, over gloo": partial(over_gloo, loss_func=own_loss("mean")),
+    "gathered, over gloo": partial(over_gloo, loss_func=own_loss(None)),
 }
 VALIDATORS = ("fastai_dist", "fastai_dist over gloo", "fastai.distributed", "Learners that never communicate")

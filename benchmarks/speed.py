@@ -9,7 +9,7 @@ import torch
 
 from tests.harness import Processes, ranks, values
 
-from .contenders import CONTENDERS, VALIDATORS
+from .contenders import CONTENDERS, OWN_LOSSES, VALIDATORS
 from .workloads import WORKLOADS
 
 BASELINE = "fastai.distributed"
@@ -19,7 +19,7 @@ def _rank(contender, workload, w):
     torch.manual_seed(0)
     load = WORKLOADS[workload]
     items = load.items(load.bs * load.batches * w.size)
-    return 1000 * CONTENDERS[contender](load, load.model(), items) / load.batches
+    return 1000 * (CONTENDERS | OWN_LOSSES)[contender](load, load.model(), items) / load.batches
 
 
 def measure(contender, workload):
@@ -27,12 +27,23 @@ def measure(contender, workload):
     return max(ranks(partial(_rank, contender, workload), imports=False, env=env, limit=600))
 
 
+def _takes_part(contender, workload):
+    if "sync_bn" in contender:
+        return workload == "fashion"  # the only one with batch norm
+    return WORKLOADS[workload].trains or contender in VALIDATORS
+
+
+def own_losses(rounds):
+    """What it costs to compute a loss on the global batch."""
+    run(rounds, ["small", "conv"], OWN_LOSSES, None)
+
+
 def run(rounds, workloads, contenders, chart):
     times = defaultdict(lambda: defaultdict(list))
     for _ in range(rounds):
         for workload in workloads:
             for contender in contenders:
-                if WORKLOADS[workload].trains or contender in VALIDATORS:
+                if _takes_part(contender, workload):
                     times[contender][workload].append(measure(contender, workload))
     spread = lambda c, w: f"{median(times[c][w]):.1f} ({min(times[c][w]):.1f}-{max(times[c][w]):.1f})"
     _table(f"ms a batch: median (range) of {rounds}", times, workloads, spread)
@@ -45,17 +56,19 @@ def run(rounds, workloads, contenders, chart):
 
 def _table(title, times, workloads, cell):
     print(f"\n| {title} | {' | '.join(workloads)} |\n|---|{'---|' * len(workloads)}")
-    for contender, row in times.items():
+    for contender in filter(times.__contains__, CONTENDERS | OWN_LOSSES):
+        row = times[contender]
         print(f"| {contender} | {' | '.join(cell(contender, w) if w in row else '' for w in workloads)} |")
 
 
 def _draw(times, workloads, ratio, file):
     figure, axes = plt.subplots(figsize=(9, 3.6), layout="constrained")
-    colours = ["#0b62d6", "#8fb8f0", "#444444", "#b07aa1", "#e1a03c", "#59a14f", "#c4c4c4"]
+    times = {contender: times[contender] for contender in CONTENDERS if contender in times}
+    colours = ["#0b62d6", "#6fa3ec", "#b9d3f7", "#444444", "#b07aa1", "#e1a03c", "#59a14f", "#c4c4c4"]
     for index, (contender, colour) in enumerate(zip(times, colours)):
         shown = [(place, w) for place, w in enumerate(workloads) if w in times[contender]]
-        places = [place + (index - (len(times) - 1) / 2) * 0.125 for place, _ in shown]
-        bars = axes.bar(places, [ratio(contender, w) for _, w in shown], 0.115, label=contender, color=colour)
+        places = [place + (index - (len(times) - 1) / 2) * 0.11 for place, _ in shown]
+        bars = axes.bar(places, [ratio(contender, w) for _, w in shown], 0.1, label=contender, color=colour)
         if index == 0:
             axes.bar_label(bars, fmt="%.1f", color=colour, weight="bold")
     axes.set_xticks(range(len(workloads)), workloads)

@@ -77,6 +77,13 @@ def test_the_demo(tmp_path):
     assert job.err == "" and "Warning" not in job.out
 
 
+def test_the_contrastive_example_has_one_result_on_any_number_of_ranks(tmp_path):
+    with Jobs(tmp_path) as jobs:
+        ended = [jobs.launch("-n", n, EXAMPLES / "contrastive.py").ends() for n in (1, 3)]
+    one, three = ([float(number) for number in re.findall(r"\d+\.\d+", job.lines[-1])] for job in ended)
+    assert three == pytest.approx(one, abs=0.002) and one[1] > 30 and ended[1].err == ""
+
+
 def test_fashion_mnist_passes_90_percent_within_half_a_point_of_one_process(tmp_path):
     with Jobs(tmp_path) as jobs:
         two, one = (score(jobs.launch("-n", n, EXAMPLES / "fashion_mnist.py").ends()) for n in (2, 1))
