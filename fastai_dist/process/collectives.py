@@ -7,7 +7,7 @@ through shared memory if the job has it, and otherwise through a gloo group of o
 import pickle
 import zlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from .shared_memory import spin_until
 # gloo aborts the process, or returns garbage, if the ranks reduce tensors of different sizes. So the first message of
 # a host sum always has this many float64s, and one of them is a tag that names the call.
 _FRAME = 512
+_SPIN_SECONDS = 0.01  # a rank that sleeps through a small all-reduce on busy cores wakes about a millisecond late
 
 OUT_OF_STEP = (
     "The ranks are out of step: they have reached different collectives within one batch. Every rank must run the "
@@ -82,7 +83,7 @@ class Collectives:
         if factor != 1:
             tensor.mul_(factor)
         work: Any = dist.all_reduce(tensor, async_op=True)
-        return (lambda: finish(work)) if tensor.is_cpu else work.wait
+        return partial(finish, work) if tensor.is_cpu else work.wait
 
     def all_gather(self, what: str, tensor: Tensor) -> Tensor:
         """The ranks' flat tensors, which must be equally long, as the rows of a table."""
@@ -129,5 +130,5 @@ def collectives_of(job: Job) -> Collectives:
 
 def finish(work: dist.Work) -> None:
     """Wait for a gloo collective."""
-    spin_until(work.is_completed)
+    spin_until(work.is_completed, _SPIN_SECONDS)
     work.wait()

@@ -44,14 +44,14 @@ def in_batch(index, training=True):
     return lambda learn: (learn.epoch, learn.iter, learn.training) == (1, index, training)
 
 
-@pytest.mark.parametrize("who", [0, 1, "all"])
-def test_a_cancel_in_a_training_batch_has_the_effect_that_it_has_in_one_process(who):
+@pytest.mark.parametrize("who, n, machines", [(0, 2, 2), (1, 3, 1), ("all", 2, 1)])
+def test_a_cancel_in_a_training_batch_has_the_effect_that_it_has_in_one_process(who, n, machines):
     def scenario(w):
         when = lambda learn: in_batch(2)(learn) and (who == "all" or w.on(who))
         cancels = {f"{kind.__name__} in {event}": at(event, throw(kind()), when, 70) for event, kind in TRAINING}
         return {name: cancelled_fit(w, cancel) for name, cancel in cancels.items()}
 
-    same_as_one(scenario, 3 if who == 1 else 2)
+    same_as_one(scenario, n, machines=machines)
 
 
 def test_a_cancel_between_batches_has_the_effect_that_it_has_in_one_process(n):
