@@ -29,6 +29,15 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
 
 
+def typed_like(tensor: Tensor, like: Any) -> Tensor:
+    """A plain tensor as the subclass that `like` is, with what that carries, such as a box's image size."""
+    if not isinstance(like, Tensor) or type(like) in (Tensor, torch.nn.Parameter):
+        return tensor
+    typed = tensor.as_subclass(type(like))
+    vars(typed).update(vars(like))
+    return typed
+
+
 def map_tensors(func: Callable[[Tensor], Any], obj: Any) -> Any:
     """A copy of the containers in `obj`, with `func` applied to each tensor."""
     if isinstance(obj, Tensor):

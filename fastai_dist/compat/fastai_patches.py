@@ -160,7 +160,7 @@ def _all_tensors(original: Function, callback: Callback) -> Any:
 
 def _train_step(callback: Callback) -> TrainStep | None:
     session = session_of(callback.learn)
-    return session.step if session and session.job and isinstance(session.step, TrainStep) else None
+    return session.step if session and isinstance(session.step, TrainStep) else None
 
 
 @_around(GradientAccumulation, "after_loss")

@@ -69,7 +69,7 @@ class FastaiSource(Source):
                 f"A language model's {self.size} rows cannot be split among {world_size} ranks. Raise bs."
             )
         self._order: list[Any] = []
-        own_collate = "create_batch" in vars(dl) or _has_steps(dl.before_batch)
+        own_collate = not is_fastai_code(dl.create_batch) or _has_steps(dl.before_batch)
         self.may_pad = own_collate and self.size is not None and not isinstance(dl, SortedDL)
 
     def __len__(self) -> int:

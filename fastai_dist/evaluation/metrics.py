@@ -22,9 +22,10 @@ from ..compat.patching import holding
 from ..compat.torch_patches import process_group_hidden
 from ..errors import DistributedError
 from ..gathering.batches import BatchGather, CannotJoin, Layouts
-from ..losses.global_loss import GATHER_LIMIT, GlobalLoss
+from ..losses.global_loss import GlobalLoss
 from ..losses.known import DECLARATION, Kind, Reduction, declared_reduction
 from ..losses.terms import add_numbers, read_terms, value_of
+from ..losses.unknown import GATHER_LIMIT
 from ..nested import join_rows, plain, to_host
 from ..process.collectives import Collectives
 from ..process.job import Job

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..nested import SEQUENCES, plain, rebuild, tensors_in
+from ..nested import SEQUENCES, plain, rebuild, tensors_in, typed_like
 from ..process.collectives import Collectives
 from .tensors import TensorSpec, all_gather_tensors
 
@@ -29,14 +29,13 @@ class _Placeholder(NamedTuple):
     """Stands for a tensor in an outline."""
 
     position: int
-    kind: type[Tensor]
-    attributes: dict[str, Any]  # fastai's tensors carry some, such as a box's image size
 
 
 class _Unsent(NamedTuple):
     """Stands for an object that is not looked into."""
 
     type_name: str
+    value: Any = None  # only of what may be one row's target
 
 
 @dataclass
@@ -59,7 +58,7 @@ class BatchGather:
         self._fields = fields
         self._layouts = layouts
         self._tensors: list[Tensor] = []
-        outline = [self._outline(value, rows) for value in fields] if rows else []
+        outline = [self._outline(value, rows, index > 0) for index, value in enumerate(fields)] if rows else []
         posts = collectives.all_gather_object(what, (rows, outline, [TensorSpec.of(t) for t in self._tensors]))
         self.rows_by_rank: list[int] = [rows for rows, _, _ in posts]
         self._outlines = [outline for _, outline, _ in posts]
@@ -72,16 +71,17 @@ class BatchGather:
         self.own_in_row_lists: list[Tensor] = []
         self.found_constant = False
 
-    def _outline(self, value: Any, rows: int, is_row: bool = False) -> Any:
+    def _outline(self, value: Any, rows: int, is_data: bool, is_row: bool = False) -> Any:
         if isinstance(value, Tensor) and value.layout == torch.strided and not isinstance(value, nn.Parameter):
             self._tensors.append(value)
-            attributes = {name: held for name, held in vars(value).items() if not tensors_in(held)}
-            return _Placeholder(len(self._tensors) - 1, type(value), attributes)
+            return _Placeholder(len(self._tensors) - 1)
         if isinstance(value, Mapping):
-            return {key: self._outline(item, rows, is_row) for key, item in value.items()}
+            return {key: self._outline(item, rows, is_data, is_row) for key, item in value.items()}
         if isinstance(value, SEQUENCES):
-            return [self._outline(item, rows, is_row or len(value) == rows) for item in value]
-        return value if isinstance(value, _VALUES) or is_row else _Unsent(type(value).__name__)
+            return [self._outline(item, rows, is_data, is_row or len(value) == rows) for item in value]
+        if isinstance(value, _VALUES):
+            return value
+        return _Unsent(type(value).__name__, value if is_data and is_row else None)
 
     def join(
         self,
@@ -148,7 +148,9 @@ class BatchGather:
             for rank, outline in zip(self._real_ranks, outlines)
             for placeholder in _placeholders(outline)
         ]
-        if not shapes or any(shape and shape[0] != lengths[0] for shape in shapes):
+        # Beside its rows, a model may return anything.
+        telling = shapes[:1] if path[0] == 0 and not isinstance(outlines[0][0], dict) else shapes
+        if not shapes or any(shape and shape[0] != lengths[0] for shape in telling):
             self._layouts.row_lists[path] = True
             return True
         return all(isinstance(entry, dict) for entry in outlines[0]) or (path[0] > 0 and not any(shapes))
@@ -157,18 +159,21 @@ class BatchGather:
         """An entry of a list that has one for each row. `like` is one of this rank's, for the types of containers."""
         if isinstance(outline, _Placeholder):
             if rank != self._collectives.rank:
-                return _typed(self._received[rank][outline.position], outline)
+                return typed_like(self._received[rank][outline.position], like)
             own = self._tensors[outline.position]
             self.own_in_row_lists.append(own)
-            return _typed(self._weigh(plain(own)), outline) if self._weigh else own
+            return typed_like(self._weigh(plain(own)), own) if self._weigh else own
         if isinstance(outline, dict):
             same_kind = isinstance(like, Mapping) and like.keys() == outline.keys()
             items = {key: self._fill(item, rank, like[key] if same_kind else None) for key, item in outline.items()}
             return rebuild(like, items) if same_kind else items
         if isinstance(outline, list):
-            entries = [self._fill(item, rank, None) for item in outline]
+            likes = like if isinstance(like, SEQUENCES) and len(like) == len(outline) else [None] * len(outline)
+            entries = [self._fill(item, rank, item_like) for item, item_like in zip(outline, likes)]
             return rebuild(like, entries) if isinstance(like, SEQUENCES) else entries
-        return outline
+        if isinstance(outline, _Unsent) and outline.value is None:
+            raise CannotJoin(f"the predictions hold a {outline.type_name} for each row")
+        return outline.value if isinstance(outline, _Unsent) else outline
 
     def _join_tensors(self, own: Tensor, placeholders: list[_Placeholder], path: FieldPath) -> Tensor:
         parts = [self._received[rank][p.position] for rank, p in zip(self._real_ranks, placeholders)]
@@ -186,9 +191,7 @@ class BatchGather:
             raise CannotJoin(f"{_name(path)} has the shape {shapes}, in slices of {self._counts} rows")
         if path[0] == 0 and dim == 0 and self.prediction_lengths is None:
             self.prediction_lengths = [len(part) for part in parts]
-        return _typed(
-            concatenate(parts, self._real_ranks, self._collectives.rank, own, dim, self._weigh), placeholders[0]
-        )
+        return typed_like(concatenate(parts, self._real_ranks, self._collectives.rank, own, dim, self._weigh), own)
 
     def _row_dim(self, shapes: list[tuple[int, ...]], path: FieldPath) -> int | None:
         """The dimension that holds the rows; None if there is none, or if that is not certain."""
@@ -252,13 +255,6 @@ def _placeholders(outline: Any) -> list[_Placeholder]:
         return [outline]
     children = outline.values() if isinstance(outline, dict) else outline if isinstance(outline, list) else ()
     return [placeholder for child in children for placeholder in _placeholders(child)]
-
-
-def _typed(tensor: Tensor, placeholder: _Placeholder) -> Tensor:
-    if placeholder.kind is not Tensor:
-        tensor = tensor.as_subclass(placeholder.kind)
-        vars(tensor).update(placeholder.attributes)
-    return tensor
 
 
 def _name(path: FieldPath) -> str:

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from ..errors import DistributedError
-from ..nested import plain
+from ..nested import plain, typed_like
 from ..process.collectives import Collectives, collectives_of
 from ..process.state import current_job
 
@@ -99,8 +99,7 @@ def gather_rows(collectives: Collectives, tensor: Tensor) -> tuple[Tensor, list[
     if torch.is_grad_enabled() and not source.requires_grad and any(spec.requires_grad for spec in specs):
         source = source.detach().requires_grad_()  # this rank has to take part in the others' backward pass
     joined = _GatherRows.apply(source, collectives, specs)
-    kind = type(tensor)
-    return joined if kind in (Tensor, torch.nn.Parameter) else joined.as_subclass(kind), [s.shape[0] for s in specs]
+    return typed_like(joined, tensor), [spec.shape[0] for spec in specs]
 
 
 def _check_joinable(specs: list[TensorSpec]) -> None:

@@ -14,7 +14,6 @@ values add up to the global batch's loss, and the gradients to its gradient.
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from copy import copy
 from functools import partial
 from typing import Any
 
@@ -25,17 +24,14 @@ from torch import Tensor
 
 from ..compat.torch_internals import is_compiled, version_of
 from ..data.fastai_loaders import ResampledMask
-from ..gathering.batches import BatchGather, CannotJoin, linked_zero
 from ..nested import count_rows, plain, tensors_in
 from ..process.collectives import Collectives
-from ..process.notices import warn_once
-from .known import DECLARATION, Kind, Reduction, compute_terms, name_of, reduction_of, terms_of_value
-from .own_collectives import OwnCollectivesMode, may_communicate
-from .terms import Term, add_numbers, class_count, global_term, read_terms, scale_gradient, value_of, with_value
+from .known import Kind, Reduction, compute_terms, reduction_of, terms_of_value
+from .stand_in import LossStandIn, unwrapped
+from .terms import Term, add_numbers, class_count, global_term, read_terms, value_of, with_value
 from .tracer import ReductionTracer
-from .whole_batch import LossMemory, OwnCollective, WholeBatchMode
-
-GATHER_LIMIT = 128 << 20  # bytes of predictions and targets in the global batch
+from .unknown import UnknownLossCall
+from .whole_batch import LossMemory
 
 
 class GlobalLoss:
@@ -70,7 +66,6 @@ class GlobalLoss:
         self._rows = 0
         self._share = 0.0
         self._denominators: list[float] | None = None
-        self._traces_forward = False
 
     def measure(self, targets: Tensor | None, rows: int) -> tuple[int, float | None]:
         """A slice's rows and the denominator of its loss, from the `targets` that have been loaded for it."""
@@ -89,7 +84,7 @@ class GlobalLoss:
     @property
     def is_known(self) -> bool:
         """Whether the loss function's reduction is known, so that it needs nothing but the slice."""
-        reduction = reduction_of(_unwrapped(self._learn.loss_func))
+        reduction = reduction_of(unwrapped(self._learn.loss_func))
         return reduction is not None and reduction.kind is not Kind.GATHER
 
     def begin(self, rows: int, rows_by_rank: list[int], denominators: list[float] | None, traced: bool) -> None:
@@ -113,9 +108,8 @@ class GlobalLoss:
 
     def _new_tracer(self) -> ReductionTracer:
         learn = self._learn
-        self.tracer = ReductionTracer(self._rows or count_rows(learn.xb))
+        self.tracer = ReductionTracer(self._collectives, self._rows or count_rows(learn.xb), self._share)
         self.tracer.add_batch([*learn.xb, *learn.yb])
-        self._traces_forward = False
         return self.tracer
 
     def forget_denominators(self) -> None:
@@ -133,8 +127,15 @@ class GlobalLoss:
     def tracing_forward(self) -> AbstractContextManager[Any]:
         """The context for the forward pass. Tracing slows it, so it stops after one batch unless it was of use."""
         wanted = self._batches == 1 or self._memory.needs_tracing
-        self._traces_forward = self.tracer is not None and self._can_trace_forward and wanted
-        return self.tracing() if self._traces_forward else nullcontext()
+        if self.tracer is None or not (wanted and self._can_trace_forward):
+            return nullcontext()
+        self.tracer.saw_forward = True
+        return self.tracer.entered()
+
+    def after_forward(self) -> None:
+        """If the forward pass was not traced, take its predictions for rows of the batch."""
+        if self.tracer is not None and not self.tracer.saw_forward:
+            self.tracer.add_batch([self._learn.pred])
 
     def needs_no_correction(self) -> bool:
         """Whether the loss function's own result for this slice obeys the rule, as it does in most steps."""
@@ -160,7 +161,7 @@ class GlobalLoss:
         A callback may call it on one rank, to log a value: with `only_with_gradient`, such a call is left alone.
         """
         learn = self._learn
-        func = _unwrapped(learn.loss_func)
+        func = unwrapped(learn.loss_func)
 
         def call(pred: Any, *targets: Any, **kwargs: Any) -> Any:
             is_trained_on = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(pred))
@@ -172,7 +173,7 @@ class GlobalLoss:
             finally:
                 learn.loss_func = stand_in
 
-        stand_in = learn.loss_func = _StandIn(func, call)
+        stand_in = learn.loss_func = LossStandIn(func, call)
         try:
             yield
         finally:
@@ -181,20 +182,35 @@ class GlobalLoss:
 
     def _call(self, func: Any, pred: Any, targets: tuple[Any, ...], kwargs: dict[str, Any], wants_value: bool) -> Any:
         reduction = reduction_of(func, kwargs)
-        if reduction is not None and reduction.kind is Kind.NONE:
-            return func(pred, *targets, **kwargs)
-        known = reduction if reduction is not None and reduction.kind is not Kind.GATHER else None
-        if known and not wants_value:
-            return self._corrected(known, partial(func, **kwargs), pred, targets)
+        kind = reduction.kind if reduction else None
+        if reduction and kind not in (Kind.NONE, Kind.GATHER) and not wants_value:
+            return self._corrected(reduction, partial(func, **kwargs), pred, targets)
         tracer = self.tracer or self._new_tracer()
         with tracer.pausing():
-            if known:
-                loss = self._exchanged(known, partial(func, **kwargs), pred, targets)
+            if kind is Kind.NONE:
+                loss = func(pred, *targets, **kwargs)
+            elif reduction and kind is not Kind.GATHER:
+                loss = self._exchanged(reduction, partial(func, **kwargs), pred, targets)
             else:
-                loss = self._unknown(func, [pred, *targets], kwargs, tracer, has_limit=reduction is None)
+                call = UnknownLossCall(
+                    func=func,
+                    args=[pred, *targets],
+                    kwargs=kwargs,
+                    has_limit=reduction is None,
+                    collectives=self._collectives,
+                    memory=self._memory,
+                    tracer=tracer,
+                    rows_by_rank=self._rows_by_rank,
+                    on_whole_batch=self._on_whole_batch,
+                )
+                loss = call.run()
+                if call.batch_size is not None:
+                    self.batch_size = call.batch_size
             self.is_global = isinstance(loss, Tensor) and loss.ndim == 0
             if self.is_global:
                 tracer.add_global(loss)
+            else:
+                tracer.add_batch([loss])  # a callback may reduce it
         return loss
 
     def _corrected(self, reduction: Reduction, func: Callable[..., Any], pred: Any, targets: tuple[Any, ...]) -> Tensor:
@@ -231,157 +247,24 @@ class GlobalLoss:
         numbers = [add_numbers(parts) for parts in zip(*(numbers for _, numbers in posts))]
         return sum(global_term(term, total, self._share) for term, total in zip(terms, numbers))  # type: ignore[return-value]
 
-    def _unknown(
-        self, func: Any, args: list[Any], kwargs: dict[str, Any], tracer: ReductionTracer, has_limit: bool
-    ) -> Any:
-        """The global batch's loss, from a function of which nothing is assumed.
-
-        Whether it communicates, and whether it can take the global batch, shows in its first call. If that call has
-        to be made again in another way, the function's attributes are put back first.
-        """
-        behaviour = self._memory.behaviour_of(func)
-        undo = _snapshot(func) if behaviour.is_new else lambda: None
-        if behaviour.communicates is None:
-            behaviour.communicates = may_communicate(func)
-        if behaviour.communicates:
-            mode = OwnCollectivesMode(self._collectives, tracer)
-            loss = self._on_slice(partial(mode.call, func), args, kwargs, tracer)
-            if mode.communicated or not behaviour.is_new:
-                behaviour.is_new = False
-                return self._of_own_collectives(func, loss)
-            behaviour.communicates = False
-            undo()
-        reason = behaviour.failure
-        if not reason:
-            try:
-                loss = self._gathered(func, args, kwargs, tracer, has_limit)
-                behaviour.is_new = False
-                return loss
-            except OwnCollective:
-                behaviour.communicates = True
-                behaviour.is_new = False
-                undo()
-                return self._unknown(func, args, kwargs, tracer, has_limit)
-            except CannotJoin as error:
-                reason = str(error)
-            except (RuntimeError, IndexError, ValueError) as error:
-                if not (behaviour.is_new and has_limit and _is_about_shapes(error)):
-                    raise
-                reason = behaviour.failure = f"on the global batch it raised {type(error).__name__}: {error}"
-                undo()
-        operations = tracer.operations_on_rows
-        loss = self._on_slice(lambda args, kwargs: func(*args, **kwargs), args, kwargs, tracer)
-        if tracer.operations_on_rows > operations:
-            warn_once(
-                self._collectives.job,
-                f"The loss {name_of(func)} is being treated as a mean over rows (or as the sums and means that it is "
-                f"made of), because {reason.splitlines()[0]}. If it mixes the rows of a batch, the result differs from "
-                f"one process's. Set its attribute {DECLARATION} to 'mean', 'sum', a function that returns its "
-                "denominator, or 'gather'.",
-                key=f"slices {name_of(func)}",
-            )
-            return self.make_global([loss], quietly=True)[0]
-        return self.make_global([loss])[0]
-
-    def _on_slice(
-        self, call: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], tracer: ReductionTracer
-    ) -> Any:
-        tracer.add_batch(args)
-        with tracer.pausing(False), tracer.entered():
-            return call(args, kwargs)
-
-    def _of_own_collectives(self, func: Any, loss: Any) -> Any:
-        """A loss that gathers by itself is written to be averaged over the ranks."""
-        if not (isinstance(loss, Tensor) and loss.ndim == 0):
-            return loss
-        [(value, _)] = read_terms([Term(loss, None)])
-        posts = [post for post in self._collectives.all_gather_object("the loss", (self._share, value)) if post[0]]
-        ranks_agree = all(math.isclose(value, posts[0][1], rel_tol=1e-5) for _, value in posts)
-        if len(set(self._rows_by_rank)) > 1 and not ranks_agree:
-            warn_once(
-                self._collectives.job,
-                f"The loss {name_of(func)} gathers from the other ranks by itself, and a batch did not divide evenly "
-                "among them. If it finds its own rows at rank * len(x), that batch's loss is wrong. Write it for one "
-                "process, with no gather: it is then given the global batch.",
-            )
-        return with_value(loss, sum(share * value for share, value in posts))
-
-    def _gathered(
-        self, func: Any, args: list[Any], kwargs: dict[str, Any], tracer: ReductionTracer, has_limit: bool
-    ) -> Any:
-        collectives = self._collectives
-        gather = BatchGather(collectives, "the batch for the loss", args, self._rows, self._memory.layouts)
-        if has_limit and gather.nbytes > GATHER_LIMIT:
-            raise CannotJoin(
-                f"the global batch's predictions and targets take {gather.nbytes >> 20} MiB, which is over the "
-                f"{GATHER_LIMIT >> 20} MiB that are gathered by default"
-            )
-        weigh = partial(scale_gradient, factor=1 / self._share if self._share else 0)
-        whole = gather.join(weigh, tracer.is_from_batch if self._traces_forward else None)
-        self._memory.needs_tracing |= gather.found_constant
-        mode = WholeBatchMode(collectives, gather, tracer, self._memory, weigh, lambda t: self.make_global([t])[0])
-        exchanges = collectives.job.exchanges
-        with self._on_whole_batch():
-            loss = mode.call(func, whole, kwargs)
-        if collectives.job.exchanges != exchanges:
-            raise OwnCollective
-        if mode.unjoined_shape is not None:
-            warn_once(
-                collectives.job,
-                f"The loss {name_of(func)} reads a tensor of shape {mode.unjoined_shape} that differs between the "
-                "ranks and has no entry for each row, so the result may differ from one process's. Have the model "
-                "return what that tensor is computed from, and compute it in the loss.",
-                key=f"unjoined {name_of(func)}",
-            )
-        self.batch_size = _find_bs(whole[1:], self.batch_size)
-        if not isinstance(loss, Tensor):
-            return loss
-        if loss.ndim:
-            return self._own_rows(loss)
-        # This rank's entries of a list may play no part in the loss, and its backward pass must still run.
-        trained = [tensor for tensor in gather.own_in_row_lists if tensor.requires_grad and torch.is_grad_enabled()]
-        return loss + linked_zero(trained) if trained else loss
-
-    def _own_rows(self, losses: Tensor) -> Tensor:
-        """This rank's part of a loss for each item, as `get_preds(with_loss=True)` asks for."""
-        rows = sum(self._rows_by_rank)
-        if len(losses) % rows:
-            return losses
-        each = len(losses) // rows
-        start = sum(self._rows_by_rank[: self._collectives.rank]) if self._rows else 0
-        own = losses[each * start : each * (start + (self._rows or count_rows(self._learn.xb)))]
-        if own.requires_grad:
-            warn_once(
-                self._collectives.job,
-                "The loss function returns a value for each row. Its gradient is exact only if each of those depends "
-                "on its own row alone. Have it return the loss of the batch.",
-            )
-            return scale_gradient(own, self._share)  # the gather has allowed for a loss that all ranks compute
-        return own
-
-    def make_global(self, values: list[Any], quietly: bool = False) -> list[Any]:
+    def make_global(self, values: list[Any]) -> list[Any]:
         """Replace each 0-d tensor, computed by the user's code from this slice, with the global batch's."""
-        scalars = [value for value in values if isinstance(value, Tensor) and value.ndim == 0]
-        if not scalars:
-            return values
-        self._collectives.job.backend.flush()
-        results, exact = (self.tracer or self._new_tracer()).make_global(self._collectives, scalars, self._share)
-        if not (exact or quietly):
-            warn_once(
-                self._collectives.job,
-                "A part of the loss is computed by the model or by a callback, in a way that could not be followed, "
-                "and is being treated as a mean over rows. If it is none, the result differs from one process's. Have "
-                "the model return its outputs, and compute the whole loss in the Learner's loss_func.",
-            )
-        replacements = dict(zip(map(id, scalars), results))
-        return [replacements.get(id(value), value) for value in values]
+        return (self.tracer or self._new_tracer()).make_global(values)
+
+    def make_learners_loss_global(self) -> None:
+        """After code of the user's that may have changed `learn.loss` or `learn.loss_grad`."""
+        learn = self._learn
+        if len(learn.yb):
+            learn.loss_grad, learn.loss = self.make_global([learn.loss_grad, learn.loss])
+            self.terms = None
+            self.is_global = learn.loss.ndim == 0
 
     def evaluation_terms(self) -> list[Term]:
         """This slice's part in the loss of a batch that has been evaluated."""
         learn = self._learn
         if self.terms is not None:
             return self.terms
-        reduction = None if self.tracer else reduction_of(learn.loss_func)
+        reduction = None if self.is_global or self._training else reduction_of(learn.loss_func)
         if reduction is None:
             return [Term.of_mean(plain(learn.loss).mean(), self._rows)]
         return terms_of_value(reduction, learn.loss, learn.pred, learn.yb, self.rows_evaluated())
@@ -401,33 +284,6 @@ class GlobalLoss:
         return len(targets) if isinstance(targets, Tensor) and targets.ndim else self._rows
 
 
-class _StandIn:
-    """Takes the place of `learn.loss_func` for a while. In all but being called, it is the loss function itself."""
-
-    def __init__(self, func: Any, call: Callable[..., Any]) -> None:
-        vars(self).update(__wrapped__=func, _call=call)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.__wrapped__, name, value)
-
-    def __reduce_ex__(self, _: Any) -> Any:
-        return _unwrapped, (self.__wrapped__,)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self.__wrapped__)
-
-
-def _unwrapped(func: Any) -> Any:
-    return func.__wrapped__ if type(func) is _StandIn else func
-
-
 def _key(reduction: Reduction | None) -> tuple[Any, ...] | None:
     """Changes if the same targets would give another denominator."""
     if reduction is None:
@@ -440,21 +296,3 @@ def _divide(total: Tensor, count: Tensor) -> Tensor:
     """`total / count`. For a count of 0 that is NaN with no gradient, like cross-entropy's mean of no labels."""
     is_empty = count == 0
     return torch.where(is_empty, math.nan, total / torch.where(is_empty, 1, count))
-
-
-def _find_bs(targets: list[Any], rows: int) -> int:
-    try:
-        return int(find_bs(targets))
-    except IndexError:  # the first target is a 0-d tensor, or an empty list
-        return rows
-
-
-def _is_about_shapes(error: Exception) -> bool:
-    return any(word in str(error).lower() for word in ("size", "shape", "bounds", "range", "dimension", "length"))
-
-
-def _snapshot(func: Any) -> Callable[[], None]:
-    """A function that puts the attributes of `func` back as they are now."""
-    attributes = getattr(func, "__dict__", {})
-    saved = {name: copy(value) if type(value) is list else value for name, value in attributes.items()}
-    return partial(attributes.update, saved)

@@ -6,10 +6,9 @@ counts, and each replays the arithmetic on those. No collective is made while th
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from enum import Enum, IntEnum
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -20,7 +19,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..compat.torch_internals import base_of, ignoring_subclasses
 from ..nested import SEQUENCES, plain, tensors_in
 from ..process.collectives import Collectives
-from .terms import Numbers, Term, add_numbers, class_mean_term, global_term, read_terms, with_value
+from ..process.notices import warn_once
+from .expressions import Expression, Leaf, Meaning, Node, Operation
+from .terms import Term, class_mean_term
 
 _SUMS = {"sum", "nansum", "count_nonzero"}
 _OVER_A_DIM = _SUMS | {"mean", "std", "var", "norm", "softmax", "log_softmax", "logsumexp", "cumsum", "sort", "argsort"}
@@ -29,6 +30,11 @@ _PRODUCTS = {"mul", "mul_", "__mul__", "__rmul__", "__imul__"}
 _PAIRWISE = {"matmul", "__matmul__", "mm", "cdist"}
 _TO_PYTHON = {"item", "__int__", "__float__", "tolist"}
 _MEAN_LOSSES = {"binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div"}  # and those named *_loss
+_NOT_FOLLOWED = (
+    "A part of the loss is computed by the model or by a callback, in a way that could not be followed, and is being "
+    "treated as a mean over rows. If it is none, the result differs from one process's. Have the model return its "
+    "outputs, and compute the whole loss in the Learner's loss_func."
+)
 
 
 class _Origin(IntEnum):
@@ -39,43 +45,18 @@ class _Origin(IntEnum):
     SLICE = 2  # it depends on how the batch was sliced: on a statistic of the slice, or on a row's place in it
 
 
-class _Meaning(Enum):
-    """What a recorded scalar stands for in the global batch."""
-
-    EXACT = "a sum or a mean of the rows"
-    GLOBAL = "already the global batch's"
-    UNTRACED = "the same on all ranks, or else unknown"
-    UNKNOWN = "unknown"
-
-
-@dataclass(eq=False)
-class _Leaf:
-    """A scalar that was not computed from other scalars."""
-
-    meaning: _Meaning
-    term: Term
-    is_sum: bool = False
-
-
-@dataclass(eq=False)
-class _Operation:
-    """Arithmetic on scalars. Among its arguments, a node stands for each tensor."""
-
-    func: Callable[..., Tensor]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    is_sum: bool  # it grows with the batch: no other sum or count divides it
-
-
-_Node = _Leaf | _Operation
-
-
 class ReductionTracer(TorchFunctionMode):
-    """Records, while it is entered, what is computed from one batch of `rows` rows."""
+    """Records, while it is entered, what is computed from a slice of `rows` rows.
 
-    def __init__(self, rows: int) -> None:
+    The gradients of what it makes global are to be weighted by `share`, the slice's share of the global batch.
+    """
+
+    def __init__(self, collectives: Collectives, rows: int, share: float) -> None:
         super().__init__()
         self.rows = rows
+        self.share = share
+        self.saw_forward = False  # it was entered during the model's forward pass
+        self._collectives = collectives
         self.operations_on_rows = 0
         self.was_needed = False  # a scalar that was made global came from the batch
         self._is_paused = False
@@ -129,7 +110,7 @@ class ReductionTracer(TorchFunctionMode):
     def add_global(self, scalar: Tensor) -> None:
         """Mark a scalar as being the global batch's."""
         with self.pausing(), ignoring_subclasses():
-            self._nodes[_root(scalar)] = _Leaf(_Meaning.GLOBAL, Term(plain(scalar).clone(), None))
+            self._nodes[_root(scalar)] = Leaf(Meaning.GLOBAL, Term(plain(scalar).clone(), None))
 
     def is_from_batch(self, tensor: Tensor) -> bool:
         """Whether the tensor was seen to derive from the batch."""
@@ -168,7 +149,7 @@ class ReductionTracer(TorchFunctionMode):
                 if term := class_mean_term(func, args, kwargs):
                     mean = term.local_value()
                     self.operations_on_rows += 1
-                    self._nodes[mean] = _Leaf(_Meaning.EXACT if origin is _Origin.ROWS else _Meaning.UNKNOWN, term)
+                    self._nodes[mean] = Leaf(Meaning.EXACT if origin is _Origin.ROWS else Meaning.UNKNOWN, term)
                     return mean
         result = func(*args, **kwargs)
         if nodes or origin:
@@ -176,9 +157,9 @@ class ReductionTracer(TorchFunctionMode):
                 self._note_result(result, name, args, kwargs, origin, node, nodes)
         return result
 
-    def _origin_of_result(self, name: str, args: Any, kwargs: Any, origin: _Origin, nodes: list[_Node]) -> _Origin:
+    def _origin_of_result(self, name: str, args: Any, kwargs: Any, origin: _Origin, nodes: list[Node]) -> _Origin:
         """Looks out for the usual ways in which a result comes to depend on the slice as a whole."""
-        if any(isinstance(node, _Operation) or node.meaning is _Meaning.EXACT for node in nodes):
+        if any(isinstance(node, Operation) or node.meaning is Meaning.EXACT for node in nodes):
             return _Origin.SLICE
         if origin is not _Origin.ROWS or not args or not isinstance(args[0], Tensor) or args[0].ndim == 0:
             return origin
@@ -200,7 +181,7 @@ class ReductionTracer(TorchFunctionMode):
         return _Origin.SLICE if mixes_rows else origin
 
     def _note_result(
-        self, result: Any, name: str, args: Any, kwargs: Any, origin: _Origin, node: _Node | None, nodes: list[_Node]
+        self, result: Any, name: str, args: Any, kwargs: Any, origin: _Origin, node: Node | None, nodes: list[Node]
     ) -> None:
         if name in _TO_PYTHON and any(node.is_sum for node in nodes):
             self._count_left_as_number = True
@@ -215,152 +196,80 @@ class ReductionTracer(TorchFunctionMode):
                 self.operations_on_rows += 1
                 self._nodes[output] = self._reduction(output, name, args, kwargs, origin)
 
-    def _reduction(self, scalar: Tensor, name: str, args: Any, kwargs: Any, origin: _Origin) -> _Leaf:
+    def _reduction(self, scalar: Tensor, name: str, args: Any, kwargs: Any, origin: _Origin) -> Leaf:
         """What a reduction of a tensor to `scalar` means."""
         is_loss = name.endswith("_loss") or name in _MEAN_LOSSES
         how = kwargs.get("reduction") if is_loss or name == "cross_entropy" else name
         source = args[0] if args and isinstance(args[0], Tensor) else None
         if origin is _Origin.ROWS and source is not None and name != "ctc_loss":
             if how in _SUMS:
-                return _Leaf(_Meaning.EXACT, Term(plain(scalar).clone(), None), is_sum=True)
+                return Leaf(Meaning.EXACT, Term(plain(scalar).clone(), None), is_sum=True)
             if how == "mean":
-                return _Leaf(_Meaning.EXACT, Term.of_mean(scalar, source.numel()))
+                return Leaf(Meaning.EXACT, Term.of_mean(scalar, source.numel()))
             if how == "batchmean":
-                return _Leaf(_Meaning.EXACT, Term.of_mean(scalar, len(source)))
+                return Leaf(Meaning.EXACT, Term.of_mean(scalar, len(source)))
             if how == "nanmean":
-                return _Leaf(_Meaning.EXACT, Term(plain(source).nansum(), (~plain(source).isnan()).sum()))
-        meaning = _Meaning.UNTRACED if origin is _Origin.ROWS else _Meaning.UNKNOWN
-        return _Leaf(meaning, Term(plain(scalar).clone(), None))
+                return Leaf(Meaning.EXACT, Term(plain(source).nansum(), (~plain(source).isnan()).sum()))
+        meaning = Meaning.UNTRACED if origin is _Origin.ROWS else Meaning.UNKNOWN
+        return Leaf(meaning, Term(plain(scalar).clone(), None))
 
-    def _node_of(self, scalar: Tensor) -> _Node:
-        node: _Node | None = self._nodes.get(scalar) or self._nodes.get(_root(scalar))
-        return node or _Leaf(_Meaning.UNTRACED, Term(plain(scalar).clone(), None))
+    def _node_of(self, scalar: Tensor) -> Node:
+        node: Node | None = self._nodes.get(scalar) or self._nodes.get(_root(scalar))
+        return node or Leaf(Meaning.UNTRACED, Term(plain(scalar).clone(), None))
 
-    def _record_arithmetic(self, func: Any, name: str, args: Any, kwargs: Any) -> _Node:
+    def _record_arithmetic(self, func: Any, name: str, args: Any, kwargs: Any) -> Node:
         operands = [self._node_of(arg) if isinstance(arg, Tensor) else arg for arg in args]
         keywords = {key: self._node_of(arg) if isinstance(arg, Tensor) else arg for key, arg in kwargs.items()}
         if name == "__get__" or tensors_in([operands, keywords]):  # an attribute, or tensors in a list
-            return operands[0] if name == "__get__" else _Leaf(_Meaning.UNKNOWN, Term(torch.zeros(()), None))
-        sums = [isinstance(operand, _Node) and operand.is_sum for operand in operands]
+            return operands[0] if name == "__get__" else Leaf(Meaning.UNKNOWN, Term(torch.zeros(()), None))
+        sums = [isinstance(operand, Node) and operand.is_sum for operand in operands]
         if len(args) == 2 and sums[0] and name in _DIVISIONS | _PRODUCTS:
             if sums[1]:
-                return _Operation(func, tuple(operands), keywords, is_sum=name in _PRODUCTS)
+                return Operation(func, tuple(operands), keywords, is_sum=name in _PRODUCTS)
             if count := self._count_in(name, args[1], operands[1]):
-                return _Operation(torch.div, (operands[0], count), {}, is_sum=False)
-        return _Operation(func, tuple(operands), keywords, is_sum=any(sums))
+                return Operation(torch.div, (operands[0], count), {}, is_sum=False)
+        return Operation(func, tuple(operands), keywords, is_sum=any(sums))
 
-    def _count_in(self, name: str, number: Any, operand: Any) -> _Leaf | None:
+    def _count_in(self, name: str, number: Any, operand: Any) -> Leaf | None:
         """If a sum is being divided by a number that may be a count of this slice's rows or tokens: that count."""
         if name in _PRODUCTS:
             is_reciprocal = isinstance(number, float) and self.rows > 2 and math.isclose(number * self.rows, 1)
-            return _Leaf(_Meaning.EXACT, Term(torch.tensor(float(self.rows)), None)) if is_reciprocal else None
+            return Leaf(Meaning.EXACT, Term(torch.tensor(float(self.rows)), None)) if is_reciprocal else None
         if isinstance(number, Tensor):
-            if not isinstance(operand, _Leaf) or operand.meaning is not _Meaning.UNTRACED or number.requires_grad:
+            if not isinstance(operand, Leaf) or operand.meaning is not Meaning.UNTRACED or number.requires_grad:
                 return None
-            return _Leaf(_Meaning.UNKNOWN, operand.term)
-        meaning = _Meaning.EXACT if number == self.rows else _Meaning.UNKNOWN
-        return _Leaf(meaning, Term(torch.tensor(float(number)), None))
+            return Leaf(Meaning.UNKNOWN, operand.term)
+        meaning = Meaning.EXACT if number == self.rows else Meaning.UNKNOWN
+        return Leaf(meaning, Term(torch.tensor(float(number)), None))
 
-    def make_global(
-        self, collectives: Collectives, scalars: Sequence[Tensor], share: float
-    ) -> tuple[list[Tensor], bool]:
-        """The global batch's value of each scalar, and whether all are exact. Every rank must call this.
+    def make_global(self, values: Sequence[Any], quietly: bool = False) -> list[Any]:
+        """Replace each 0-d tensor among `values` with the global batch's. Every rank must call this.
 
-        One that cannot be replayed is taken to be a mean over rows. Gradients are to be multiplied by `share`.
+        One that cannot be replayed is taken to be a mean over rows, with a warning unless `quietly`.
         """
         with self.pausing():
+            scalars = [value for value in values if isinstance(value, Tensor) and value.ndim == 0]
+            if not scalars:
+                return list(values)
+            self._collectives.job.backend.flush()
             with ignoring_subclasses():
-                roots = [self._node_of(scalar) for scalar in scalars]
-            leaves = [list(dict.fromkeys(_leaves(root))) for root in roots]
-            own = [
-                (self._signature(root), read_terms([Term(scalar, None), *(leaf.term for leaf in found)]))
-                for scalar, root, found in zip(scalars, roots, leaves)
-            ]
-            posts = [post for post in collectives.all_gather_object("the terms of the loss", (share, own)) if post[0]]
-            results = [
-                self._replay(scalar, root, found, share, [(weight, *parts[index]) for weight, parts in posts])
-                for index, (scalar, root, found) in enumerate(zip(scalars, roots, leaves))
-            ]
-            for result, _ in results:
+                expressions = [Expression(scalar, self._node_of(scalar)) for scalar in scalars]
+            # A sum may have been divided, in Python, by a count that was read from the slice.
+            own = [e.post(can_replay=not (e.root.is_sum and self._count_left_as_number)) for e in expressions]
+            posts = self._collectives.all_gather_object("the terms of the loss", (self.share, own))
+            shares, posts_by_rank = zip(*(post for post in posts if post[0]))
+            results = {}
+            for expression, parts in zip(expressions, zip(*posts_by_rank)):
+                result, is_exact = expression.replay(self.share, shares, parts)
+                results[id(expression.scalar)] = result
                 self.add_global(result)
-        return [result for result, _ in results], all(exact for _, exact in results)
-
-    def _signature(self, root: _Node) -> str | None:
-        """Equal on ranks that did the same arithmetic. None if the global batch's value cannot be had by replay."""
-        if any(leaf.meaning is _Meaning.UNKNOWN for leaf in _leaves(root)) or (
-            root.is_sum and self._count_left_as_number
-        ):
-            return None
-        return _describe(root)
-
-    def _replay(
-        self,
-        scalar: Tensor,
-        root: _Node,
-        leaves: list[_Leaf],
-        share: float,
-        posts: list[tuple[float, Any, list[Numbers]]],
-    ) -> tuple[Tensor, bool]:
-        """`posts` has the share, the signature and the numbers of each real rank: the scalar's, then its leaves'."""
-
-        def mean_over_rows(tensor: Tensor, index: int) -> tuple[Tensor, bool]:
-            values = [numbers[index][0] for _, _, numbers in posts]
-            if all(math.isclose(value, values[0], rel_tol=1e-6) for value in values) and share:
-                return tensor, True
-            agree = all(math.isclose(v, values[0], rel_tol=1e-6) or not math.isfinite(v) for v in values)
-            mean = sum(weight * numbers[index][0] for weight, _, numbers in posts)
-            return (with_value(tensor, mean) if tensor.is_floating_point() else tensor), agree
-
-        signatures = {signature for _, signature, _ in posts}
-        if len(signatures) > 1 or None in signatures or (not share and _describe(root) not in signatures):
-            self.was_needed = True
-            return mean_over_rows(scalar, 0)
-        exact = True
-        values: dict[_Node, Tensor] = {}
-        for index, leaf in enumerate(leaves, 1):
-            if leaf.meaning is _Meaning.EXACT:
-                self.was_needed = True
-                values[leaf] = global_term(leaf.term, add_numbers([numbers[index] for _, _, numbers in posts]), share)
-            else:
-                values[leaf], agree = mean_over_rows(leaf.term.total, index)
-                exact &= agree or leaf.meaning is _Meaning.GLOBAL
-        self.was_needed |= not exact
-        return _evaluate(root, values).to(scalar.device), exact
+                self.was_needed |= not is_exact or any(part.has_reductions for part in parts)
+                if not (is_exact or quietly):
+                    warn_once(self._collectives.job, _NOT_FOLLOWED)
+        return [results.get(id(value), value) for value in values]
 
 
 def _root(scalar: Tensor) -> Tensor:
     """The scalar that this one is an alias of, or itself."""
     base = base_of(scalar)
     return base if base is not None and base.ndim == 0 else scalar
-
-
-def _children(node: _Operation) -> list[Any]:
-    return [*node.args, *node.kwargs.values()]
-
-
-def _leaves(node: Any) -> Iterator[_Leaf]:
-    if isinstance(node, _Leaf):
-        yield node
-    elif isinstance(node, _Operation):
-        for child in _children(node):
-            yield from _leaves(child)
-
-
-def _describe(node: Any) -> str:
-    if isinstance(node, _Operation):
-        return f"{getattr(node.func, '__name__', '')}({', '.join(map(_describe, _children(node)))})"
-    if isinstance(node, _Leaf):
-        return f"{node.meaning.name} {'sum' if node.term.count is None else 'mean'}"
-    return repr(node) if isinstance(node, int | float) else ""
-
-
-def _evaluate(node: Any, values: dict[_Node, Tensor]) -> Any:
-    if not isinstance(node, _Node):
-        return node
-    if node not in values:
-        assert isinstance(node, _Operation)
-        args = [_evaluate(arg, values) for arg in node.args]
-        if args and isinstance(args[0], Tensor):
-            args[0] = args[0].clone()  # the operation may be in place
-        values[node] = node.func(*args, **{key: _evaluate(arg, values) for key, arg in node.kwargs.items()})
-    return values[node]

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..compat.torch_internals import base_of, ignoring_subclasses, version_of
 from ..gathering.batches import BatchGather, Layouts, concatenate, is_multiple, joinable_dims
 from ..gathering.tensors import TensorSpec, all_gather_tensors, gather_tensors
-from ..nested import plain, tensors_in
+from ..nested import plain, tensors_in, typed_like
 from ..process.collectives import Collectives
 from .tracer import ReductionTracer
 
@@ -37,8 +37,8 @@ class Behaviour:
     """What the calls of one loss function have shown."""
 
     func: Any  # kept alive, so that no other takes its id
-    is_new: bool = True  # no call has succeeded yet
-    communicates: bool | None = None
+    is_new: bool = True  # it has not been called yet
+    communicates: bool = False
     failure: str = ""  # why it cannot be called on the global batch
 
 
@@ -76,7 +76,6 @@ class WholeBatchMode(TorchFunctionMode):
         tracer: ReductionTracer,
         memory: LossMemory,
         weigh: Callable[[Tensor], Tensor],
-        make_scalar_global: Callable[[Tensor], Tensor],
     ) -> None:
         super().__init__()
         self.unjoined_shape: tuple[int, ...] | None = None  # of a tensor that differs between ranks, but not by rows
@@ -85,7 +84,6 @@ class WholeBatchMode(TorchFunctionMode):
         self._tracer = tracer
         self._memory = memory
         self._weigh = weigh
-        self._make_scalar_global = make_scalar_global
         self._grad_enabled = torch.is_grad_enabled()
         self._global = WeakIdKeyDictionary()
         self._replacements = WeakIdKeyDictionary()
@@ -148,7 +146,7 @@ class WholeBatchMode(TorchFunctionMode):
                 self._global[tensor] = True
                 return tensor
         with torch.set_grad_enabled(self._grad_enabled):
-            replacement = self._make_scalar_global(tensor) if tensor.ndim == 0 else self._gather_if_sliced(tensor)
+            replacement = self._gather_if_sliced(tensor) if tensor.ndim else self._tracer.make_global([tensor])[0]
         if replacement is not tensor:
             self._replacements[tensor] = replacement
         if tensor.requires_grad and tensor.is_leaf and (replacement is tensor or tensor.ndim == 0):
@@ -185,7 +183,7 @@ class WholeBatchMode(TorchFunctionMode):
         ranks = [rank for rank, rows in enumerate(self._gather.rows_by_rank) if rows]
         parts = [received[rank][0] for rank in ranks]
         joined = concatenate(parts, ranks, self._collectives.rank, tensor, dim, self._weigh)
-        joined = joined if type(tensor) is Tensor else joined.as_subclass(type(tensor))
+        joined = typed_like(joined, tensor)
         self._global[joined] = True
         return joined
 

@@ -94,6 +94,7 @@ class BatchEvents:
         self._open_contexts.close()
         if self.model_may_cancel:
             self.cancels.poll("the end of the forward pass")
+        self._loss.after_forward()
         self.call("after_pred")
         if self._wants_value or not self._loss.needs_no_correction():
             self._open_contexts.enter_context(self._loss.intercepting(self._wants_value))
@@ -106,7 +107,7 @@ class BatchEvents:
         if self.model_may_cancel:
             self.cancels.poll("the end of the loss function")
         if self.has_own_loop:
-            self._make_loss_global()
+            self._loss.make_learners_loss_global()
         elif self._loss.is_global and self._loss.tracer is not None:
             self._loss.tracer.add_global(self._learn.loss)
         self.call("after_loss")
@@ -141,24 +142,17 @@ class BatchEvents:
 
         return handler._replace(call=call)
 
-    def _get_news(self) -> tuple[bool, bool]:
+    def _get_news(self) -> _News:
         changed_rows = self._event in _CHANGE_THE_BATCH and _rows_of_targets(self._learn) != self._target_rows
-        return tuple(_News(self._learn.cbs.items != self._agreed_callbacks, changed_rows))  # type: ignore[return-value]
+        return _News(self._learn.cbs.items != self._agreed_callbacks, changed_rows)
 
-    def _on_news(self, posts: list[tuple[bool, bool]]) -> None:
-        news = [_News(*post) for post in posts]
+    def _on_news(self, news: list[_News]) -> None:
         self._callbacks_changed |= any(rank.callbacks for rank in news)
         if self._event in _CHANGE_THE_BATCH:
             self._loss.forget_denominators()
             self._wants_value |= any(rank.rows for rank in news)
         elif self._event in _CHANGE_THE_LOSS:
-            self._make_loss_global()
-
-    def _make_loss_global(self) -> None:
-        learn = self._learn
-        if len(learn.yb):
-            learn.loss_grad, learn.loss = self._loss.make_global([learn.loss_grad, learn.loss])
-            self._loss.terms = None
+            self._loss.make_learners_loss_global()
 
 
 def _rows_of_targets(learn: Learner) -> int | None:

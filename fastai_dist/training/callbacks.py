@@ -26,6 +26,7 @@ BATCH_EVENTS = (
     *("before_batch", "after_pred", "after_loss", "before_backward", "after_cancel_backward", "after_backward"),
     *("before_step", "after_cancel_step", "after_step", "after_cancel_batch", "after_batch"),
 )
+_EVALUATION_EVENTS = ("before_batch", "after_pred", "after_loss", "after_cancel_batch", "after_batch")
 
 
 class HandlerInfo(NamedTuple):
@@ -96,7 +97,7 @@ class CallbackCaller:
     def describe(self, training: bool) -> list[HandlerInfo]:
         """The handlers that run within a batch of training or of evaluation, except fastai's that only rank 0 has."""
         infos = []
-        for event in BATCH_EVENTS:
+        for event in BATCH_EVENTS if training else _EVALUATION_EVENTS:
             for handler in self.handlers(event):
                 callback = handler.callback
                 is_fastai = is_fastai_handler(callback, event)

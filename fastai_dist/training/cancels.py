@@ -95,7 +95,7 @@ class CancelProtocol:
         """Raise the widest of the ranks' cancels, if there is one. Otherwise return their `news`."""
         self.state = CancelState.POLLING
         own = Poll(place, None if raised is None else scope_of(raised), news)
-        polls = [Poll(*fields) for fields in self._all_gather("the other ranks' callbacks", tuple(own))]
+        polls: list[Poll] = self._all_gather("the other ranks' callbacks", own)
         if scopes := [poll.cancel for poll in polls if poll.cancel is not None]:
             self.state = CancelState.AGREED
             raise widest(scopes, raised)

@@ -174,6 +174,7 @@ class EvalStep:
 
     def after_batch(self) -> None:
         self.job.backend.flush()
+        self._has_loss |= self.loss.is_global  # a Learner with its own loop may fire no after_loss
         if self.lockstep:
             self.events.call("after_batch", self._record)
             return

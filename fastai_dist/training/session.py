@@ -64,7 +64,7 @@ class Session:
         self.options = options or Options()
         self.backend = state.backend()
         self.logger = learn.logger
-        self.step: Step | None = None
+        self._step: Step | None = None
         self._job = state.current_job() if options else None
         self._is_quiet = self._job is not None and self._job.rank > 0
         self.placement = self._choose_placement() if options else Placement(learn)
@@ -94,17 +94,22 @@ class Session:
         """The job that the Learner works in now. None in a world of one, and while this rank works by itself."""
         return None if state.is_alone() else self._job
 
+    @property
+    def step(self) -> Step | None:
+        """What runs the batches of the current pass. None between passes, and while this rank works by itself."""
+        return self._step if self.job is self._job else None
+
     @contextmanager
     def on_this_rank(self) -> Iterator[None]:
         """Let this rank use the Learner by itself, in the middle of the session."""
-        outer = self._job, self.step, self.runs_steps
+        outer = self._job, self._step, self.runs_steps
         self.runs_steps &= self._job is None
         self._job = None
-        self.step = None
+        self._step = None
         try:
             yield
         finally:
-            self._job, self.step, self.runs_steps = outer
+            self._job, self._step, self.runs_steps = outer
 
     # Opening and closing
 
@@ -182,8 +187,8 @@ class Session:
         """In place of `Learner._call_one`."""
         if event not in BATCH_EVENTS:
             self._call_between_batches(event)
-        elif self.step and self.step.in_batch and not state.is_alone():
-            self.step.event(event)
+        elif (step := self.step) and step.in_batch:
+            step.event(event)
         else:
             self._callbacks.call(event)
 
@@ -224,7 +229,7 @@ class Session:
 
     def run_stage(self, stage: str, with_events: WithEvents, body: Call) -> None:
         """In place of `Learner._with_events`."""
-        step = None if state.is_alone() and self._job else self.step
+        step = self.step
         if stage in ("train", "validate"):
             self._run_pass(with_events, body, training=stage == "train")
         elif stage == "fit" and self._checkpoints:
@@ -256,12 +261,12 @@ class Session:
 
     @contextmanager
     def _stepping_with(self, step: Step | None) -> Iterator[None]:
-        outer = self.step
-        self.step = step
+        outer = self._step
+        self._step = step
         try:
             yield
         finally:
-            self.step = outer
+            self._step = outer
 
     def _run_pass(self, with_events: WithEvents, all_batches: Call, training: bool) -> None:
         learn = self.learn

@@ -163,6 +163,7 @@ class TrainStep:
     def before_batch(self) -> None:
         self.events.before_batch()
         self.batch_norm.begin(self.lockstep.current.rows_by_rank)
+        self._takes_gradients = self.events.has_own_loop  # it may fire no further event
 
     def after_pred(self) -> None:
         self.events.after_pred()
@@ -268,6 +269,7 @@ class TrainStep:
             return
         with self.loss.not_tracing():
             self.events.cancels.poll(OWN_BACKWARD)
+            self._has_loss = True
             losses = self.loss.make_global(roots) if self.loss.tracer else roots
             self._weighted_backward(lambda weighted: original(weighted, *args, **kwargs), losses, overlap=False)
 
@@ -295,7 +297,8 @@ class TrainStep:
     def _can_defer(self) -> bool:
         """Whether this batch only accumulated, and nothing needs its loss or the other ranks before the next."""
         is_accumulating = self._accumulation is not None and self._has_unshared_loss()
-        return is_accumulating and self.lockstep.knows_next_batch and not self.events.may_read_loss
+        needs_loss = self.events.may_read_loss or self.metrics.needs_global_batch
+        return is_accumulating and self.lockstep.knows_next_batch and not needs_loss
 
     # The ranks' meeting
 
@@ -371,7 +374,7 @@ class TrainStep:
 @contextmanager
 def _discarding_gradients(params: list[Tensor]) -> Iterator[None]:
     """For a dummy batch. A weight of 0 is not enough, since its loss may be NaN."""
-    hooks = [param.register_hook(torch.zeros_like) for param in params]
+    hooks = [param.register_hook(lambda grad: None if grad is None else torch.zeros_like(grad)) for param in params]
     try:
         yield
     finally:

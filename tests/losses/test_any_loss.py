@@ -136,6 +136,18 @@ def test_a_loss_that_reads_more_than_the_rows_of_its_arguments(n):
     same_as_one(scenario, n)
 
 
+def test_a_tuple_of_predictions_that_is_as_long_as_a_slice_and_holds_other_things(n):
+    class Extras(nn.Linear):
+        def forward(self, x):
+            return super().forward(x), self.bias, torch.distributions.Normal(0, 1)
+
+    def loss(out, y):
+        pred, bias, prior = out
+        return -prior.log_prob(pred * bias - y).mean().clamp(min=-9) + pred.max() * 0.1
+
+    same_as_one(lambda w: trained(w, regression(w, loss, lambda: Extras(5, 3))), n, machines=1)
+
+
 def test_mixup_with_a_loss_of_the_users_own_and_a_loss_for_each_item():
     class Squared:
         y_int = True

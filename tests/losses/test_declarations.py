@@ -14,7 +14,7 @@ def declared(func, reduction):
 
 def lower_the_limit(w):
     if not w.is_oracle:
-        sys.modules["fastai_dist.losses.global_loss"].GATHER_LIMIT = 8
+        sys.modules["fastai_dist.losses.unknown"].GATHER_LIMIT = 8
 
 
 def test_a_declared_loss_or_metric_is_exact_and_sees_only_its_slice(n):

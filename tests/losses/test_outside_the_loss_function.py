@@ -4,7 +4,7 @@ from fastai.vision.all import *
 
 from tests.harness import assert_close, job, oracle, same_as_one, values
 from tests.learners import at
-from tests.losses.regression import error, regression, trained
+from tests.losses.regression import error, regression, table, trained
 
 
 def sentences(bs):
@@ -96,6 +96,35 @@ def test_terms_that_a_callback_adds_and_callbacks_that_change_the_loss_or_the_ro
         }
 
     same_as_one(scenario, n)
+
+
+def test_a_long_loop_of_terms_and_a_callback_that_reduces_the_loss_of_each_item():
+    class Unrolled(nn.Linear):
+        def forward(self, x):
+            pred = super().forward(x)
+            return sum(pred[:, step % 3].square().mean() for step in range(1100)).log()
+
+    def weigh(learn):
+        weights = learn.y.abs()
+        learn.loss_grad = (learn.loss_grad * weights).sum() / weights.sum()
+        learn.loss = learn.loss_grad.clone()
+
+    def scenario(w):
+        one_batch = lambda bs: DataLoaders(DataLoader(table(5, 0), bs=bs), DataLoader([], bs=bs))
+        return {
+            "loop": trained(w, regression(w, lambda loss, _: loss, lambda: Unrolled(5, 3), dls=one_batch), 1),
+            "reduced": trained(w, regression(w, nn.MSELoss(reduction="none")), cbs=at("after_loss", weigh)),
+        }
+
+    same_as_one(scenario, 2, machines=1)
+
+
+def test_a_sum_is_evaluated_rightly_beside_a_callback_that_only_training_calls():
+    def scenario(w):
+        own = lambda pred, y: pred.max()
+        return trained(w, regression(w, nn.MSELoss(reduction="sum"), metrics=own), cbs=at("before_step", noop))
+
+    same_as_one(scenario, 2, machines=1)
 
 
 def test_a_second_backward_pass_through_the_loss_function_is_exact(n):

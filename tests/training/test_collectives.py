@@ -84,6 +84,27 @@ def test_a_rank_runs_up_to_the_end_of_the_backward_pass_that_steps_without_the_o
     assert ranks(scenario, machines=machines, limit=60) == [8, 8]
 
 
+def test_only_rank_0_sends_a_plan_or_a_random_state():
+    def scenario(w):
+        job = sys.modules["fastai_dist.process.state"].current_job()
+        sizes = []
+        all_gather = job.all_gather
+
+        def measured(what, value=None, **kwargs):
+            sizes.append(len(pickle.dumps(value)))
+            return all_gather(what, value, **kwargs)
+
+        job.all_gather = measured
+        learn = learner(w, train=2000, bs=200)
+        with w.ctx(learn):
+            learn.fit(1)
+            learn.validate()
+        return max(sizes)
+
+    first, second = ranks(scenario)
+    assert first > 10_000 and second < 2000  # one generator's state is 2,500 bytes
+
+
 class Doubling(Transform):
     """A batch transform of the user's. It might change the targets, so their denominator cannot be counted early."""
 

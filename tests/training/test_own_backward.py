@@ -20,6 +20,25 @@ class OwnLoop(Learner):
             self.opt.zero_grad()
 
 
+class Eventless(Learner):
+    def _do_one_batch(self):
+        self.pred = self.model(*self.xb)
+        self.loss = self.loss_func(self.pred, *self.yb)
+        if self.training:
+            self.loss.backward()
+            self.opt.step()
+            self.opt.zero_grad()
+
+
+def test_a_loop_that_fires_no_events_within_the_batch():
+    def scenario(w):
+        learn = learner(w, loss_func=CrossEntropyLossFlat(weight=tensor([1.0, 2, 3])))
+        learn.__class__ = Eventless
+        return fitted(w, learn)
+
+    same_as_one(scenario, 2, machines=1)
+
+
 def second_pass(learn):
     learn.loss_func(learn.model(learn.x * 1.1), learn.y).backward()
 
