@@ -7,13 +7,16 @@ ROUNDS ?= 100
 
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test test-system test-xla lint bench gpu-check chaos core-env xla-env bench-env
+.PHONY: demo test test-slow test-system test-xla lint bench gpu-check chaos core-env xla-env bench-env
 
 demo: core-env
 	@$(CORE)/fastai-dist launch -n 2 nbs/examples/digits.py $(CACHE)/digits
 
 test: core-env
 	$(CORE)/pytest -q -n 2
+
+test-slow: core-env
+	$(CORE)/pytest -q -n 2 -m 'slow and not system'
 
 test-system: core-env
 	$(CORE)/pytest -q -m system

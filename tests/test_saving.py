@@ -116,6 +116,7 @@ def test_a_fault_while_writing_leaves_the_older_file_whole(tmp_path, method, fau
     assert fault == "kill" or not list(file.parent.glob(".*"))
 
 
+@pytest.mark.slow
 def test_a_compiled_model_trains_and_saves_under_its_ordinary_names():
     def scenario(w):
         learn = learner(w, train=48, norm=True)

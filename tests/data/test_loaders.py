@@ -260,6 +260,7 @@ def test_distributed_dl_by_itself_gives_each_item_once_and_a_true_len():
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.slow
 def test_workers_that_are_not_forked(method):
     def scenario(w):
         multiprocessing.set_start_method("fork" if w.is_oracle else method, force=True)

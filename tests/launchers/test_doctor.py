@@ -5,6 +5,8 @@ import pytest
 from tests.harness import Gpus, ranks
 from tests.launchers.jobs import CLI, write
 
+pytestmark = pytest.mark.slow
+
 CHECKS = ["collectives", "run once", "shuffles agree", "fit equals one process"]
 
 

@@ -8,6 +8,8 @@ import pytest
 
 from tests.launchers.jobs import write
 
+pytestmark = pytest.mark.slow
+
 SLEEPER = """
     import json, os, signal, subprocess, sys, time
     def save(number, frame):

@@ -14,6 +14,8 @@ from fastai_dist.launchers.function import launch
 from fastai_dist.launchers.notebook.runner import Kernel
 from tests.launchers.jobs import LIMIT, ROOT, code, wait_for, write
 
+pytestmark = pytest.mark.slow
+
 SESSION = """
     import os, threading, time, warnings
     from fastai.vision.all import *

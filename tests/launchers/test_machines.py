@@ -7,6 +7,8 @@ import pytest
 
 from tests.launchers.jobs import free_port, write
 
+pytestmark = pytest.mark.slow
+
 WAITER = """
     import json, os, time
     attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]

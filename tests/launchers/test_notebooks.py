@@ -9,6 +9,8 @@ import pytest
 from fastai_dist.launchers.notebook.reading import read
 from tests.launchers.jobs import Jobs, code, notebook, write, write_notebook
 
+pytestmark = pytest.mark.slow
+
 SNARE = "__import__('os').system('touch pwned')"
 TOUR = notebook(
     {"cell_type": "markdown", "source": ["# Café\r\n"], "metadata": {}},

@@ -63,6 +63,7 @@ def test_bfloat16_gives_what_it_gives_unsharded(shard):
     assert sharded[1] == ["torch.bfloat16"]
 
 
+@pytest.mark.slow
 def test_any_optimizer(shard):
     def scenario(w):
         results = []
@@ -228,6 +229,7 @@ def resumable(w, shard=None, stop=None, opt_func=ranger):
     return fitted(w, learn, 3, {"shard": shard, "split_batches": True}, cbs=cbs), optimizer_state(learn)
 
 
+@pytest.mark.slow
 def test_a_sharded_checkpoint_resumes_on_the_same_and_on_other_numbers_of_ranks(shard, tmp_path):
     ranks(partial(resumable, shard=shard, stop=9), 2, folder=tmp_path / "same")
     assert len(list((tmp_path / "same").glob("checkpoints/*.shards/*.distcp"))) == 2

@@ -73,6 +73,7 @@ def test_a_cancel_in_the_last_batch_and_by_a_callback_that_only_one_rank_has():
     same_as_one(scenario, 2)
 
 
+@pytest.mark.slow
 def test_a_cancel_in_validation_is_followed_whether_the_ranks_run_free_or_in_step(n):
     def scenario(w):
         own = lambda pred, y: pred.max()
