@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..errors import DistributedError
+
 RngState = bytes | int
 
 
@@ -55,6 +57,16 @@ class Backend:
 
     def check(self, world_size: int) -> None:
         """Raise an error unless an all-reduce over the new process group gives the right sum."""
+
+    def _check_sum_of_ones(self, world_size: int, advice: str) -> None:
+        ones = torch.ones(2, device=self.device)
+        self.all_reduce(ones)
+        total = ones.tolist()[0]
+        if total != world_size:
+            raise DistributedError(
+                f"An all-reduce of ones over {world_size} ranks gave {total:g}, so they would not train together. "
+                f"{advice}"
+            )
 
     @property
     def comm_device(self) -> torch.device:

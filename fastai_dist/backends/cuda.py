@@ -56,14 +56,8 @@ class CudaBackend(Backend):
 
     def check(self, world_size: int) -> None:
         # Reading the sum makes a broken link between cards hang here, where the watchdog has advice for it.
-        ones = torch.ones(2, device=self.device)
-        self.all_reduce(ones)
-        total = ones.tolist()[0]
-        if total != world_size:
-            raise DistributedError(
-                f"An all-reduce of ones over {world_size} ranks gave {total:g}, so they would not train together. "
-                "NCCL_P2P_DISABLE=1 avoids a faulty link between cards, and NCCL_DEBUG=INFO says more."
-            )
+        advice = "NCCL_P2P_DISABLE=1 avoids a faulty link between cards, and NCCL_DEBUG=INFO says more."
+        self._check_sum_of_ones(world_size, advice)
 
     def record_event(self) -> Callable[[], bool] | None:
         if torch.cuda.is_current_stream_capturing():

@@ -125,14 +125,7 @@ class XlaBackend(Backend):
         self.device = torch_xla.device()
 
     def check(self, world_size: int) -> None:
-        ones = torch.ones(2, device=self.device)
-        self.all_reduce(ones)
-        total = ones.tolist()[0]
-        if total != world_size:
-            raise DistributedError(
-                f"An all-reduce of ones over {world_size} ranks gave {total:g}, so they would not train "
-                "together. Start them with `fastai-dist launch --device xla`, one for each chip."
-            )
+        self._check_sum_of_ones(world_size, "Start them with `fastai-dist launch --device xla`, one for each chip.")
 
     @property
     def comm_device(self) -> torch.device:

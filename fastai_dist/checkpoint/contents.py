@@ -53,6 +53,7 @@ def take_weights(learn: Learner) -> StateDict:
 
 
 def has_gradients(learn: Learner) -> bool:
+    """Whether this rank has accumulated a gradient that no step has used yet."""
     return any(
         p.grad is not None and bool(local_shard(p.grad).to_dense().any()) for p in optimizers.all_parameters(learn)
     )
@@ -66,6 +67,7 @@ def take_gradients(learn: Learner) -> StateDict:
 
 
 def put_weights(learn: Learner, state: StateDict) -> None:
+    """Restore what `take_weights` and `take_gradients` gave."""
     learn.model.load_state_dict({name: state[f"model/{uncompiled_name(name)}"] for name in learn.model.state_dict()})
     params, held = optimizers.all_parameters(learn), optimizers.innermost(learn.opt).state
     for param in params:
@@ -145,6 +147,7 @@ def take_progress(learn: Learner) -> StateDict:
 
 
 def put_progress(learn: Learner, state: StateDict) -> None:
+    """Restore what `take_progress` gave."""
     _set_attributes(learn, state["learner"])
     optimizers.set_hypers(learn.opt, state["hypers"])
     if state["scaler"] and vars(learn).get("scaler"):
@@ -178,6 +181,7 @@ def take_own(model: nn.Module, with_buffers: bool) -> StateDict:
 
 
 def put_own(model: nn.Module, state: StateDict) -> None:
+    """Restore what `take_own` gave."""
     device = next(model.parameters()).device
     for key, value in state["hidden"].items():
         prefix, name = key.split("/")

@@ -33,6 +33,7 @@ def to_plain(value: Any) -> Any:
 
 
 def from_plain(value: Any) -> Any:
+    """The value that was given to `to_plain`."""
     if isinstance(value, dict) and _TAG in value:
         inner = from_plain(value["value"])
         return (

@@ -18,17 +18,19 @@ _ALSO_ALLOWED = {
 
 
 def folder_of(file: Path) -> Path:
+    """The folder that holds a checkpoint's shards."""
     return file.with_suffix(".shards")
 
 
 def write(file: Path, tensors: dict[str, Tensor]) -> None:
-    """Every rank calls this."""
+    """Write this rank's part of the tensors. Every rank must call this."""
     from torch.distributed import checkpoint as dcp  # slow to import, and seldom needed
 
     dcp.save(tensors, checkpoint_id=folder_of(file))
 
 
 def checksums(file: Path) -> dict[str, int]:
+    """The checksum of each file of a checkpoint's shards, by name."""
     folder = folder_of(file)
     names = {".metadata", *(place.relative_path for place in _metadata(folder).storage_data.values())}
     if not all((folder / name).exists() for name in names):
@@ -69,6 +71,7 @@ def _metadata(folder: Path) -> Any:
 
 
 def read(file: Path, sums: dict[str, int]) -> dict[str, Tensor]:
+    """A checkpoint's sharded tensors, whole. `sums` is what `checksums` gave when it was written."""
     from torch.distributed import checkpoint as dcp
 
     folder = folder_of(file)
@@ -78,6 +81,8 @@ def read(file: Path, sums: dict[str, int]) -> dict[str, Tensor]:
     metadata = _metadata(folder)
 
     class Reader(dcp.FileSystemReader):
+        """Uses the index that has been read safely."""
+
         def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
             return metadata
 

@@ -94,6 +94,7 @@ def _statistics(dl: Any) -> list[float]:
 
 
 def of_loader(dl: Any, name: str) -> Fingerprint:
+    """A loader's items, vocab and statistics. `name` is what to call it in a message."""
     dl = unwrap(dl)
     source = source_for(dl, 0, 1, False, True)
     found: Fingerprint = {
@@ -115,6 +116,7 @@ def _size(dataset: Any) -> int | None:
 
 
 def of_model(model: nn.Module) -> Fingerprint:
+    """The names and shapes of a model's parameters and buffers."""
     if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
         raise DistributedError(
             "The model has lazy layers whose weights do not exist yet. Run one batch through it before the fit."

@@ -63,6 +63,8 @@ def global_term(term: Term, numbers: Numbers, share: float) -> Tensor:
 
 
 class _WithValue(torch.autograd.Function):
+    """See `with_value`."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, value: float) -> Tensor:
         return torch.tensor([value], dtype=tensor.dtype).to(tensor.device, non_blocking=True).reshape(()).clone()
@@ -78,6 +80,8 @@ def with_value(tensor: Tensor, value: float) -> Tensor:
 
 
 class _ScaledGradient(torch.autograd.Function):
+    """See `scale_gradient`."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, factor: float) -> Tensor:
         ctx.factor = factor

@@ -3,6 +3,7 @@
 It holds all that code of the user's costs in a step. With fastai's own callbacks and losses, it only calls them.
 """
 
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -49,6 +50,7 @@ class BatchEvents:
         self._event = ""
         self._target_rows: int | None = None
         self._wants_value = False
+        self._transforms_change_rows: bool | None = None
         self._callbacks_changed = False
         self._agree_on_callbacks()
 
@@ -71,11 +73,28 @@ class BatchEvents:
 
     def begin(self, batch: GlobalBatch) -> None:
         """Start a batch."""
-        self._wants_value = self.may_change_loss
         self._target_rows = _rows_of_targets(self._learn)
+        self._wants_value = self._has_other_rows_than_announced(batch) or self.may_change_loss
         runs_backward = any(event in self.cancels.polled for event in _MAY_RUN_BACKWARD)
         is_traced = self.may_change_loss or runs_backward or not self._loss.is_known
         self._loss.begin(batch.rows_by_rank[self._job.rank], batch.rows_by_rank, batch.denominators, is_traced)
+
+    def _has_other_rows_than_announced(self, batch: GlobalBatch) -> bool:
+        """Whether the loader's batch transforms add or drop rows. The ranks ask each other in the first batch only."""
+        if not self._training or batch.denominators is not None:
+            return False
+        announced = batch.rows_by_rank[self._job.rank]
+        differs = announced > 0 and self._target_rows not in (None, announced)
+        if self._transforms_change_rows is None:
+            self._transforms_change_rows = any(self._job.all_gather("the rows of the first batch", differs))
+        elif differs and not (self._transforms_change_rows or self.may_change_loss) and self._loss.is_known:
+            warnings.warn(
+                "A batch transform has changed the number of rows, which it did not do in the first batch. Slices are "
+                "weighted by the rows that were loaded, so the result differs from one process's. Change the rows in a "
+                "callback's before_batch instead.",
+                stacklevel=1,
+            )
+        return self._transforms_change_rows
 
     def end(self) -> None:
         """End a batch, however far it has come."""

@@ -63,7 +63,7 @@ class Handler(NamedTuple):
     """A callback, and the function that calls it for one event."""
 
     id: HandlerId
-    callback: Any
+    callback: core.Callback
     call: Call
 
 

@@ -205,6 +205,28 @@ def test_targets_of_any_structure(n):
     same_as_one(scenario, n)
 
 
+class KeepingRows(ItemTransform):
+    """Drops the rows with low targets, from some batch on."""
+
+    def __init__(self, from_batch):
+        self.batches_to_skip = from_batch
+
+    def encodes(self, batch):
+        keep = (batch[1][:, 0] > -0.3) | (batch[1][:, 1] > 0) | (self.batches_to_skip > 0)
+        self.batches_to_skip -= 1
+        return tuple(field[keep] for field in batch)
+
+
+def test_a_batch_transform_that_drops_rows_is_exact_or_says_so():
+    def scenario(w, from_batch):
+        train = lambda bs: DataLoader(table(18, 2), bs=bs, after_batch=KeepingRows(from_batch))
+        learn = regression(w, nn.MSELoss(), dls=lambda bs: DataLoaders(train(bs), DataLoader(table(6, 1), bs=bs)))
+        return trained(w, learn, 1, cbs=GradientAccumulation(8 // w.size))
+
+    same_as_one(partial(scenario, from_batch=0), 2, machines=1)
+    assert "changed the number of rows" in job(partial(scenario, from_batch=1))[0].err
+
+
 def test_targets_that_name_their_rows_are_not_joined_and_say_so():
     def scenario(w):
         def collate(rows):
