@@ -34,8 +34,8 @@ def _takes_part(contender, workload):
 
 
 def own_losses(rounds):
-    """What it costs to compute a loss on the global batch."""
-    run(rounds, ["small", "conv"], OWN_LOSSES, None)
+    """What it costs to compute a loss on the global batch, on the workload where a fixed cost shows most."""
+    run(rounds, ["small"], OWN_LOSSES, None)
 
 
 def run(rounds, workloads, contenders, chart):
