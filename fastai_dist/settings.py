@@ -10,6 +10,7 @@ from .errors import DistributedError
 
 DEVICE = "FASTAI_DIST_DEVICE"
 TIMEOUT = "FASTAI_DIST_TIMEOUT"
+SECRET = "FASTAI_DIST_SECRET"
 DEVICES = ("cpu", "cuda", "xla")
 DEFAULT_TIMEOUT = 1800.0
 
