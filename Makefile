@@ -3,11 +3,13 @@ PYTHON ?= python3
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/fastai_dist
 CORE := $(CACHE)/core/bin
 XLA := $(CACHE)/xla/bin
+NEIGHBOURS := $(CACHE)/neighbours/bin
 ROUNDS ?= 100
 
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test test-slow test-system test-xla lint bench gpu-check chaos core-env xla-env bench-env
+.PHONY: demo test test-slow test-system test-xla test-neighbours lint bench gpu-check chaos
+.PHONY: core-env xla-env bench-env neighbours-env
 
 demo: core-env
 	@$(CORE)/fastai-dist launch -n 2 nbs/examples/digits.py $(CACHE)/digits
@@ -23,6 +25,9 @@ test-system: core-env
 
 test-xla: xla-env
 	$(XLA)/pytest -q -n 2 -m 'not system'
+
+test-neighbours: neighbours-env
+	$(NEIGHBOURS)/python -m pytest -q -n 2 -m neighbours
 
 lint: core-env
 	$(CORE)/ruff check .
@@ -48,3 +53,6 @@ bench-env: core-env
 
 xla-env:
 	@sh .ci/environment $(PYTHON) $(CACHE)/xla notebook,xla test
+
+neighbours-env: core-env
+	@BASE=$(CACHE)/core sh .ci/environment $(PYTHON) $(CACHE)/neighbours notebook neighbours
