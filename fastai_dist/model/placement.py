@@ -17,11 +17,15 @@ class Placement:
     """Every rank has the whole model and optimizer, where fastai puts them."""
 
     sharded = False  # some state is on one rank only, so `whole` needs every rank
-    owns_gradients = False  # the model communicates by itself, in its forward and backward passes
     device: torch.device | None = None  # where batches go, if not where fastai would send them
 
     def __init__(self, learn: Learner) -> None:
         self.learn = learn
+
+    @property
+    def owns_gradients(self) -> bool:
+        """Whether the model communicates by itself, in its forward and backward passes."""
+        return False
 
     def enter(self) -> None:
         """Put the model and the optimizer in place."""

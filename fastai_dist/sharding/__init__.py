@@ -1,5 +1,8 @@
 """Placements in which each rank keeps only its part of the optimizer's state (ZeRO-1), or of the model too (FSDP2)."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
+
 from fastai.learner import Learner
 from torch import nn
 
@@ -7,8 +10,24 @@ from ..backends.base import Backend
 from ..errors import DistributedError
 from ..model.placement import Placement
 from ..process.job import Job
+from .sharded import sharded_models
 from .units import UnitChoice, choose_units
 from .zero import ShardedOptimizer
+
+if TYPE_CHECKING:
+    from .fsdp import ShardedModel
+
+
+def placement_of(model: nn.Module) -> "ShardedModel | None":
+    """The placement that has the model's weights sharded now, if any. The model may have been wrapped since."""
+    modules = model.modules() if sharded_models else ()
+    return next((sharded_models[id(module)] for module in modules if id(module) in sharded_models), None)
+
+
+def unsharded(model: nn.Module) -> AbstractContextManager[None]:
+    """A context in which the model is an ordinary one."""
+    placement = placement_of(model)
+    return placement.unsharded() if placement else nullcontext()
 
 
 def shard(learn: Learner, job: Job | None, backend: Backend, what: str, units: UnitChoice) -> Placement | None:

@@ -1,22 +1,31 @@
-"""`shard="model"`: FSDP2 shards the weights, the gradients and the optimizer's state for the length of a run."""
+"""`shard="model"`: FSDP2 shards the weights, the gradients and the optimizer's state."""
 
 import gc
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from fastai.callback import core as fastai_events
 from fastai.learner import Learner
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from ..compat.sharding_internals import FsdpUndo, ParameterSlot, parameter_slots
-from ..model import optimizers
+from ..errors import DistributedError
+from ..model import optimizers, weights
 from ..process.job import Job
-from .sharded import Sharded
+from . import direct_use, parts
+from .allocator import releasing_freed_memory
+from .sharded import Sharded, sharded_models
+
+_CANCELS = tuple(kind for name, kind in vars(fastai_events).items() if name.startswith("Cancel"))
 
 
 class _GlobalReductions(TorchFunctionMode):
@@ -38,81 +47,134 @@ class _GlobalReductions(TorchFunctionMode):
         return result
 
 
+def mesh_of(job: Job) -> DeviceMesh:
+    """The mesh of all the job's ranks."""
+    assert dist.group.WORLD is not None
+    return DeviceMesh.from_group(dist.group.WORLD, job.backend.device.type)
+
+
 class ShardedModel(Sharded):
-    """The placement for `shard="model"`.
+    """The placement for `shard="model"`, for the length of a run.
 
-    `fully_shard` puts new DTensor parameters in the model. The user's Parameter objects are kept meanwhile, emptied,
-    and are filled and put back on leaving, so that references to them stay valid.
+    The model gets new DTensor parameters. The user's Parameter objects are kept meanwhile, emptied, and are filled
+    and put back on leaving, so that references to them stay valid.
     """
-
-    owns_gradients = True
 
     def __init__(self, learn: Learner, job: Job, units: list[nn.Module]) -> None:
         super().__init__(learn, job)
         self.model: nn.Module = learn.model
         self.units = units
+        self.is_unsharded = False  # inside `unsharded`
         self._originals: dict[ParameterSlot, nn.Parameter] = {}
         self._shards: dict[nn.Parameter, nn.Parameter] = {}  # by the user's parameter
         self._undo = FsdpUndo(self.model)
+        self._run = ExitStack()
+        self._group = dist.group.WORLD
+
+    @property
+    def owns_gradients(self) -> bool:
+        return not self.is_unsharded
+
+    # Entering and leaving
 
     def enter(self) -> None:
         """Shard the model, its gradients and its optimizer's state."""
-        self._originals = {slot: slot.get() for slot in parameter_slots(self.model) if slot.get().ndim}
-        grads = {param: param.grad for param in self._originals.values()}
-        for param in grads:
-            param.grad = None
-        self._apply_fsdp()
-        for param, shard in self._shards.items():
-            grad = grads.pop(param)
-            if grad is not None:
-                shard.grad = self._shard_like(shard, grad)
-        optimizers.replace_parameters(self.learn.opt, {id(param): shard for param, shard in self._shards.items()})
-        optimizers.map_state(self.learn.opt, self._shard_like)
+        self._run.enter_context(releasing_freed_memory())
+        self._shard()
 
-    def _apply_fsdp(self) -> None:
-        device = self.job.backend.device
-        assert dist.group.WORLD is not None
-        mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
-        # A 0-d parameter cannot be split, so every rank keeps it. FSDP2 does not move what it is told to ignore.
-        scalars = {param for param in self.model.parameters() if param.ndim == 0}
-        for param in scalars:
-            _set_data(param, param.detach().to(device), None if param.grad is None else param.grad.to(device))
-        originals = set(self._originals.values())
-        self._undo = FsdpUndo(self.model)
-        for unit in (*self.units, self.model):
-            replaced = [param for param in unit.parameters() if param in originals]
-            fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
-            for param in replaced:
-                param.data = param.new_empty(0)
-        self._undo.note_changes()
-        self._shards = {param: slot.get() for slot, param in self._originals.items()}
+    def leave(self, final: bool = True) -> None:
+        """Gather everything on every rank: on the device if `final` and there is room, else on the host."""
+        self._refuse_if_unsharded("end a fit, or resume one,")
+        with self._run:
+            self._unshard(final)
 
-    def _shard_like(self, param: Tensor, full: Tensor) -> Tensor:
-        """This rank's part of a tensor that has the parameter's shape. Any other tensor stays whole."""
-        full = full.to(self.job.backend.device)
-        if not isinstance(param, DTensor) or full.shape != param.shape:
-            return full
-        part = distribute_tensor(full, param.device_mesh, param.placements, src_data_rank=None)
-        return part.clone()  # a view would keep the full tensor alive
+    def abandon(self) -> None:
+        direct_use.add_advice(sys.exc_info()[1])
+        super().abandon()
 
     def step(self, step: Callable[[], None]) -> None:
         """Run the optimizer's step on the shards."""
+        self._refuse_if_unsharded("train")
         with _GlobalReductions():
             step()
 
-    @torch.no_grad()
-    def leave(self, final: bool = True) -> None:
-        """Gather everything on every rank: on the device if `final` and there is room, else on the host."""
+    def _refuse_if_unsharded(self, action: str) -> None:
+        if self.is_unsharded:
+            raise DistributedError(f"A Learner cannot {action} inside learn.unsharded(). Leave that block first.")
+
+    def _shard(self) -> None:
+        """Cut up the model's parameters, but for those that are DTensors already, and hand them to FSDP2."""
+        device = self.job.backend.device
+        mesh = mesh_of(self.job)
+        self._originals = {}
+        original_of: dict[nn.Parameter, nn.Parameter] = {}
+        for slot in parameter_slots(self.model):
+            param = slot.get()
+            if param.ndim == 0:  # it cannot be split, so every rank keeps it
+                _set_data(param, param.detach().to(device), None if param.grad is None else param.grad.to(device))
+                continue
+            if param not in original_of:
+                original_of[param] = self._take(param, mesh)
+            self._originals[slot] = original_of[param]
+        self._apply_fsdp(mesh)
+        self._shard_optimizer()
+        sharded_models[id(self.model)] = self
+
+    def _take(self, param: nn.Parameter, mesh: DeviceMesh) -> nn.Parameter:
+        """Note this rank's part of a parameter, and return the empty Parameter that will hold the whole."""
+        if isinstance(param, DTensor):
+            original = nn.Parameter(torch.empty(0, dtype=param.dtype), param.requires_grad)
+            self._shards[original] = param
+            return original
+        shard = nn.Parameter(parts.shard(param, mesh, self.job.backend.device), param.requires_grad)
+        if param.grad is not None:
+            shard.grad = parts.shard_like(shard, param.grad)
+        self._shards[param] = shard
+        _set_data(param, param.new_empty(0), None)
+        return param
+
+    def _apply_fsdp(self, mesh: DeviceMesh) -> None:
+        """`fully_shard` is shown stand-ins on the meta device, and finds the shards at the first forward pass."""
+        stand_ins = {
+            param: nn.Parameter(torch.empty(shard.shape, dtype=shard.dtype, device="meta"), shard.requires_grad)
+            for param, shard in self._shards.items()
+        }
+        self._put(stand_ins)
+        scalars = {param for param in self.model.parameters() if param.ndim == 0}
+        self._undo = FsdpUndo(self.model)
+        for unit in (*self.units, self.model):
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
+        self._put(self._shards)
+        self._add_hooks()
+        self._undo.note_changes()
+
+    def _add_hooks(self) -> None:
+        direct_use.install(self.model, self.units, self.meet, self.unsharded)
+
+    def _put(self, replacements: dict[nn.Parameter, nn.Parameter]) -> None:
+        for slot, param in self._originals.items():
+            slot.set(replacements.get(param, param))
+
+    def _shard_optimizer(self) -> None:
+        opt = self.learn.opt
+        optimizers.replace_parameters(opt, {id(param): shard for param, shard in self._shards.items()})
+        optimizers.map_state(opt, lambda param, value: parts.shard_like(param, value).to(self.job.backend.device))
+
+    def _unshard(self, final: bool) -> None:
         on_device = final and self.fits_on_every_device(self._shard_bytes() * self.job.world_size)
         device = self.job.backend.device if on_device else torch.device("cpu")
         with self.job.waiting("the sharded model"):
-            self._gather(device)
+            optimizers.map_state(self.learn.opt, lambda _, tensor: parts.gather(tensor).to(device))
+            for param, shard in self._shards.items():
+                grad = None if shard.grad is None else parts.gather(shard.grad).to(device)
+                _set_data(param, parts.gather(shard).to(device), grad)
+                param.requires_grad_(shard.requires_grad)
         optimizers.replace_parameters(self.learn.opt, {id(shard): param for param, shard in self._shards.items()})
-        for slot, param in self._originals.items():
-            slot.set(param)
+        self._put({})
         self._undo.undo()
         self.model.to(device)
         self._shards = {}
+        del sharded_models[id(self.model)]
         gc.collect()  # FSDP2's state holds the shards in reference cycles, and CUDA's allocator does not collect them
 
     def _shard_bytes(self) -> int:
@@ -123,19 +185,86 @@ class ShardedModel(Sharded):
                 tensors.extend(state.values())
         return sum(tensor.to_local().nbytes for tensor in tensors if isinstance(tensor, DTensor))
 
-    def _gather(self, device: torch.device) -> None:
-        """All-gather the optimizer's state in place, and the weights and gradients into the user's parameters."""
+    # An ordinary model for a moment
 
-        def gathered(tensor: Tensor) -> Tensor:
-            return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).to(device)
+    def meet(self, what: str, value: Any = None, no_timeout: bool = False) -> list[Any]:
+        """An exchange ahead of a collective, so that a rank that comes alone gets an error and not a hang."""
+        if dist.group.WORLD is not self._group:
+            raise DistributedError("The model is sharded, and its process group is gone. Call teardown_distrib last.")
+        return self.job.all_gather(what, value, no_timeout)
 
-        optimizers.map_state(self.learn.opt, lambda _, tensor: gathered(tensor))
+    @contextmanager
+    def unsharded(self) -> Iterator[None]:
+        """Give every rank the whole weights, on its device. Afterwards the shards take what rank 0 has made of them."""
+        if self.is_unsharded:
+            yield
+            return
+        self.meet("learn.unsharded()")
+        with self._ordinary(parts.gather):
+            try:
+                yield
+            except _CANCELS:  # the other ranks are told of it at the end of the event, so they must get there
+                self._keep_changes()
+                raise
+            self._keep_changes()
+
+    @contextmanager
+    def unsharded_on_rank0(self) -> Iterator[None]:
+        """Give rank 0 the whole weights, on the host and only to read. The other ranks have empty ones meanwhile."""
+        if self.is_unsharded:
+            yield
+            return
+        self.meet("an export of the sharded model")
+        with self._ordinary(partial(parts.gather_on_rank0, rank=self.job.rank)):
+            self.model.cpu()
+            yield
+
+    @contextmanager
+    def _ordinary(self, gather: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """Put the user's parameters back for a while, with what `gather` makes of the shards."""
+        in_place = {slot: slot.get() for slot in self._originals}  # within a forward pass, some are not the shards
+        with releasing_freed_memory(), self._undo.suspended():
+            try:
+                with self.job.waiting("the sharded model"):
+                    for param, shard in self._shards.items():
+                        _set_data(param, gather(shard), None)
+                        param.requires_grad_(shard.requires_grad)
+                self._put({})
+                self.is_unsharded = True
+                yield
+            finally:
+                for param in self._shards:
+                    _set_data(param, param.new_empty(0), None)
+                if self.is_unsharded:
+                    self.model.to(self.job.backend.device)  # the buffers, if they have been moved
+                self.is_unsharded = False
+                for slot, param in in_place.items():
+                    slot.set(param)
+                self._shard_optimizer()  # it may have been made just now
+
+    @torch.no_grad()
+    def _keep_changes(self) -> None:
+        """Copy the whole weights to the shards. Rank 0 may have been busy for long, and have changed them alone."""
+        is_intact = all(
+            slot.get() is param and param.shape == self._shards[param].shape for slot, param in self._originals.items()
+        )
+        wholes = list(self._shards)
+        checksum = weights.checksum(wholes, self.job) if is_intact else None
+        checksums = self.meet("the end of learn.unsharded()", checksum, no_timeout=True)
+        if None in checksums:
+            raise DistributedError(
+                "A parameter was replaced or resized inside learn.unsharded(), which keeps only changes of values. "
+                "Change the model's structure before it is sharded."
+            )
+        if len(set(checksums)) > 1:
+            weights.broadcast(wholes, self.job)
         for param, shard in self._shards.items():
-            _set_data(param, gathered(shard.detach()), None if shard.grad is None else gathered(shard.grad))
-            param.requires_grad_(shard.requires_grad)
+            assert isinstance(shard, DTensor)
+            shard.to_local().copy_(param[parts.own_rows(len(param), shard.device_mesh)])
 
 
 def _set_data(param: nn.Parameter, data: Tensor, grad: Tensor | None) -> None:
     """Give a Parameter object other contents, which may be on another device."""
+    param.grad = None
     param.data = data
     param.grad = grad
