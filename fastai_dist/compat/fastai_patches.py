@@ -3,7 +3,7 @@
 import sys
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
 from typing import Any
 
@@ -19,7 +19,7 @@ from fastai.text import learner as text_learner
 from fastcore.basics import patch
 from fastcore.imports import noop
 
-from .. import saving, settings
+from .. import saving, settings, sharding
 from ..checkpoint.callback import checkpoints_for
 from ..evaluation import metrics, predictions
 from ..model import fused_optimizers
@@ -84,6 +84,21 @@ def distrib_ctx(self: Learner, sync_bn: bool = True, in_notebook: bool = False, 
         yield self
     finally:
         self.detach_distributed().add_cbs(outer)
+
+
+@patch
+def unsharded(self: Learner) -> AbstractContextManager[None]:
+    """A context in which a sharded model is an ordinary one, with all its weights. Enter it on every rank.
+
+    Changes to the weights' values are kept. It does nothing if the model is not sharded.
+
+    Example:
+        class Snapshot(Callback):
+            def after_epoch(self):
+                with self.learn.unsharded():
+                    self.weights = deepcopy(self.model.state_dict())
+    """
+    return sharding.unsharded(self.model)
 
 
 @patch
