@@ -77,6 +77,11 @@ def count_rows(batch: Any) -> int:
     return (shape[0] if len(shape) else 1) if shape is not None else len(batch) if isinstance(batch, SEQUENCES) else 1
 
 
+def has_rows(batch: Any, count: int) -> bool:
+    """Whether every tensor of the batch has `count` rows, except those that are a single number."""
+    return all(len(tensor) == count for tensor in tensors_in(batch) if tensor.ndim)
+
+
 def take_rows(batch: Any, rows: range, count: int) -> Any:
     """Some of a batch's `count` rows. A field of another length is taken to belong to the batch as a whole."""
     if isinstance(batch, Mapping):

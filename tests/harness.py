@@ -32,7 +32,8 @@ import torch.distributed as dist
 from tests import simulated_cuda
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.preload", "tests.harness", "tests.learners"])
+PRELOAD = ["tests.preload", "tests.harness", "tests.learners"]
+_context.set_forkserver_preload(PRELOAD)
 _ROOT = str(Path(__file__).parent.parent)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_ROOT, os.environ.get("PYTHONPATH")]))
 

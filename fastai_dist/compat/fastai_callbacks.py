@@ -4,7 +4,7 @@ import io
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
 from typing import Any
 
 import torch
@@ -14,9 +14,10 @@ from fastai.callback.hook import HookCallback
 from fastai.callback.progress import CSVLogger, ProgressCallback, ShowGraphCallback
 from fastai.callback.schedule import ParamScheduler
 from fastai.callback.training import GradientAccumulation, GradientClip, ShortEpochCallback
-from fastai.learner import Learner, Recorder
+from fastai.learner import Learner, Metric, Recorder
 from fastcore.foundation import L
 
+from .fastai_internals import all_metrics
 from .patching import holding
 
 ENDLESS = sys.maxsize  # the length of a stream that has none
@@ -71,14 +72,19 @@ def start_master_bar(learn: Learner) -> None:
             bar.update(0)
 
 
-def without_metrics(recorder: Recorder) -> AbstractContextManager[None]:
-    """Have the Recorder keep only the smoothed loss and the learning rate."""
-    return holding(recorder, train_metrics=False, valid_metrics=False)
+@contextmanager
+def metrics_held_back(recorder: Recorder) -> Iterator[list[Metric]]:
+    """Have the Recorder keep only the smoothed loss and the learning rate. Gives the metrics that it called."""
+    asked: list[Metric] = []
+    with ExitStack() as stack:
+        for metric in all_metrics(recorder):
+            stack.enter_context(holding(metric, accumulate=lambda _, metric=metric: asked.append(metric)))
+        yield asked
 
 
 def record_late(recorder: Recorder, loss: torch.Tensor, lr: float) -> None:
     """Tell the Recorder of an earlier training batch."""
-    with holding(recorder.learn, loss=loss, yb=(None,)), without_metrics(recorder):
+    with holding(recorder.learn, loss=loss, yb=(None,)), metrics_held_back(recorder):
         recorder.after_batch()
     recorder.lrs[-1] = lr
 

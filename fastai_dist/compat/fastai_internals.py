@@ -36,8 +36,16 @@ def handles(callback: Callback, event: str) -> bool:
     return not usual or event in vars(callback) or hasattr(kind, event)
 
 
+def all_metrics(recorder: Recorder) -> list[Metric]:
+    """The Recorder's own metrics and the Learner's, without the smoothed loss."""
+    own = [value for name, value in vars(recorder).items() if isinstance(value, Metric) and name != "smooth_loss"]
+    return [*own, *recorder.learn.metrics]
+
+
 def recorded_metrics(recorder: Recorder, training: bool) -> list[Metric]:
-    """The metrics that the Recorder accumulates in a pass, without the smoothed loss."""
+    """The metrics that the Recorder accumulates in a pass. If its `after_batch` is not fastai's, any may be."""
+    if not is_fastai_code(recorder.after_batch):
+        return all_metrics(recorder)
     return list(recorder._train_mets[1:] if training else recorder._valid_mets)
 
 

@@ -24,12 +24,14 @@ from ..checkpoint.callback import checkpoints_for
 from ..evaluation import metrics, predictions
 from ..model import fused_optimizers
 from ..model.optimizers import innermost
+from ..process.hiding import as_one_process
 from ..process.state import ProcessState, current_job, process_state
-from ..training import entry_points
+from ..training import entry_points, outside
 from ..training.cancels import CANCELS
 from ..training.session import Session, open_sessions, session_of
 from ..training.train_step import TrainStep
 from ..training.trainer import DistributedTrainer, ParallelTrainer
+from .loop_hooks import call_through, hook, restore_hooks, subclass_as_written
 from .patching import rebind
 
 Function = Callable[..., Any]
@@ -61,7 +63,7 @@ def _around(owner: Any, name: str) -> Callable[[Function], Function]:
 def to_distributed(self: Learner, sync_bn: bool = True, **kwargs: Any) -> Learner:
     """Add a `DistributedTrainer` with these options, in place of any that the Learner has."""
     trainer = DistributedTrainer(sync_bn, **kwargs)
-    return self.detach_distributed().add_cb(trainer)
+    return self.detach_distributed().add_cbs([trainer])
 
 
 @patch
@@ -128,7 +130,7 @@ def parallel_ctx(self: Learner, device_ids: list[int] | None = None) -> Iterator
 # The loop. A callback is told of neither an exception nor another callback's cancel, so these two are wrapped.
 
 
-@_around(Learner, "_with_events")
+@hook("_with_events")
 def _with_events(
     original: Function, learn: Learner, body: Function, stage: str, cancel: Any, final: Any = noop
 ) -> None:
@@ -136,6 +138,7 @@ def _with_events(
     if session is None and stage == "fit":
         options = entry_points.options_of(learn)
         make_checkpoints = checkpoints_for(learn)
+        outside.note_fit(learn, is_distributed=options is not None)
         if options or make_checkpoints:
             with Session(learn, options, make_checkpoints).open("fit"):
                 _with_events(original, learn, body, stage, cancel, final)
@@ -146,10 +149,21 @@ def _with_events(
         session.run_stage(stage, lambda inner: original(learn, inner, stage, cancel, final), body)
 
 
-@_around(Learner, "_call_one")
+@hook("_call_one")
 def _call_one(original: Function, learn: Learner, event: str) -> Any:
     session = session_of(learn)
-    return session.call(event) if session and hasattr(learner.event, event) else original(learn, event)
+    if session is None or not hasattr(learner.event, event):
+        return original(learn, event)
+    return call_through(original, learn, event, session.call)
+
+
+@_around(Learner, "add_cbs")
+def _add_cbs(original: Function, learn: Learner, cbs: Any) -> Any:
+    """Every fit begins with this call, even with no callbacks to add."""
+    result = original(learn, cbs)
+    if any(type(callback).__module__.startswith("fastai_dist.") for callback in learn.cbs):
+        restore_hooks(learn)
+    return result
 
 
 # Evaluations choose their loader and fix its order before any event, and have no `_with_events` around the whole.
@@ -158,7 +172,7 @@ def _call_one(original: Function, learn: Learner, event: str) -> Any:
 for _name in ("validate", "get_preds", "tta"):
     _around(Learner, _name)(entry_points.evaluate)
 _around(Learner, "predict")(entry_points.on_this_rank)  # one item is not worth sharing out
-_around(Learner, "lr_find")(entry_points.lr_find)  # it reads the loader's length before the fit begins
+hook("lr_find")(entry_points.lr_find)  # it reads the loader's length before the fit begins
 
 
 @_around(GatherPredsCallback, "all_tensors")
@@ -201,7 +215,7 @@ def _mix(original: Function, callback: Callback) -> None:
 def _read_metric(original: Function, metric: Metric) -> Any:
     """The Recorder reads each metric's value through this. One that has seen all the data must not add up the ranks."""
     if any(session.job for session in open_sessions()) and metrics.is_shown_global_batch(metric):
-        with metrics.as_one_process():
+        with as_one_process():
             return original(metric)
     return original(metric)
 
@@ -244,6 +258,13 @@ _around(learner, "load_learner")(saving.load_learner)
 _around(text_learner.TextLearner, "save_encoder")(saving.save_encoder)
 _around(text_learner.TextLearner, "load_encoder")(saving.load_encoder)
 _around(text_learner.TextLearner, "load_pretrained")(saving.load_pretrained)
+
+
+@_around(Learner, "export")
+def _export(original: Function, learn: Learner, *args: Any, **kwargs: Any) -> Any:
+    """An exported Learner must open without this package."""
+    with subclass_as_written(learn):
+        return original(learn, *args, **kwargs)
 
 
 def stand_in_for_fastai_distributed(names: dict[str, Any]) -> None:

@@ -99,6 +99,11 @@ def uncompiled_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
+def is_compile_wrapper(module: nn.Module) -> bool:
+    """Whether it is what `torch.compile(model)` returns."""
+    return "_orig_mod" in module._modules
+
+
 def is_compiled(model: nn.Module) -> bool:
     """Whether torch.compile has been applied to the model or to a part of it."""
     return any("_orig_mod" in m._modules or m._compiled_call_impl is not None for m in model.modules())

@@ -56,5 +56,5 @@ def all_gather_replaced(gather: Callable[[Tensor], tuple[Tensor, ...]]) -> Abstr
 
 
 def process_group_hidden() -> AbstractContextManager[None]:
-    """Have `dist.is_initialized()` say no, so that a metric that has seen all the data does not sum it over ranks."""
+    """Have `dist.is_initialized()` say no."""
     return replaced_on_this_thread(dist, "is_initialized", lambda _: False)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import tee
 from typing import Any
 
@@ -15,8 +15,9 @@ from torch import Tensor
 
 from ..batching import batch_count, rank_slice
 from ..compat.fastai_internals import is_fastai_code, worker_settings
+from ..compat.patching import holding
 from ..errors import DistributedError
-from ..nested import count_rows, take_rows
+from ..nested import count_rows, has_rows, take_rows, tensors_in
 from ..process.rng import PassRng, seed_host
 from .source import LocalBatch, Source, Start, Task, draw_base_seed, outlast_sigterm
 
@@ -69,8 +70,10 @@ class FastaiSource(Source):
                 f"A language model's {self.size} rows cannot be split among {world_size} ranks. Raise bs."
             )
         self._order: list[Any] = []
+        self._noted: dict[str, Any] = {}  # the attributes that loading has set on the loader, as they were last
         own_collate = not is_fastai_code(dl.create_batch) or _has_steps(dl.before_batch)
         self.may_pad = own_collate and self.size is not None and not isinstance(dl, SortedDL)
+        self._checks_rows = self.may_pad and world_size > 1
 
     def __len__(self) -> int:
         with resized(self.dl, self.size):
@@ -97,14 +100,16 @@ class FastaiSource(Source):
             dl.randomize()
             dl.before_iter()
             order = dl.get_idxs()
-            self._order = self.agree_on_order(order if isinstance(order, list) else list(order))
+            self._order = self.agree_on_order(order if isinstance(order, list) else list(order), dl.n)
             self.base_seed = draw_base_seed()
         self._stop = len(self._order)
         if dl.drop_last and self._laid_out:
             self._stop -= self._stop % self._laid_out
         order = self._order if self._stop == len(self._order) else self._order[: self._stop]
         tasks = self.cut(order, self._step_size(self._laid_out), start.position, training)
-        return (LocalBatch(*fields) for fields in self._run(tasks, self._load))
+        is_here = not worker_settings(dl).num_workers
+        load = self._load_unseen if is_here and not is_fastai_code(type(dl)) else self._load
+        return (LocalBatch(*fields) for fields in self._run(tasks, load))
 
     def remaining(self, start: Start) -> int:
         return batch_count(self._stop - start.position, self._step_size(self._laid_out))
@@ -118,8 +123,38 @@ class FastaiSource(Source):
         """The fields of a LocalBatch, in a list so that torch can pin them."""
         items = [item for item in self._items(task) if item is not None]
         short = task.real and len(items) < len(task.indices) and self.size is not None
-        batch = self._collate(items, self._order[task.span.start : task.span.stop], task.indices) if items else None
+        whole = self._order[task.span.start : task.span.stop]
+        # A loader may read `bs` to make a batch. In a full batch, one process has as many items as that.
+        with holding(self.dl, bs=len(items)) if self._checks_rows and len(whole) == self.size else nullcontext():
+            batch = self._collate(items, whole, task.indices) if items else None
+        if self._checks_rows and task.real and not short and not has_rows(batch, len(items)):
+            batch = self._cut_from_whole(batch, whole)
         return [batch, self._rows(task, items, batch), task.span.stop, short]
+
+    def _cut_from_whole(self, batch: Any, whole: list[Any]) -> Any:
+        """For a slice with other rows than were asked for: take them from the batch that one process would make."""
+        items = [item for item in self._items(Task(whole, True, range(0))) if item is not None]
+        with resized(self.dl, self._laid_out):
+            full = self.dl.do_batch(items)
+        row_shapes = [[tensor.shape[1:] for tensor in tensors_in(made)] for made in (batch, full)]
+        if has_rows(full, len(whole)) and row_shapes[0] == row_shapes[1]:
+            return take_rows(full, rank_slice(len(whole), self.rank, self.world_size), len(whole))
+        self._checks_rows = False  # this loader's items are not rows, in one process either
+        return batch
+
+    def _load_unseen(self, task: Task) -> list[Any]:
+        """A loader may note things of its batch on itself, for callbacks. Hold those back until the batch is run."""
+        attributes = vars(self.dl)
+        shown = dict(attributes)
+        attributes.update(self._noted)
+        fields = self._load(task)
+        self._noted = {
+            name: value
+            for name, value in attributes.items()
+            if name in self._noted or name not in shown or shown[name] is not value
+        }
+        attributes.update({name: shown[name] for name in self._noted if name in shown})
+        return [*fields, self._noted]
 
     def _rows(self, task: Task, items: list[Any], batch: Any) -> int:
         if not (task.real and items):

@@ -63,6 +63,8 @@ class Feed:
         self.index += 1
         self.position = local.end
         self.is_dummy = local.rows == 0
+        if local.loader_attributes:
+            vars(self.source.dl).update(local.loader_attributes)
         return LocalBatch(self.spare, 0, local.end) if local.batch is None else local
 
     def refill(self, all_gather: Callable[[Any], list[Any]]) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from fastcore.foundation import L
 from torch import Tensor, nn
+from torch.utils.data import IterableDataset
 
 from ..compat.torch_internals import uncompiled_name
 from ..errors import DistributedError
@@ -18,6 +19,10 @@ from .loader import source_for, unwrap
 
 Fingerprint = dict[str, Any]  # by a name that can stand in a sentence
 
+ITEMS = "the items of the {}, or their order"
+STATISTICS = "the Normalize statistics of the {}"
+
+_KNOWN_LIBRARIES = ("torch", "torchvision", "fastai", "fastcore", "fasttransform")
 _MOST_NAMES, _MOST_ROWS, _MOST_OBJECTS = 100_000, 4096, 128  # beyond these, evenly spaced samples
 # Where datasets keep what they hold. No item is loaded: that is slow, and may be random.
 _CONTENTS = (
@@ -30,7 +35,7 @@ def _sample(items: Any, most: int) -> Any:
     return items[:: max(1, len(items) // most)]
 
 
-def _feed(digest: Any, obj: Any, depth: int = 0) -> None:
+def _feed(digest: Any, obj: Any, known_only: bool, depth: int = 0) -> None:
     if isinstance(obj, Tensor | np.ndarray) and obj.dtype != object:
         digest.update(repr(tuple(obj.shape)).encode())
         # A few numbers from many rows tell an order best. Strides take them without copying the rest.
@@ -40,13 +45,13 @@ def _feed(digest: Any, obj: Any, depth: int = 0) -> None:
     elif isinstance(obj, pd.DataFrame):
         rows = obj.iloc[:: max(1, len(obj) // _MOST_ROWS)]
         for column in (rows.index, *(rows.iloc[:, i] for i in range(rows.shape[1]))):
-            _feed(digest, column.to_numpy(), depth)
+            _feed(digest, column.to_numpy(), known_only, depth)
     elif isinstance(obj, str | PurePath | int | float | np.generic):
         digest.update((obj.name if isinstance(obj, PurePath) else str(obj)).encode(errors="replace"))
     elif depth > 5:
         return
     elif isinstance(obj, Mapping):
-        _feed(digest, list(obj.values()), depth + 1)
+        _feed(digest, list(obj.values()), known_only, depth + 1)
     elif isinstance(obj, list | tuple | range | np.ndarray) or type(obj) is L:
         items = obj.items if isinstance(obj, L) else obj
         if isinstance(items, list) and type(items) is not list:  # a dataset, whose own indexing would load items
@@ -58,17 +63,27 @@ def _feed(digest: Any, obj: Any, depth: int = 0) -> None:
             digest.update("\0".join(name[root:] for name in names).encode(errors="replace"))
         else:
             for item in _sample(items, _MOST_OBJECTS if depth < 3 else 8):
-                _feed(digest, item, depth + 1)
-    else:
+                _feed(digest, item, known_only, depth + 1)
+    elif not known_only or type(obj).__module__.partition(".")[0] in _KNOWN_LIBRARIES:
         for name in _CONTENTS:
             if name in getattr(obj, "__dict__", ()):
-                _feed(digest, vars(obj)[name], depth + 1)
+                _feed(digest, vars(obj)[name], known_only, depth + 1)
 
 
-def _digest(obj: Any) -> str:
+def _digest(obj: Any, known_only: bool = False) -> str:
     digest = hashlib.blake2b(digest_size=6)
-    _feed(digest, obj)
+    _feed(digest, obj, known_only)
     return digest.hexdigest()
+
+
+def of_known_parts(dataset: Any) -> str:
+    """A digest of only what torch's and fastai's classes hold in a dataset, which is known to be no cache."""
+    return _digest(dataset, known_only=True)
+
+
+def is_stream(dataset: Any) -> bool:
+    """Whether a dataset is torch's iterable kind, which inherits a `__getitem__` that raises."""
+    return isinstance(dataset, IterableDataset)
 
 
 def _exact(values: Iterable[Any]) -> str:
@@ -87,7 +102,8 @@ def _vocab(dl: Any) -> str | None:
     return f"{len(words)} words, {_exact(words)}" if words else None
 
 
-def _statistics(dl: Any) -> list[float]:
+def statistics(dl: Any) -> list[float]:
+    """Some of the means and standard deviations that the loader's batch transforms hold."""
     transforms = getattr(getattr(dl, "__dict__", {}).get("after_batch"), "fs", ())
     held = [vars(transform).get(name) for transform in transforms for name in ("mean", "std")]
     return [value for tensor in tensors_in(held) for value in _sample(tensor.flatten(), 8).tolist()]
@@ -99,12 +115,12 @@ def of_loader(dl: Any, name: str) -> Fingerprint:
     source = source_for(dl, 0, 1, False, True)
     found: Fingerprint = {
         f"the vocab of the {name}": _vocab(dl),
-        f"the Normalize statistics of the {name}": _statistics(dl),
+        STATISTICS.format(name): statistics(dl),
     }
     if not source.presharded:
         dataset = getattr(dl, "dataset", dl)
         found[f"the size of the {name}"] = _size(dataset)
-        found[f"the items of the {name}, or their order"] = _digest(dataset)
+        found[ITEMS.format(name)] = _digest(dataset)
     return found
 
 
@@ -127,14 +143,21 @@ def of_model(model: nn.Module) -> Fingerprint:
     return {"the model's layers": shapes}
 
 
-def difference(one: Fingerprint, other: Fingerprint) -> tuple[str, str, str] | None:
+def difference(one: Fingerprint, other: Fingerprint, tolerance: float = 1e-4) -> tuple[str, str, str] | None:
     """The first thing that differs, and what each side has."""
     for name in {**one, **other}:
         a, b = one.get(name), other.get(name)
         if isinstance(a, list) and isinstance(b, list):
-            if a and isinstance(a[0], float) and len(a) == len(b) and np.allclose(a, b, 1e-4, 1e-6, equal_nan=True):
+            are_numbers = a and isinstance(a[0], float) and len(a) == len(b)
+            if are_numbers and np.allclose(a, b, tolerance, tolerance / 100, equal_nan=True):
                 continue  # computed on different devices
             a, b = next(((x, y) for x, y in zip([*a, "nothing more"], [*b, "nothing more"]) if x != y), (0, 0))
         if a != b:
             return name, str(a), str(b)
     return None
+
+
+def describe(found: tuple[str, str, str], rank: int) -> str:
+    """A sentence on a `difference` between rank 0 and `rank`."""
+    name, first, other = found
+    return f"The ranks disagree on {name}: rank 0 has {first} and rank {rank} has {other}."

@@ -1,9 +1,9 @@
 """Loaders that can only be read from end to end: iterable datasets, and loaders that make their own batches."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack, contextmanager
 from copy import copy
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
 from fastai.data.load import DataLoader as FastaiLoader
@@ -12,7 +12,9 @@ from torch.utils.data import BatchSampler, DataLoader
 from ..batching import batch_count, rank_slice
 from ..compat.torch_internals import reconfigure
 from ..nested import count_rows, take_rows
-from ..process.rng import PassRng
+from ..process.hiding import as_one_process
+from ..process.rng import PassRng, get_state, set_state
+from ..process.state import backend
 from .fastai_loaders import resized
 from .source import LocalBatch, Source, Start, draw_base_seed, dummy_rows
 from .torch_loaders import distributed_sampler, has_batch_size
@@ -35,8 +37,14 @@ class StreamSource(Source):
             dl = copy(dl)
             reconfigure(dl, batch_size=size, batch_sampler=BatchSampler(dl.sampler, size, dl.drop_last))
 
-        def context() -> AbstractContextManager[None]:
-            return resized(dl, size) if isinstance(dl, FastaiLoader) else nullcontext()
+        @contextmanager
+        def context() -> Iterator[None]:
+            with ExitStack() as stack:
+                if isinstance(dl, FastaiLoader):
+                    stack.enter_context(resized(dl, size))
+                if self.world_size > 1:  # a stream that asks for its rank, to split itself, must give everything
+                    stack.enter_context(as_one_process())
+                yield
 
         return dl, context
 
@@ -52,23 +60,56 @@ class StreamSource(Source):
 
     def open(self, pass_rng: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
         self._laid_out = start.size or self.size
-        dl, context = self._at(self._laid_out)
-        with pass_rng.shared(), context():
-            batches = iter(dl)
-            next(islice(batches, start.position, start.position), None)
-        return self._read(batches, context, pass_rng, start.position, training)
+        self._pass_rng = pass_rng
+        self._loader, self._context = self._at(self._laid_out)
+        if self.agree_on_stream is None:
+            self._restart(start.position)
+            return self._read(start.position, training)
+        with pass_rng.shared():
+            before = get_state(backend()), self.get_state()
+
+        def read_again() -> Any:
+            with pass_rng.shared():
+                set_state(before[0], backend())
+            self.set_state(before[1])
+            self._restart(start.position)
+            return self._peek()
+
+        self._restart(start.position)
+        self.agree_on_stream(self._peek(), read_again)
+        return self._read(start.position, training)
+
+    def _restart(self, position: int) -> None:
+        with self._pass_rng.shared(), self._context():
+            self._batches: Iterator[Any] = iter(self._loader)
+            next(islice(self._batches, position, position), None)
+
+    def _peek(self) -> list[Any]:
+        """The next batch, if there is one, which stays in the stream. So does an exception."""
+        try:
+            with self._pass_rng.shared(), self._context():
+                first = list(islice(self._batches, 1))
+        except Exception as error:
+            self._batches = _raising(error)
+            return []
+        self._batches = chain(first, self._batches)
+        return first
 
     def remaining(self, start: Start) -> int:
         dl, context = self._at(self._laid_out)
         with context():
             return batch_count(len(dl) - start.position, self.world_size if self._dealt else 1)
 
-    def _read(
-        self, batches: Any, context: Any, pass_rng: PassRng, position: int, training: bool
-    ) -> Iterator[LocalBatch]:
+    def _read(self, position: int, training: bool) -> Iterator[LocalBatch]:
+        try:
+            yield from self._slices(position, training)
+        finally:
+            del self._batches  # which ends the loader's workers
+
+    def _slices(self, position: int, training: bool) -> Iterator[LocalBatch]:
         while True:
-            with pass_rng.shared(), context():
-                group = list(islice(batches, self.world_size if self._dealt else 1))
+            with self._pass_rng.shared(), self._context():
+                group = list(islice(self._batches, self.world_size if self._dealt else 1))
             if not group:
                 return
             position += len(group)
@@ -79,6 +120,11 @@ class StreamSource(Source):
                 rows = count_rows(group[0])
                 mine = rank_slice(rows, self.rank, self.world_size)
                 yield LocalBatch(take_rows(group[0], mine or range(dummy_rows(training)), rows), len(mine), position)
+
+
+def _raising(error: Exception) -> Iterator[Any]:
+    raise error
+    yield
 
 
 class PreshardedSource(Source):
@@ -104,13 +150,12 @@ class PreshardedSource(Source):
                 break
             if position >= start:
                 yield LocalBatch(batch, max(1, count_rows(batch)), position + 1)
-        if (sampler := distributed_sampler(self.dl)) is not None:
-            sampler.set_epoch(sampler.epoch + 1)  # fastai never does, so each epoch would have the same order
+        self.set_state({"epoch": self.get_state()["epoch"] + 1})  # fastai never does, so each epoch would be the same
 
     def get_state(self) -> dict[str, Any]:
         """Not the generators: they are this rank's own."""
         return {"epoch": getattr(distributed_sampler(self.dl), "epoch", 0)}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        if (sampler := distributed_sampler(self.dl)) is not None:
+        if hasattr(sampler := distributed_sampler(self.dl), "set_epoch"):
             sampler.set_epoch(state["epoch"])

@@ -1,10 +1,11 @@
 """`DistributedDL`, and the choice of a source for a loader."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, SupportsIndex
 
-from fastai.torch_core import to_device
+from fastai.torch_core import to_detach, to_device
 
 from ..process import rng
 from ..process.state import backend, current_job, process_state
@@ -21,7 +22,7 @@ def source_for(dl: Any, rank: int, world_size: int, split_batches: bool, trainin
         getattr(o, "__dict__", {}).get("presharded", getattr(type(o), "presharded", False)) for o in _parts(dl)
     )
     sampled = torch_loaders.distributed_sampler(dl) is not None
-    if marked or (sampled and (training or not (torch_loaders.is_indexed(dl) and torch_loaders.has_batch_size(dl)))):
+    if marked or (sampled and (training or not torch_loaders.samples_each_item_once(dl))):
         kind = PreshardedSource
     elif fastai_loaders.is_sliceable(dl):
         if dl.bs is not None or not split_batches:
@@ -51,7 +52,7 @@ class DistributedDL:
             ...
     """
 
-    __slots__ = ("dl", "rank", "world_size", "split_batches", "steps", "_feed", "_batches", "_target")
+    _OWN = ("dl", "rank", "world_size", "split_batches", "steps", "_feed", "_batches", "_target")
 
     def __init__(self, dl: Any, rank: int | None = None, world_size: int | None = None, device: Any = None) -> None:
         self.dl = unwrap(dl)
@@ -66,18 +67,26 @@ class DistributedDL:
         self._batches: Iterator[Any] | None = None
 
     def __getattr__(self, name: str) -> Any:
-        if name in self.__slots__ or name.startswith("__"):
+        if name in self._OWN or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.dl, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.__slots__:
+        if name in self._OWN:
             object.__setattr__(self, name, value)
         else:
             setattr(self.dl, name, value)
 
     def __repr__(self) -> str:
         return f"DistributedDL({self.dl!r}, rank={self.rank}, world_size={self.world_size})"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A copy of a wrapper that a fit has made is a copy of the user's loader, since it may outlive the fit."""
+        return super().__reduce_ex__(protocol) if self.steps is None else (operator.getitem, ((self.dl,), 0))
+
+    def to_detach(self, b: Any, cpu: bool = True, gather: bool = True) -> Any:
+        """Detach the tensors in `b`, which stay this rank's. `gather_tensors` joins them with the other ranks'."""
+        return getattr(self.dl, "to_detach", to_detach)(b, cpu, gather)
 
     @property
     def dummy(self) -> bool:

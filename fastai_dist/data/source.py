@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ class LocalBatch:
     rows: int  # 0 for a dummy batch, which keeps a rank with an empty slice in step and has no weight
     end: int  # the position in the epoch after this step
     short: bool = False  # the dataset skipped an item
+    loader_attributes: dict[str, Any] = field(default_factory=dict)  # what loading it has noted on the loader
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,12 @@ class Source:
         self.world_size = world_size
         self.split_batches = split_batches
         self.size = bs and bs * (1 if split_batches else world_size)  # of a global batch; None if the loader has none
-        self.agree_on_order: Callable[[list[Any]], list[Any]] = _own_order
+        self.agree_on_order: Callable[[list[Any], int | None], list[Any]] = _own_order  # given the dataset's size
+        self.agree_on_stream: Callable[[Any, Callable[[], Any]], None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Loader workers that are spawned get a pickled copy, which must not hold the job."""
-        return {**vars(self), "agree_on_order": _own_order, "_pass_rng": None}
+        return {**vars(self), "agree_on_order": _own_order, "agree_on_stream": None, "_pass_rng": None}
 
     def __len__(self) -> int:
         """Steps in an epoch. A TypeError if that is not known, as from `len` of the loader itself."""
@@ -139,7 +141,7 @@ def dummy_rows(training: bool) -> int:
     return 2 if training else 1
 
 
-def _own_order(order: list[Any]) -> list[Any]:
+def _own_order(order: list[Any], items: int | None) -> list[Any]:
     return order
 
 

@@ -1,6 +1,6 @@
 """torch's DataLoader over an indexed dataset. Its sampler gives the order, and a copy of it loads our slices."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,13 +23,22 @@ def is_indexed(dl: Any) -> bool:
     return plain and not isinstance(dl.dataset, IterableDataset)
 
 
-def distributed_sampler(dl: Any) -> DistributedSampler[Any] | None:
-    """The loader's DistributedSampler, if it has one."""
+def distributed_sampler(dl: Any) -> Any:
+    """The loader's sampler, if it gives each rank its own part. Those of other libraries follow torch's attributes."""
     if isinstance(dl, DataLoader):
         for sampler in (dl.sampler, dl.batch_sampler, getattr(dl.batch_sampler, "sampler", None)):
-            if isinstance(sampler, DistributedSampler):
+            is_alike = isinstance(getattr(sampler, "rank", None), int) and getattr(sampler, "num_replicas", 1) != 1
+            if isinstance(sampler, DistributedSampler) or is_alike:
                 return sampler
     return None
+
+
+def samples_each_item_once(dl: Any) -> bool:
+    """Whether the ranks' distributed samplers together give the whole dataset, evened out, in plain batches."""
+    sampler = distributed_sampler(dl)
+    if not (is_indexed(dl) and has_batch_size(dl)):
+        return False
+    return bool(abs(len(sampler) * sampler.num_replicas - len(dl.dataset)) < sampler.num_replicas)
 
 
 def has_batch_size(dl: DataLoader[Any]) -> bool:
@@ -99,7 +108,7 @@ class TorchSource(Source):
             if not (ours.started and self.dl.persistent_workers):
                 ours.loader.generator.manual_seed(draw_base_seed(self.dl.generator) + 1000 * self.rank)
             ours.started = True
-            order = self.agree_on_order(list(self._sampler))
+            order = self.agree_on_order(list(self._sampler), self._dataset_size())
         if self._drop_last:
             del order[len(order) - len(order) % (start.size or self._step_size) :]
         if self.size:
@@ -114,6 +123,9 @@ class TorchSource(Source):
         self._order = order
         self._remaining = len(tasks)
         return self._load(ours.loader, tasks, pass_rng)
+
+    def _dataset_size(self) -> int | None:
+        return len(self.dl.dataset) if self.size and isinstance(self.dl.dataset, Sized) else None
 
     def remaining(self, start: Start) -> int:
         return self._remaining

@@ -6,8 +6,7 @@ Nothing is assumed of any other: it is shown the global batch, which costs an al
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +18,6 @@ from torch import Tensor
 
 from ..compat.fastai_internals import is_fastai_code
 from ..compat.patching import holding
-from ..compat.torch_patches import process_group_hidden
 from ..errors import DistributedError
 from ..gathering.batches import BatchGather, CannotJoin, Layouts
 from ..losses.global_loss import GlobalLoss
@@ -28,9 +26,9 @@ from ..losses.terms import add_numbers, read_terms, value_of
 from ..losses.unknown import GATHER_LIMIT
 from ..nested import join_rows, plain, to_host
 from ..process.collectives import Collectives
+from ..process.hiding import as_one_process
 from ..process.job import Job
 from ..process.notices import warn_once
-from ..process.state import alone
 
 # By the `accumulate` method of fastai's metrics: the attributes to which each batch adds.
 _ADDITIVE_STATE = {
@@ -181,13 +179,6 @@ def is_shown_global_batch(metric: Metric) -> bool:
     return _as_additive(metric) is None
 
 
-@contextmanager
-def as_one_process() -> Iterator[None]:
-    """For a metric that is shown the global batch on every rank: torchmetrics would add up the ranks' states."""
-    with alone(), process_group_hidden():
-        yield
-
-
 class MetricAccumulator:
     """Accumulates the Recorder's metrics in its place, for one pass."""
 
@@ -202,27 +193,31 @@ class MetricAccumulator:
         self.has_metrics = bool(metrics)
         self.needs_global_batch = bool(self._others)
 
-    def accumulate(self, index: int, rows: int, loss: GlobalLoss) -> None:
+    def accumulate(self, index: int, rows: int, loss: GlobalLoss, only: Sequence[Metric] | None = None) -> None:
         """Take in a batch; a dummy has no rows. With `needs_global_batch`, every rank must call this."""
-        if self._others:
-            batch = self._gather(rows, loss)
+
+        def is_wanted(metric: Metric) -> bool:
+            return only is None or any(metric is wanted for wanted in only)
+
+        if others := list(filter(is_wanted, self._others)):
+            batch = self._gather(others, rows, loss)
             with holding(self._learn, **batch), as_one_process():
-                for metric in self._others:
+                for metric in others:
                     metric.accumulate(self._learn)
         if rows:
             rows = rows if loss.is_global else loss.rows_evaluated()
-            parts = [additive.note(self._learn, loss, rows) for additive in self._additive]
+            parts = [a.note(self._learn, loss, rows) if is_wanted(a.metric) else None for a in self._additive]
             self._notes[index] = _SliceNote(rows, loss.batch_size if loss.is_global else None, parts)
 
-    def _gather(self, rows: int, loss: GlobalLoss) -> dict[str, Any]:
+    def _gather(self, metrics: list[Metric], rows: int, loss: GlobalLoss) -> dict[str, Any]:
         """The Learner's attributes, as one process has them for this batch."""
         learn = self._learn
-        are_functions = all(getattr(m.accumulate, "__func__", None) is AvgMetric.accumulate for m in self._others)
+        are_functions = all(getattr(m.accumulate, "__func__", None) is AvgMetric.accumulate for m in metrics)
         inputs = () if are_functions else learn.xb
         fields = [learn.pred, *learn.yb, *inputs]
-        name = self._others[0].name
+        name = metrics[0].name
         gather = BatchGather(self._collectives, "the batch for the metrics", fields, rows, self._layouts)
-        is_declared = any(declared_reduction(getattr(m, "func", None)) or declared_reduction(m) for m in self._others)
+        is_declared = any(declared_reduction(getattr(m, "func", None)) or declared_reduction(m) for m in metrics)
         if gather.nbytes > GATHER_LIMIT and not is_declared:
             warn_once(
                 self._collectives.job,
@@ -259,7 +254,8 @@ class MetricAccumulator:
         for _, slices in sorted(batches.items()):
             batch_size = sum(note.rows for note in slices) if slices[0].batch_size is None else slices[0].batch_size
             for position, additive in enumerate(self._additive):
-                additive.add([note.parts[position] for note in slices], batch_size)
+                if slices[0].parts[position] is not None:
+                    additive.add([note.parts[position] for note in slices], batch_size)
 
 
 class LossAttributes:

@@ -11,7 +11,7 @@ from fastai.text.data import LMDataLoader
 from fastcore.foundation import L
 
 from ..data.loader import source_for, unwrap
-from . import agreement
+from . import data_agreement
 from .options import Options
 from .session import Session, open_sessions, session_of
 from .trainer import DistributedTrainer
@@ -46,7 +46,9 @@ def evaluate(original: Method, learn: Learner, *args: Any, **kwargs: Any) -> Any
         if given is not None or what == "validate":
             arguments["dl"] = dl
         if session.job:
-            agreement.agree_on_loader(session.job, dl, what)
+            data_agreement.share_loader_state(session.job, dl, what)
+            if session.options.checks:
+                data_agreement.agree_on_loaders(session.job, {f"data given to {what}": dl}, what)
             presharded = _is_presharded(dl)
             if what == "get_preds" and (presharded or isinstance(dl, LMDataLoader)):
                 arguments["reorder"] = False  # their indices are not those of the global batches

@@ -10,7 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 _SHARDS = (None, "optimizer", "model")
 _DDP = ("find_unused_parameters", "bucket_cap_mb", "static_graph", "gradient_as_bucket_view", "broadcast_buffers")
-_OURS = ("sync_bn", "split_batches", "shard", "shard_units", "comm_hook", "kwargs_handlers", *_DDP)
+_OURS = ("sync_bn", "split_batches", "shard", "shard_units", "checks", "comm_hook", "kwargs_handlers", *_DDP)
 
 # Keywords of accelerate's Accelerator, which fastai.distributed passes on, by what to do instead.
 _INSTEAD = {
@@ -42,6 +42,7 @@ class Options:
     shard_units: Any = None
     ddp: dict[str, Any] = field(default_factory=dict)
     comm_hook: tuple[Any, Callable[..., Any]] | None = None  # the arguments of DDP's register_comm_hook
+    checks: bool = True
 
     @property
     def bucket_bytes(self) -> int:
@@ -62,6 +63,8 @@ def read_options(
     for name, value in more.items():
         if name in _DDP:
             ddp[name] = value
+        elif name == "checks":
+            continue
         elif name == "comm_hook":
             hook = value
         elif name == "kwargs_handlers":
@@ -74,7 +77,7 @@ def read_options(
     if hook is not None and not (isinstance(hook, tuple) and len(hook) == 2 and callable(hook[1])):
         raise TypeError(f"comm_hook must be a DDP communication hook, or a pair (state, hook), not {hook!r}.")
     ddp.pop("broadcast_buffers", None)  # buffers that differ are rank 0's again after each training pass
-    return Options(sync_bn, split_batches, shard, shard_units, ddp, hook)
+    return Options(sync_bn, split_batches, shard, shard_units, ddp, hook, more.get("checks", True))
 
 
 def _refuse(name: str) -> None:

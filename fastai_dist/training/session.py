@@ -5,6 +5,7 @@ each pass over a loader the session makes a step, which is where the work of a b
 """
 
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -25,11 +26,12 @@ from ..process import rng, state
 from ..process.collectives import collectives_of
 from ..process.job import Job
 from ..sharding import shard
-from . import agreement
+from . import agreement, data_agreement
 from .callbacks import BATCH_EVENTS, CallbackCaller
 from .cancels import CANCELS, Call, call_between_batches
 from .eval_step import EvalStep
 from .options import Options
+from .replicas import ReplicaChecks
 from .solo_step import SoloStep
 from .step import CheckpointHooks, PassSetup, Step, WithEvents
 from .train_step import TrainStep
@@ -72,6 +74,7 @@ class Session:
         self._callbacks = CallbackCaller(learn, self.backend, self._is_quiet)
         self._loss_memory = LossMemory()
         self._reducers = ReducerCache(self._make_reducer)
+        self._replicas = ReplicaChecks(learn, self.options)
         self._checkpoints = make_checkpoints(self) if make_checkpoints else None
         self._first_epoch = 0  # a resumed fit begins later
         self._error: BaseException | None = None
@@ -134,7 +137,7 @@ class Session:
     @contextmanager
     def _in_agreement(self, job: Job, what: str) -> Iterator[None]:
         """Check that the ranks have the same Learner, and lend them all the random state of rank 0."""
-        settings = {name: getattr(self.options, name) for name in ("sync_bn", "split_batches", "shard")}
+        settings = {name: getattr(self.options, name) for name in ("sync_bn", "split_batches", "shard", "checks")}
         if what == "fit":
             settings["the number of epochs"] = self.learn.n_epoch
         own = rng.get_state(job.backend)
@@ -295,7 +298,7 @@ class Session:
             if job is None:
                 step = SoloStep(setup, self.backend)
             else:
-                step = TrainStep(setup, job, self._reducers) if training else EvalStep(setup, job)
+                step = TrainStep(setup, job, self._reducers, self._replicas) if training else EvalStep(setup, job)
             with self._stepping_with(step):
                 step.run(all_batches)
         finally:
@@ -308,10 +311,14 @@ class Session:
         plan = resumed or Plan.of(source, self.backend)
         if job:
             plan = resumed or _agree_on_plan(job, plan, source.size)
-            source.agree_on_order = partial(agreement.agree_on_order, job)
+            source.agree_on_order = partial(data_agreement.agree_on_order, job, self.options.checks)
+            if self.options.checks:
+                source.agree_on_stream = partial(data_agreement.agree_on_stream, job)
         source.set_state(plan.loader)
         rng.set_state(plan.random, self.backend)
         pass_rng = (rng.PassRng if job else rng.UntouchedRng)(self.backend, source.rank, plan.random)
+        # A loader with a generator of its own, or with none, leaves the global ones the same in each epoch.
+        pass_rng.seed += repr((vars(self.learn).get("epoch"), [*map(zlib.crc32, plan.loader.get("generators", ()))]))
         feed = Feed(source, plan, pass_rng, training, None if self.placement.device is None else self.backend.put)
         if resumed and length(source) is not None:
             feed.index = max(0, len(dl) - source.remaining(resumed.start)) - 1

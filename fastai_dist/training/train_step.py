@@ -35,11 +35,11 @@ from ..model.reducer import GradientReducer, ReducerCache
 from ..nested import plain
 from ..process.collectives import collectives_of
 from ..process.job import Job
-from . import agreement
 from .batch_events import BatchEvents
 from .cancels import CANCELS, OWN_BACKWARD, Call
 from .lockstep import Lockstep
 from .record import CheckpointRequest
+from .replicas import ReplicaChecks
 from .step import PassSetup, WithEvents
 
 _MAX_LOOKAHEAD = 64  # batches that are prefetched for gradient accumulation
@@ -55,12 +55,13 @@ class _DeferredBatch(NamedTuple):
 class TrainStep:
     """Runs the batches of one training pass. Each step is the one that one process takes on the global batch."""
 
-    def __init__(self, setup: PassSetup, job: Job, reducers: ReducerCache) -> None:
+    def __init__(self, setup: PassSetup, job: Job, reducers: ReducerCache, replicas: ReplicaChecks) -> None:
         self.setup = setup
         self.learn = learn = setup.learn
         self.job = job
         self.collectives = collectives_of(job)
         self.reducers = reducers
+        self.replicas = replicas
         self.parameters = replicated_parameters(learn)
         self.batch_norm = BatchNormSync(learn.model, self.collectives)
         self.loss = GlobalLoss(learn, self.collectives, setup.loss_memory, True, self.batch_norm.paused)
@@ -118,7 +119,7 @@ class TrainStep:
     def _end_pass(self) -> None:
         self._settle()
         self.loss_attributes.share()
-        agreement.realign(self.job, self.learn)
+        self.replicas.after_pass(self.job)
 
     def _settle(self) -> None:
         """Leave nothing that only one rank has: accumulated gradients, unrecorded losses, notes for the metrics."""
@@ -203,6 +204,7 @@ class TrainStep:
         self._stop_computing()
         if self._has_unreduced_gradients():
             self._meet(reduce_gradients=True)
+        self.replicas.before_step(self.job)
         self.setup.placement.step(body)
         self._has_stepped = True
 
@@ -366,9 +368,10 @@ class TrainStep:
 
     def _record(self, call_recorder: Call) -> None:
         """The metrics are taken here. The Recorder keeps the smoothed loss, which comes from the global one."""
-        self._note_metrics(call_recorder)
-        with quirks.without_metrics(self.recorder):
+        with quirks.metrics_held_back(self.recorder) as asked:
             call_recorder()
+        if self._has_loss:
+            self.metrics.accumulate(self.setup.feed.index, self._rows, self.loss, asked)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from tests.harness import oracle
 FUNCTIONS = {
     "fastai.learner:Learner._with_events": ["self", "f", "event_type", "ex", "final"],
     "fastai.learner:Learner._call_one": ["self", "event_name"],
+    "fastai.learner:Learner.add_cbs": ["self", "cbs"],
     "fastai.learner:Learner._do_one_batch": ["self"],
     "fastai.learner:Learner._do_grad_opt": ["self"],
     "fastai.learner:Learner._backward": ["self"],

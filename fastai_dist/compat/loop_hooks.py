@@ -1,0 +1,88 @@
+"""Our hooks in a Learner's loop, kept outermost when a subclass or another library replaces the same methods."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+from fastai.callback.core import Callback
+from fastai.learner import Learner
+from fastcore.foundation import L
+
+from .patching import holding
+
+Function = Callable[..., Any]
+_hooks: dict[str, Function] = {}
+
+
+def hook(name: str) -> Callable[[Function], Function]:
+    """Put a function around the Learner's method `name`. It is given that method as its first argument."""
+
+    def install(ours: Function) -> Function:
+        _hooks[name] = ours
+        _wrap(Learner, name)
+        return ours
+
+    return install
+
+
+def restore_hooks(learn: Learner) -> None:
+    """Wrap those methods again that the Learner's class has overridden, or that have been patched since."""
+    for name in _hooks:
+        if not _is_hook(getattr(type(learn), name)):
+            _wrap(next(kind for kind in type(learn).__mro__ if name in vars(kind)), name)
+
+
+@contextmanager
+def subclass_as_written(learn: Learner) -> Iterator[None]:
+    """Take the hooks off the Learner's own class for a while. cloudpickle stores such a class with its methods."""
+    subclasses = [kind for kind in type(learn).__mro__ if kind is not Learner]
+    hooked = [
+        (kind, name, vars(kind)[name]) for kind in subclasses for name in _hooks if _is_hook(vars(kind).get(name))
+    ]
+    for kind, name, method in hooked:
+        setattr(kind, name, method.__wrapped__)
+    try:
+        yield
+    finally:
+        for kind, name, method in hooked:
+            setattr(kind, name, method)
+
+
+def _is_hook(method: Any) -> bool:
+    """`wraps` copies a function's attributes, so a flag would not do."""
+    return method is not None and getattr(method, "hook", None) is method
+
+
+def _wrap(owner: type, name: str) -> None:
+    original = getattr(owner, name)
+    ours = _hooks[name]
+
+    @wraps(original)
+    def replacement(learn: Learner, *args: Any, **kwargs: Any) -> Any:
+        outermost = getattr(type(learn), name)
+        if outermost is not replacement and _is_hook(outermost):
+            return original(learn, *args, **kwargs)  # reached through `super()`, so the hook has run
+        return ours(original, learn, *args, **kwargs)
+
+    replacement.hook = replacement  # type: ignore[attr-defined]
+    setattr(owner, name, replacement)
+
+
+class _AllCallbacks(Callback):
+    """Stands for all of a Learner's callbacks."""
+
+    def __init__(self, learn: Learner, call: Callable[[str], None]) -> None:
+        vars(self).update(learn=learn, callbacks=learn.cbs, call=call)
+
+    def __call__(self, event: str) -> None:
+        with holding(self.learn, cbs=self.callbacks):
+            self.call(event)
+
+
+def call_through(call_one: Function, learn: Learner, event: str, call: Callable[[str], None]) -> Any:
+    """Have `call` run the callbacks, in place of `call_one`. If that is not fastai's, its other code runs."""
+    if getattr(call_one, "__globals__", {}).get("__name__") == Learner.__module__:
+        return call(event)
+    with holding(learn, cbs=L([_AllCallbacks(learn, call)])):
+        return call_one(learn, event)
