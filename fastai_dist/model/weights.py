@@ -29,6 +29,14 @@ def checksum(tensors: Sequence[Tensor], job: Job) -> int:
     return sum(int(part) for part in total.values())
 
 
+def differing(tensors: dict[str, Tensor], job: Job) -> dict[str, Tensor]:
+    """Those that all ranks have in one shape, with different values. Any other is a cache for the rank's slice."""
+    own = {name: (tuple(tensor.shape), checksum([tensor], job)) for name, tensor in tensors.items()}
+    posts = job.all_gather("the checksum of each tensor", own)
+    common = [name for name in posts[0] if all(name in post and post[name][0] == posts[0][name][0] for post in posts)]
+    return {name: tensors[name] for name in common if len({post[name] for post in posts}) > 1}
+
+
 def broadcast(tensors: Sequence[Tensor], job: Job) -> None:
     """Overwrite the tensors with rank 0's."""
     with job.waiting("rank 0's weights"):
@@ -42,7 +50,8 @@ def broadcast(tensors: Sequence[Tensor], job: Job) -> None:
 def adopt_rank0(learn: Learner, job: Job) -> None:
     """Take rank 0's weights, optimizer state and leftover gradients: it may have trained, or loaded, alone."""
     params = optimizers.all_parameters(learn)
-    broadcast([*optimizers.replicated_parameters(learn), *learn.model.buffers()], job)
+    broadcast(optimizers.replicated_parameters(learn), job)
+    broadcast(list(differing(dict(learn.model.named_buffers()), job).values()), job)
     mine = None
     if job.rank == 0:
         grads = [p.grad is not None and (p.grad.cpu() if p.grad.any() else True) for p in params]

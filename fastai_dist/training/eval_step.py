@@ -183,8 +183,9 @@ class EvalStep:
 
     def _record(self, call_recorder: Call) -> None:
         """In place of the Recorder's `after_batch`, which a subclass may have added to."""
-        if self._has_loss:
-            self.metrics.accumulate(self.setup.feed.index, self._rows, self.loss)
+        asked = None
         if not is_fastai_handler(self.recorder, "after_batch"):
-            with quirks.without_metrics(self.recorder):
+            with quirks.metrics_held_back(self.recorder) as asked:
                 call_recorder()
+        if self._has_loss:
+            self.metrics.accumulate(self.setup.feed.index, self._rows, self.loss, asked)
