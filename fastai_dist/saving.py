@@ -20,7 +20,7 @@ from torch import nn
 from .compat.patching import holding
 from .compat.torch_internals import uncompiled, uncompiled_name
 from .data.own_card import move_to_own_card
-from .process.files import reading, replacing
+from .process.files import note_save, reading, replacing
 from .process.state import backend, current_job, is_alone
 from .training.session import open_sessions, session_of
 
@@ -64,6 +64,7 @@ def _writing(file: File) -> AbstractContextManager[File]:
 
 def save_model(original: Callable[..., None], file: File, model: nn.Module, *args: Any, **kwargs: Any) -> None:
     """Save the model and optimizer from rank 0. If they are sharded, every rank takes part in gathering them."""
+    note_save(current_job(), file)
     with _gathered(model):
         if rank_distrib() == 0:
             with _writing(file) as target:
@@ -80,6 +81,7 @@ def export(
     original: Callable[..., None], learn: Learner, fname: str | Path = "export.pkl", *args: Any, **kwargs: Any
 ) -> None:
     """Export from rank 0 a file that loads without this package. The Learner is left as it was, even in mid-fit."""
+    note_save(current_job(), learn.path / fname)
     with _gathered(learn.model):
         if rank_distrib() != 0:
             learn.dls.new_empty()  # rank 0's call draws random numbers, and the ranks' generators are to stay equal
@@ -118,6 +120,7 @@ def load_learner(original: Callable[..., Learner], fname: File, *args: Any, **kw
 
 def save_encoder(original: Callable[..., None], learn: Learner, file: File) -> None:
     """Save a text Learner's encoder from rank 0."""
+    note_save(current_job(), _weights_path(learn, file))
     with _gathered(learn.model):
         if rank_distrib() != 0:
             return

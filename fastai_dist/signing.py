@@ -14,23 +14,42 @@ class BadSignature(DistributedError):
     """A message was not signed with this process's secret."""
 
 
+class Signer:
+    """Signs and verifies within a `scope`, such as a job's id, with the secret that the environment holds now.
+
+    Without a secret the key is empty: the messages have the same form, and anyone can sign them.
+    """
+
+    def __init__(self, scope: str = "") -> None:
+        secret = os.fsencode(os.environ.get(settings.SECRET, "")).strip()  # one read from a file ends in a newline
+        self.has_secret = bool(secret)
+        self._keyed = hmac.new(secret, scope.encode() + b"\0", hashlib.sha256)
+
+    def sign(self, message: bytes, context: str) -> bytes:
+        """`message` behind its signature. `context` says where it belongs, such as its key in the store."""
+        return self._signature(message, context) + message
+
+    def verified(self, signed: bytes, context: str) -> bytes:
+        """The message that `sign` was given. Raises `BadSignature` if the secret, scope or context was another."""
+        message = signed[_SIGNATURE_BYTES:]
+        if not hmac.compare_digest(signed[:_SIGNATURE_BYTES], self._signature(message, context)):
+            raise BadSignature(
+                f"A message was not signed with this job's secret. Give every machine the same {settings.SECRET}."
+            )
+        return message
+
+    def _signature(self, message: bytes, context: str) -> bytes:
+        signature = self._keyed.copy()
+        signature.update(context.encode(errors="backslashreplace") + b"\0")
+        signature.update(message)
+        return signature.digest()
+
+
 def sign(message: bytes, context: str) -> bytes:
-    """`message` behind its signature. `context` says where it belongs, such as its key in the store."""
-    return _signature(message, context) + message
+    """`Signer.sign`, for a message that belongs to no job yet."""
+    return Signer().sign(message, context)
 
 
 def verified(signed: bytes, context: str) -> bytes:
-    """The message that `sign` was given. Raises `BadSignature` if the secret or the context was another."""
-    message = signed[_SIGNATURE_BYTES:]
-    if not hmac.compare_digest(signed[:_SIGNATURE_BYTES], _signature(message, context)):
-        raise BadSignature(
-            f"A message was not signed with this job's secret. Give every machine the same {settings.SECRET}."
-        )
-    return message
-
-
-def _signature(message: bytes, context: str) -> bytes:
-    """Without a secret the key is empty: the messages have the same form, and anyone can sign them."""
-    signature = hmac.new(os.fsencode(os.environ.get(settings.SECRET, "")), context.encode() + b"\0", hashlib.sha256)
-    signature.update(message)
-    return signature.digest()
+    """`Signer.verified`, for a message that belongs to no job yet."""
+    return Signer().verified(signed, context)

@@ -1,10 +1,14 @@
 """The private names of `torch.distributed` that the process layer uses, and its patches of that module."""
 
+import io
 import os
+import pickle
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from types import SimpleNamespace
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
@@ -33,6 +37,32 @@ def default_store() -> dist.Store:
 def new_gloo_group(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> dist.ProcessGroupGloo:
     """A gloo group that torch does not register: it needs no default group, and outlives the script's."""
     return dist.ProcessGroupGloo(store, rank, world_size, timeout)
+
+
+def collectives_begun(group: dist.ProcessGroupGloo) -> int:
+    """How many collectives this rank has begun on one back end of a group."""
+    return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+
+
+def collectives_begun_by_group() -> dict[str, int]:
+    """`collectives_begun` for each back end of each group that torch has registered."""
+    return {
+        f"{name}/{device.type}": collectives_begun(group._get_backend(device))  # type: ignore[arg-type]
+        for group, name in list(dist.distributed_c10d._world.pg_names.items())
+        for device in group._device_types
+    }
+
+
+def wrap_object_pickles(wrap: Callable[[bytes], bytes], unwrap: Callable[[bytes], bytes]) -> None:
+    """Pass the pickles of `all_gather_object` and its kin through these functions, for the life of the process."""
+
+    def pickler(file: IO[bytes]) -> Any:
+        return SimpleNamespace(dump=lambda obj: file.write(wrap(pickle.dumps(obj))))
+
+    def unpickler(file: IO[bytes]) -> pickle.Unpickler:
+        return pickle.Unpickler(io.BytesIO(unwrap(file.read())))
+
+    vars(dist.distributed_c10d).update(_pickler=pickler, _unpickler=unpickler)
 
 
 @contextmanager

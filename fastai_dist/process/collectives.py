@@ -17,12 +17,15 @@ from torch import Tensor
 
 from ..compat.torch_internals import all_gather_flat
 from ..errors import OutOfStepError
+from ..signing import BadSignature
 from .job import Job
 from .shared_memory import spin_until
+from .signed_store import forged
 
 # gloo aborts the process, or returns garbage, if the ranks reduce tensors of different sizes. So the first message of
 # a host sum always has this many float64s, and one of them is a tag that names the call.
 _FRAME = 512
+_WORD_BYTES = 6  # of a pickle, in each float64: whole numbers are exact up to 2**53
 _SPIN_SECONDS = 0.01  # a rank that sleeps through a small all-reduce on busy cores wakes about a millisecond late
 
 OUT_OF_STEP = (
@@ -102,16 +105,35 @@ class Collectives:
     def all_gather_object(self, what: str, value: Any) -> list[Any]:
         """Every rank's small, picklable `value`. Unlike `Job.all_gather`, this is quick enough to use in each step."""
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        words = np.frombuffer(data + bytes(-len(data) % 4), np.uint32)
+        if self.job.memory:  # which only this user's processes can reach
+            return [pickle.loads(message) for message in self._all_gather_bytes(what, data)]
+        signer = self.job.signer
+        context = f"{self.job.exchanges}/{what}"
+        messages = self._all_gather_bytes(what, signer.sign(data, f"{context}/{self.rank}"))
+        try:
+            bodies = [signer.verified(message, f"{context}/{rank}") for rank, message in enumerate(messages)]
+        except BadSignature:
+            raise forged("between the job's ranks") from None
+        return [pickle.loads(body) for body in bodies]
+
+    def _all_gather_bytes(self, what: str, data: bytes) -> list[bytes]:
+        """Each rank fills its row of a table of zeros with the length of its data and then the data."""
+        digits = np.zeros((-(-len(data) // _WORD_BYTES), 8), np.uint8)
+        digits[:, :_WORD_BYTES] = np.frombuffer(data + bytes(-len(data) % _WORD_BYTES), np.uint8).reshape(
+            len(digits), -1
+        )
+        words = digits.view("<i8")[:, 0]
         width = max(2, (_FRAME - 1) // self.world_size)
         while True:  # a second round only if some rank's value did not fit
             table = np.zeros((self.world_size, width))
-            table[self.rank, 0] = len(words)
+            table[self.rank, 0] = len(data)
             table[self.rank, 1 : 1 + len(words)] = words[: width - 1]
             self.all_reduce(what, torch.from_numpy(table.reshape(-1)))
-            needed = 1 + int(table[:, 0].max())
+            sizes = [int(size) for size in table[:, 0].tolist()]
+            needed = 1 + -(-max(sizes) // _WORD_BYTES)
             if needed <= width:
-                return [pickle.loads(row[1:].astype(np.uint32).tobytes()) for row in table]
+                rows = table[:, 1:needed].astype("<i8").view(np.uint8).reshape(self.world_size, -1, 8)
+                return [row[:, :_WORD_BYTES].tobytes()[:size] for row, size in zip(rows, sizes)]
             width = needed
 
     def _on_device(self, what: str, collective: Callable[..., object], *tensors: Tensor) -> None:

@@ -8,19 +8,12 @@ import time
 import traceback
 from types import TracebackType
 
-import torch.distributed as dist
-
 from ..errors import PeerError, RemoteTraceback
 from .files import is_serving, stop_serving
 from .job import Job
+from .runs import is_lost_connection
 from .stacks import format_error
 from .stalls import ended_early
-
-
-def _is_secondary(error: BaseException) -> bool:
-    """Whether the error probably only shows that another rank has failed."""
-    lost = isinstance(error, RuntimeError) and any(word in str(error) for word in ("gloo", "NCCL"))
-    return lost or isinstance(error, PeerError | dist.DistError) or isinstance(error.__cause__, RemoteTraceback)
 
 
 class Ending:
@@ -52,7 +45,7 @@ class Ending:
         text = f"rank {rank} failed:\n{format_error(error)}"
         if isinstance(error, KeyboardInterrupt):
             text = f"rank {rank} was interrupted."
-        elif _is_secondary(error):
+        elif is_lost_connection(error) or isinstance(error.__cause__, RemoteTraceback):
             if monitor.over.wait(1.5):
                 time.sleep(5)  # the watchdog is ending this process
             if monitor.ended and not isinstance(error, PeerError) and error.__cause__ is None:
@@ -80,6 +73,7 @@ class Ending:
         self._done = True
         job = self.job
         monitor = job.monitor
+        monitor.observer.count_calls = dict  # a thread that is in torch as the interpreter ends aborts the process
         error = getattr(sys, "last_value", None)
         if not self._failed and error is not None and sys.excepthook != self._on_error and not hasattr(sys, "ps1"):
             self.report(error)  # the script put an excepthook of its own in place of ours

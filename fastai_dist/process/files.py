@@ -1,13 +1,13 @@
 """Files that rank 0 writes and every rank reads.
 
 Nothing here is collective, so rank 0 may save and load alone. When it loads, it keeps the file open and announces in
-the store which version it had. Another rank that comes to the same load waits for that, and then reads that version:
-from its own disk if it is there, else from rank 0.
+the store which version it had. Another rank that comes to the same load waits for that. If it asks for the same path,
+or for one that it gave to a save that rank 0 made, it reads rank 0's version: from its own disk if it is there, else
+from rank 0. Any other path is a file of that rank's own.
 """
 
 import hashlib
 import os
-import pickle
 import sys
 import tempfile
 import threading
@@ -19,14 +19,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from ..errors import DistributedError
+from ..signing import BadSignature
 from .job import Job
 
 _CHUNK = 4 << 20
 _MOST_OPEN_FILES = 64
+_MOST_SAVES = 256  # paths that are remembered
 DRAFT_SUFFIX = ".fastai_dist-draft"
+_LOADS_ALONE = "The ranks have taken different paths: one loads a file in mid-fit, and rank 0 does not. Load it on all."
 
 
 @contextmanager
@@ -54,9 +58,35 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def _version(file: IO[bytes]) -> tuple[int, int, int]:
-    stat = os.fstat(file.fileno())
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+class _Version(NamedTuple):
+    """Tells a file from the others, and from what its path held before."""
+
+    inode: int
+    size: int
+    modified: int
+
+
+def _version(file: Path | int) -> _Version | None:
+    with suppress(OSError):
+        stat = os.stat(file)
+        return _Version(stat.st_ino, stat.st_size, stat.st_mtime_ns)
+    return None
+
+
+class _Save(NamedTuple):
+    """A call that saved to some path. Only rank 0 wrote."""
+
+    key: str  # equal on all ranks, even if they gave different paths, as they do in `lr_find`
+    before: _Version | None  # what this rank had at that path then
+
+
+class _Announcement(NamedTuple):
+    """What rank 0 says of a load."""
+
+    path: str  # as it was given
+    absolute: str
+    version: _Version | None
+    saved: dict[str, _Version | None]  # what it has of each save, by key
 
 
 class _FileServer:
@@ -64,37 +94,46 @@ class _FileServer:
 
     def __init__(self, job: Job) -> None:
         self.store = job.store
+        self.signed_store = job.signed_store
         self.exchanges = job.exchanges
-        self.loads: Counter[str] = Counter()  # by call site
-        self.open_files: dict[str, IO[bytes]] = {}
+        self.calls: Counter[str] = Counter()  # by call site
+        self.saves: dict[Path, _Save] = {}  # the latest to each absolute path
+        self.open_files: dict[_Version | None, IO[bytes]] = {}
+        self.has_published = False
         self._thread: threading.Thread | None = None
 
     def next_key(self, exchanges: int) -> str:
-        """The store key for the load being made. It names the call site, so loads of rank 0 alone shift nothing."""
+        """The key for the save or load being made. It names the call site, so calls of rank 0 alone shift nothing."""
         if exchanges != self.exchanges:
             self.exchanges = exchanges
-            self.loads = Counter()
+            self.calls = Counter()
             self.open_files = {}
+            self.has_published = False
         frame: FrameType | None = sys._getframe()  # noqa: SLF001
         call_site = hashlib.md5(usedforsecurity=False)
         while frame:
             call_site.update(f"{frame.f_code.co_name}:{frame.f_lineno}".encode())
             frame = frame.f_back if frame.f_code.co_name != "<module>" else None
-        self.loads[call_site.hexdigest()] += 1
-        return f"load/{exchanges}/{call_site.hexdigest()}/{self.loads[call_site.hexdigest()]}"
+        self.calls[call_site.hexdigest()] += 1
+        return f"file/{exchanges}/{call_site.hexdigest()}/{self.calls[call_site.hexdigest()]}"
 
     def publish(self, key: str, path: Path) -> None:
         """On rank 0: hold `path` open, and announce its version under `key`."""
-        announcement = None
-        with suppress(OSError):
-            self.open_files[key] = path.open("rb")
-            announcement = str(path), _version(self.open_files[key])
-        if len(self.open_files) > _MOST_OPEN_FILES:
-            self.open_files.pop(next(iter(self.open_files))).close()
-        self.store.set(key, pickle.dumps(announcement))  # type: ignore[arg-type]
+        saved = {save.key: _version(target) for target, save in self.saves.items()}
+        self.signed_store.set(key, _Announcement(str(path), str(path.absolute()), self._hold(path), saved))
+        self.has_published = True
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name="fastai_dist files", daemon=True)
             self._thread.start()
+
+    def _hold(self, path: Path) -> _Version | None:
+        with suppress(OSError):
+            file = path.open("rb")
+            version = _version(file.fileno())
+            # A new dict, since two threads come here. Files are closed as the last reference to them goes.
+            self.open_files = dict([*self.open_files.items(), (version, file)][-_MOST_OPEN_FILES:])
+            return version
+        return None
 
     def join(self) -> None:
         """Wait for the serving thread, which `stop_serving` has told to stop."""
@@ -105,24 +144,35 @@ class _FileServer:
         served = 0
         with suppress(RuntimeError):  # the store has gone: the job is over
             while not _stop.wait(0.02):
-                while self.open_files and self.store.check([f"wanted/{served + 1}"]):
+                while self.has_published and self.store.check([f"wanted/{served + 1}"]):
                     served += 1
-                    key, offset = pickle.loads(self.store.get(f"wanted/{served}"))
-                    file = self.open_files.get(key)
-                    self.store.set(f"chunk/{served}", os.pread(file.fileno(), _CHUNK, offset) if file else b"")  # type: ignore[arg-type]
+                    chunk = b""
+                    with suppress(BadSignature, OSError):  # a stranger's request gets nothing
+                        chunk = self._read(*self.signed_store.get(f"wanted/{served}")[0])
+                    self.signed_store.set(f"chunk/{served}", chunk)
 
-    def fetch(self, job: Job, key: str, size: int, into: IO[bytes]) -> bool:
-        """On other ranks: copy the file published under `key`. Returns False if rank 0 no longer has it."""
-        while into.tell() < size:
-            number = self.store.add("wanted", 1)
-            self.store.set(f"wanted/{number}", pickle.dumps((key, into.tell())))  # type: ignore[arg-type]
-            job.poll(lambda: self.store.check([f"chunk/{number}"]))  # noqa: B023 - called at once
-            written = into.write(self.store.get(f"chunk/{number}"))
-            self.store.delete_key(f"chunk/{number}")
-            if not written:
-                return False
+    def _read(self, version: _Version, offset: int) -> bytes:
+        if version not in self.open_files:  # a rank loads another of the job's files than rank 0 does
+            for path in [path for path in list(self.saves) if _version(path) == version]:
+                self._hold(path)
+        file = self.open_files.get(version)
+        return os.pread(file.fileno(), _CHUNK, offset) if file else b""
+
+    def fetch(self, job: Job, path: Path, version: _Version, into: IO[bytes]) -> None:
+        """On other ranks: copy that version of a file from rank 0."""
+        while into.tell() < version.size:
+            with job.waiting(f"rank 0 to send {path.name}"):  # one wait for each chunk, so that progress shows
+                number = self.store.add("wanted", 1)
+                self.signed_store.set(f"wanted/{number}", (version, into.tell()))
+                job.poll(lambda: self.store.check([f"chunk/{number}"]))  # noqa: B023 - called at once
+                (chunk,) = self.signed_store.get(f"chunk/{number}")
+                self.store.delete_key(f"chunk/{number}")
+            if not into.write(chunk):
+                raise DistributedError(
+                    f"Rank {job.rank} came to load {path} after rank 0 had replaced it. Call "
+                    "process_state().barrier() between the load and the next save."
+                )
         into.seek(0)
-        return True
 
 
 _servers: WeakKeyDictionary[Job, _FileServer] = WeakKeyDictionary()
@@ -132,7 +182,7 @@ _stop = threading.Event()
 def is_serving(job: Job) -> bool:
     """Whether another rank may yet ask this one for a file."""
     server = _servers.get(job)
-    return server is not None and server.exchanges == job.exchanges and bool(server.open_files)
+    return server is not None and server.exchanges == job.exchanges and server.has_published
 
 
 def stop_serving() -> None:
@@ -142,9 +192,21 @@ def stop_serving() -> None:
         server.join()
 
 
+def note_save(job: Job | None, file: Any) -> None:
+    """Note that rank 0 is about to write what this rank calls `file`. Every rank calls this from the same line."""
+    if job is None or not isinstance(file, str | os.PathLike):
+        return
+    path = Path(file).absolute()
+    server = _servers.setdefault(job, _FileServer(job))
+    server.saves.pop(path, None)
+    server.saves[path] = _Save(server.next_key(job.exchanges), _version(path))
+    if len(server.saves) > _MOST_SAVES:
+        del server.saves[next(iter(server.saves))]
+
+
 @contextmanager
 def reading(job: Job | None, file: Any) -> Iterator[Any]:
-    """Yield what to hand to `torch.load` so that it reads what rank 0 reads at this point of the script."""
+    """Yield what to hand to `torch.load`, so that a file of rank 0's is read as it is there at this point."""
     if job is None or not isinstance(file, str | os.PathLike):
         yield file
         return
@@ -155,23 +217,44 @@ def reading(job: Job | None, file: Any) -> Iterator[Any]:
         server.publish(key, path)
         yield file
         return
-    moved_on = f"{job.exchanges + 1}/0"  # rank 0 has come to the next exchange without such a load
-    with job.waiting(f"rank 0 to load {path.name}", no_timeout=not job.in_run):
-        job.poll(lambda: 0 in job.monitor.ended or job.store.check([key]) or job.store.check([moved_on]))
-    announcement = pickle.loads(job.store.get(key)) if job.store.check([key]) else None
-    theirs, version = announcement or ("", (0, 0, 0))
-    elsewhere = job.node_rank != job.nodes[0] or not path.exists()
-    if theirs != str(path) and not (Path(theirs).name == path.name and elsewhere):
-        yield file  # a file of this rank's own
+    announcement = _await_announcement(job, key, path)
+    version = announcement and _version_meant(job, path, announcement, server.saves.get(path.absolute()))
+    if version is None:  # a file of this rank's own
+        if announcement and announcement.path != str(path) and not path.exists():
+            raise FileNotFoundError(
+                f"Rank {job.rank} has no file {path}, and rank 0 loads another, {announcement.path}. Put it on this "
+                "rank's machine, or give every rank the same path to load rank 0's."
+            )
+        yield file
         return
     with tempfile.TemporaryFile() as copy:
         own = None
         with suppress(OSError):
             own = path.open("rb")
         with own or copy as candidate:
-            if own and _version(own) == version:
+            if own and _version(own.fileno()) == version:
                 yield candidate
             else:
-                with job.waiting(f"rank 0 to send {path.name}"):
-                    fetched = server.fetch(job, key, version[1], copy)
-                yield copy if fetched else file
+                server.fetch(job, path, version, copy)
+                yield copy
+
+
+def _await_announcement(job: Job, key: str, path: Path) -> _Announcement | None:
+    """What rank 0 says of this load. None if it has gone on without making it."""
+    moved_on = f"{job.exchanges + 1}/0"
+    with job.waiting(f"rank 0 to load {path.name}", no_timeout=not job.in_run, mismatch=_LOADS_ALONE):
+        job.poll(lambda: 0 in job.monitor.ended or job.store.check([key]) or job.store.check([moved_on]))
+        return job.signed_store.get(key)[0] if job.store.check([key]) else None
+
+
+def _version_meant(job: Job, path: Path, announcement: _Announcement, save: _Save | None) -> _Version | None:
+    """The version of rank 0's file that `path` stands for on this rank, if it stands for one."""
+    # On one machine, a relative path from another working directory is another file. Two machines' may just differ.
+    is_other_file = job.node_rank == job.nodes[0] and announcement.absolute != str(path.absolute()) and path.exists()
+    if announcement.path == str(path) and not is_other_file:
+        return announcement.version
+    if save is None or save.key not in announcement.saved:
+        return None
+    theirs = announcement.saved[save.key]
+    is_written_since = _version(path) not in (save.before, theirs)  # by this rank, or on a shared disk
+    return None if is_written_since else theirs

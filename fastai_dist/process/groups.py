@@ -53,6 +53,11 @@ class DefaultGroup:
             )
         sys.excepthook = excepthook  # torch's would print each rank's traceback
 
+    def set_timeout(self, timeout: timedelta) -> None:
+        """Change the time limit of the group's collectives, unless the script has made the group itself."""
+        if self._groups_made and dist.group.WORLD is not None:
+            dist.group.WORLD.set_timeout(timeout)
+
     def destroy(self, group: dist.ProcessGroup | None = None) -> None:
         """Like `destroy_process_group`, which it replaces, but it may be called twice."""
         if dist.is_initialized():

@@ -3,7 +3,7 @@
 import os
 import pickle
 import socket
-import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
@@ -18,39 +18,26 @@ from ..backends.base import Backend, DeviceRequest
 from ..compat import c10d_internals
 from ..errors import OutOfStepError, PeerError
 from ..network import interface_of, is_loopback
-from . import pickling, rng
+from ..signing import Signer
+from . import pickling, rng, runs
 from .groups import DefaultGroup
-from .monitor import DeviceWork, Monitor
+from .monitor import Monitor, say
+from .posts import Post, check_in_step, one_has_deserted
 from .rank_info import RankInfo
 from .rendezvous import rendezvous
 from .shared_memory import SharedMemory
-from .stacks import ProcessHandle, format_error
-from .stalls import Status, Wait, ended_early, name_ranks
+from .signed_store import SignedStore, forged
+from .stacks import ProcessHandle
+from .stalls import ended_early
+from .status import EXCHANGES, DeviceWork, Wait, Waiting
 
 NETWORK_ADVICE = (
     "Name the network interface in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME. On GPUs, NCCL_DEBUG=INFO says more, "
     "and NCCL_P2P_DISABLE=1 avoids a faulty link between cards."
 )
 _UNANIMITY_CHECK = "the other ranks to cancel too"
-_LARGEST_IN_STORE = 1 << 17  # larger messages go over gloo: the store has one server, and a limit of 8 MiB
-
-
-class _Waiting:
-    """The context of `Job.waiting`. A class, since it is entered several times a step and a generator is slower."""
-
-    __slots__ = ("_outer", "_status", "_wait")
-
-    def __init__(self, status: Status, wait: Wait) -> None:
-        self._status = status
-        self._wait = wait
-
-    def __enter__(self) -> None:
-        self._outer = self._status.wait
-        self._status.wait_count += 1
-        self._status.wait = self._wait
-
-    def __exit__(self, *exception: object) -> None:
-        self._status.wait = self._outer
+# For collectives that the watchdog times: torch's own limit would count the hours for which a job was suspended.
+_NO_TIMEOUT = timedelta(days=20)  # in milliseconds, this still fits an int32
 
 
 class Job:
@@ -71,6 +58,8 @@ class Job:
         scripts_store = c10d_internals.default_store() if dist.is_initialized() else None
         joined = rendezvous(info, self.timeout, scripts_store)
         self.store = joined.store
+        self.signer = Signer()  # until the job has an id
+        self.signed_store = SignedStore(self.store, self.signer)
         self._address = joined.address
         self.hosts_store = self.rank == 0 and not info.launcher_hosts_store
         self.monitor = Monitor(self.rank, joined.connections, self.timeout)
@@ -78,13 +67,15 @@ class Job:
         self.memory: SharedMemory | None = None
         self._host_group: dist.ProcessGroupGloo | None = None
         self._host_groups_made = 0
+        self.monitor.observer.count_calls = self._count_calls
 
     def start(self) -> None:
         """Learn who is where, take a device and rank 0's random state, and make the process group."""
         machine = (socket.gethostname(), self.info.node)
         visible = self.backend.visible()
-        own = machine, visible, self.backend.chosen_by_script(), ProcessHandle.own()
-        machines, views, choices, handles = zip(*self.all_gather("the start of the job", own))
+        own = machine, visible, self.backend.chosen_by_script(), ProcessHandle.own(), uuid.uuid4().hex
+        machines, views, choices, handles, nonces = zip(*self.all_gather("the start of the job", own))
+        self._secure("".join(nonces), spans_machines=len(set(machines)) > 1 and not is_loopback(self._address))
         self.nodes = [list(dict.fromkeys(machines)).index(m) for m in machines]
         here = [rank for rank in range(self.world_size) if machines[rank] == machine]
         self.local_rank = here.index(self.rank)
@@ -97,19 +88,48 @@ class Job:
         rng.set_state(self.broadcast("the start of the job", rng.get_state(self.backend)), self.backend)
         if len(here) == self.world_size:
             self.memory = SharedMemory.connect(self.rank, self.world_size, partial(self.all_gather, "shared memory"))
-        with _Waiting(self.monitor.status, Wait("the process group", advice=NETWORK_ADVICE)):
+        with Waiting(self.monitor.status, Wait("the process group", advice=NETWORK_ADVICE)):
             self.group.ensure()
             self.backend.check(self.world_size)
 
+    def _secure(self, job_id: str, spans_machines: bool) -> None:
+        """From now on, sign for this job alone. Every rank has chosen a part of the id, so no old message fits."""
+        self.signer = Signer(job_id)
+        self.signed_store = SignedStore(self.store, self.signer)
+        c10d_internals.wrap_object_pickles(  # sharded checkpoints use torch's object collectives
+            partial(self.signer.sign, context="torch"), partial(self.signer.verified, context="torch")
+        )
+        is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        if spans_machines and not self.signer.has_secret and self.rank == 0 and not is_restart:
+            say(
+                "this job spans machines and has no secret, so it trusts its network: anyone who can reach its ports "
+                f"can run code in it. Give every machine the same {settings.SECRET}."
+            )
+
+    def _count_calls(self) -> dict[str, int]:
+        """How many collectives this rank has begun, on each channel. The watchdog's thread calls this."""
+        group = self._host_group
+        return {
+            EXCHANGES: self.exchanges,
+            "shared memory": self.memory.rounds if self.memory else 0,
+            "host group": c10d_internals.collectives_begun(group) if group else 0,
+            **c10d_internals.collectives_begun_by_group(),
+        }
+
+    def _group_timeout(self) -> timedelta:
+        """The limit on the default group's collectives. Outside a run, the watchdog does not time the script's own."""
+        seconds = min(self.timeout + 120, _NO_TIMEOUT.total_seconds())
+        return _NO_TIMEOUT if self.in_run else timedelta(seconds=seconds)
+
     @contextmanager
     def _group_setup(self) -> Iterator[timedelta]:
-        """A context to make groups in, on the interface that leads to rank 0. Its timeout outlasts the watchdog's."""
+        """A context to make groups in, on the interface that leads to rank 0. It gives the group's timeout."""
         interface = os.environ.get("GLOO_SOCKET_IFNAME") or interface_of(self._address)
         names = {"GLOO_SOCKET_IFNAME": interface} if interface else {}
         if interface and is_loopback(self._address) and "NCCL_SOCKET_IFNAME" not in os.environ:
             names["NCCL_SOCKET_IFNAME"] = interface
         with settings.variables(**names), c10d_internals.silent_gloo():
-            yield timedelta(seconds=self.timeout + 120)
+            yield self._group_timeout()
 
     def doing(self, text: str) -> None:
         """Tell the watchdog what this rank is doing, such as "training, batch 3 of epoch 0"."""
@@ -119,33 +139,24 @@ class Job:
     def running(self, what: str) -> Iterator[None]:
         """Mark a run: a fit or an evaluation that all ranks take part in. Runs may nest.
 
-        If an exception leaves the block, the watchdog ends the job with it once other ranks wait in the same run.
+        If an exception leaves the block on some ranks only, the watchdog ends the job with it.
         """
-        status = self.monitor.status
-        outer_run = status.run
-        outer_doing = status.doing
-        status.runs += 1
-        status.run = status.runs
-        status.doing = what
         try:
-            yield
-        except BaseException as error:
-            status.error = format_error(error)
-            status.failed_run = status.run
-            raise
+            with runs.running(self.monitor, what, number=self.exchanges + 1):
+                self.group.set_timeout(self._group_timeout())
+                yield
         finally:
-            status.run = outer_run
-            status.doing = outer_doing
+            self.group.set_timeout(self._group_timeout())
 
     @property
     def run_number(self) -> int:
-        """The number of the innermost open run, counted from 1 and equal on all ranks; 0 outside any."""
-        return self.monitor.status.run
+        """The number of the innermost open run, which is that of its first exchange; 0 outside any."""
+        return max(self.monitor.status.open_runs, default=0)
 
     @property
     def in_run(self) -> bool:
         """Whether this rank is inside `running`."""
-        return self.monitor.status.run > 0
+        return bool(self.monitor.status.open_runs)
 
     def waiting(
         self, what: str, no_timeout: bool = False, computing: bool = False, mismatch: str = ""
@@ -156,7 +167,7 @@ class Job:
         a backward pass. `mismatch` is for a small blocking collective, which completes as soon as all ranks are in
         it: it is the error that ends the job if all ranks stay blocked for some seconds, in different collectives.
         """
-        return _Waiting(self.monitor.status, Wait(what, no_timeout, computing, mismatch))
+        return Waiting(self.monitor.status, Wait(what, no_timeout, computing, mismatch))
 
     def watch_device(self, what: str) -> None:
         """Count this rank as waiting for `what` until the device has done the work queued so far. Does not block.
@@ -171,11 +182,7 @@ class Job:
 
     def poll(self, done: Callable[[], object]) -> None:
         """Wait until `done()` is true. It polls, since a blocking call on the store could not be interrupted."""
-        start = time.monotonic()
-        while not done():
-            time.sleep(min(0.02, 1e-4 + (time.monotonic() - start) / 20))
-            if self.monitor.over.is_set() and not self.monitor.leaving:
-                time.sleep(10)  # the watchdog is ending this process, and a call on a dead store would fill stderr
+        self.monitor.poll(done)
 
     def all_gather(self, what: str, value: Any = None, no_timeout: bool = False) -> list[Any]:
         """Return every rank's `value`, by rank. If ranks have come with different `what`s, all raise OutOfStepError."""
@@ -197,8 +204,7 @@ class Job:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         self.exchanges += 1
         keys = [f"{self.exchanges}/{rank}" for rank in range(self.world_size)]
-        body = data if len(data) <= _LARGEST_IN_STORE else len(data)  # of a large value, only the size
-        self.store.set(keys[self.rank], pickle.dumps((what, body)))  # type: ignore[arg-type]
+        status = self.monitor.status
 
         def arrived() -> bool:
             ended = list(self.monitor.ended)  # read first: a rank sets its key before it ends
@@ -210,30 +216,33 @@ class Job:
             return False
 
         with self.waiting(what, no_timeout):
+            self.signed_store.set(keys[self.rank], Post.of(what, data, status))
             self.poll(arrived)
-            calls, bodies = zip(*map(pickle.loads, self.store.multi_get(keys)))
+            posts: list[Post] = self.signed_store.get(*keys)
             self.store.delete_key(f"{self.exchanges - 1}/{self.rank}")  # all have read it, or they would not be here
-        if len(set(calls)) > 1:
-            raise _out_of_step(calls, [None if isinstance(body, int) else pickle.loads(body) for body in bodies])
-        self.monitor.status.failed_run = 0  # the ranks are in step again
+        if one_has_deserted(posts):  # an OutOfStepError could be caught, as that rank's error was
+            runs.wait_for_the_end(self.monitor, what)
+        check_in_step(posts)
+        status.failed_run = 0  # the ranks are in step again
+        status.error = ""
         with self.waiting(what):
-            bodies = tuple(
-                self._broadcast_bytes(data, b, rank) if isinstance(b, int) else b for rank, b in enumerate(bodies)
-            )
+            bodies = [post.data or self._broadcast_bytes(data, post, rank) for rank, post in enumerate(posts)]
         return [value if rank == self.rank else pickle.loads(body) for rank, body in enumerate(bodies)]
 
     def host_group(self) -> Any:  # a ProcessGroupGloo, whose collectives torch's stubs leave out
         """A gloo group of our own, for host tensors. It is made on first use, which every rank must reach."""
         if self._host_group is None:
             self._host_groups_made += 1
-            with self._group_setup() as timeout:
+            with self._group_setup():
                 store = dist.PrefixStore(f"host group {self._host_groups_made}", self.store)
-                self._host_group = c10d_internals.new_gloo_group(store, self.rank, self.world_size, timeout)
+                self._host_group = c10d_internals.new_gloo_group(store, self.rank, self.world_size, _NO_TIMEOUT)
         return self._host_group
 
-    def _broadcast_bytes(self, data: bytes, size: int, sender: int) -> bytearray:
-        buffer = bytearray(data) if sender == self.rank else bytearray(size)
+    def _broadcast_bytes(self, data: bytes, post: Post, sender: int) -> bytearray:
+        buffer = bytearray(data) if sender == self.rank else bytearray(post.size)
         self.host_group().broadcast(torch.frombuffer(buffer, dtype=torch.uint8), sender).wait()
+        if sender != self.rank and not post.announces(buffer):
+            raise forged("between the job's ranks")
         return buffer
 
     def broadcast(self, what: str, value: Any) -> Any:
@@ -262,15 +271,3 @@ class Job:
         """Destroy the process groups. They are made again when they are needed."""
         self._host_group = None
         self.group.destroy()
-
-
-def _out_of_step(calls: tuple[str, ...], values: list[Any]) -> OutOfStepError:
-    places = "; ".join(
-        f"{name_ranks(rank for rank, call in enumerate(calls) if call == place)} reached {place}"
-        for place in dict.fromkeys(calls)
-    )
-    return OutOfStepError(
-        f"The ranks have taken different paths: {places}. Make such calls on every rank, "
-        "or leave distrib_ctx first and make them on rank 0 alone.",
-        tuple(zip(calls, values)),
-    )

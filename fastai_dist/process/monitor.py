@@ -1,27 +1,28 @@
 """The watchdog: a thread in each rank that ends the job when a rank fails, dies or is stuck, and says why.
 
-Each rank has a TCP connection to rank 0. The kernel closes it when a process dies, so a death is known at once, and a
-rank that is only busy is never taken for dead. The store is not used: its host may be the rank that is stuck.
+Each rank has a TCP connection to rank 0. The kernel closes it when a process dies and fails it when a machine is lost,
+so a rank that is only busy is never taken for dead. The store is not used: its host may be the rank that is stuck.
 """
 
-import json
 import os
-import select
 import selectors
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from .. import settings
-from . import stacks
-from .stalls import Stall, StallDetector, Status, Wait, describe, warn_after
+from ..signing import BadSignature
+from . import leftovers, stacks
+from .connection import Connection, lost_after
+from .stalls import Stall, StallDetector, describe, warn_after
+from .status import DeviceWork, Observer, Status, Wait
 
 _HEARTBEAT_SECONDS = 0.25
+_LONGEST_TICK = 1.0  # a longer gap between two heartbeats is a suspension, and does not count as waiting
 _SILENCE_SECONDS = 1.5  # without a heartbeat for this long, a rank's last status is no longer believed
 _SAMPLE_SECONDS = 2.0  # between samples of a rank's stack, and without progress before the first
 
@@ -32,13 +33,6 @@ def say(text: str) -> None:
         os.write(2, f"fastai_dist: {text}\n".encode(errors="replace"))
 
 
-class DeviceWork(NamedTuple):
-    """The latest collective that was queued on the device."""
-
-    what: str
-    is_done: Callable[[], bool]
-
-
 class Monitor:
     """One rank's watchdog thread: it exchanges heartbeats, looks for stalls, and exits the process on a failure."""
 
@@ -47,30 +41,24 @@ class Monitor:
         self.timeout = timeout
         self.status = Status()  # the main thread keeps this up to date
         self.device_work: DeviceWork | None = None  # and this
+        self.observer = Observer()
         self.neighbours: dict[int, stacks.ProcessHandle] = {}  # the ranks on this machine
         self.ended: set[int] = set()  # the ranks that have finished their script
+        self.deserted_runs: set[int] = set()  # the runs that those had left with an exception
         self.over = threading.Event()  # the reason for a failure has been given
         self.leaving = False  # the process is on its way out, with an exit code of its own
 
-        self._connections = connections
+        self._connections = {peer: Connection(own, rank, peer, timeout) for peer, own in connections.items()}
+        self._lost_after = lost_after(timeout)
         self._peers = {peer: Status() for peer in connections}
         self._in_run: dict[int, list[int]] = {}  # by peer: the ranks that it knows to be in a run
-        self._last_heard = dict.fromkeys(connections, time.monotonic())
-        self._unread = dict.fromkeys(connections, b"")
+        self._clock = 0.0  # seconds for which this thread has been running
+        self._last_heard = dict.fromkeys(connections, self._clock)
         self._detector = StallDetector()
         self._warned = False
         self._lock = threading.RLock()
         self._closed = False
 
-        self._main_thread = threading.get_ident()
-        self._position = (-1, "")  # the main thread's wait count and activity, at the last heartbeat
-        self._sample = stacks.Sample()
-        self._sample_due = 0.0
-
-        for connection in connections.values():
-            connection.settimeout(None)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            _enable_keepalive(connection)
         os.register_at_fork(after_in_child=self._close_in_child)
         threading.Thread(target=self._watch, name="fastai_dist watchdog", daemon=True).start()
 
@@ -90,7 +78,15 @@ class Monitor:
         """Tell the others that this rank has finished, so that they do not take its exit for a crash."""
         self.leaving = True
         self.status.ended = True
-        self._send_heartbeat(replace(self.status))
+        self._send(self._heartbeat(replace(self.status)))
+
+    def poll(self, done: Callable[[], object]) -> None:
+        """Wait until `done()` is true, or the watchdog ends this process."""
+        start = time.monotonic()
+        while not done():
+            time.sleep(min(0.02, 1e-4 + (time.monotonic() - start) / 20))
+            if self.over.is_set() and not self.leaving:
+                time.sleep(10)  # the watchdog is ending this process, and a call on a dead store would fill stderr
 
     def others_in_run(self) -> bool:
         """Whether, by the last heartbeats, another rank is in a fit or an evaluation."""
@@ -102,104 +98,89 @@ class Monitor:
             self._closed = True
             for connection in self._connections.values():
                 with suppress(OSError):
-                    connection.shutdown(socket.SHUT_WR)
+                    connection.socket.shutdown(socket.SHUT_WR)
 
     def _close_in_child(self) -> None:
         """Close a forked child's copies of the connections: a loader's worker that kept them would hide a death."""
         for connection in self._connections.values():
-            connection.close()
+            connection.socket.close()
 
     def _watch(self) -> None:
-        heartbeat_due = 0.0
+        last_tick = time.monotonic() - _HEARTBEAT_SECONDS
         with selectors.DefaultSelector() as selector:
             for peer, connection in self._connections.items():
-                selector.register(connection, selectors.EVENT_READ, peer)
+                selector.register(connection.socket, selectors.EVENT_READ, peer)
             while not self._closed:  # even with no connection left: this rank may wait for one that has ended
                 try:
-                    for key, _ in selector.select(max(0.0, heartbeat_due - time.monotonic())):
+                    for key, _ in selector.select(max(0.0, last_tick + _HEARTBEAT_SECONDS - time.monotonic())):
                         if not self._receive(key.data):
                             selector.unregister(key.fileobj)
-                    if time.monotonic() >= heartbeat_due and not self._closed:
-                        heartbeat_due = time.monotonic() + _HEARTBEAT_SECONDS
-                        status = self._own_status()
-                        self._send_heartbeat(status)
-                        self._check_for_stall(status)
+                    elapsed = time.monotonic() - last_tick
+                    if elapsed >= _HEARTBEAT_SECONDS and not self._closed:
+                        last_tick += elapsed
+                        self._clock += min(elapsed, _LONGEST_TICK)
+                        self._tick()
                 except Exception:
                     # Without this thread, the job could hang for good. The next round starts from fresh statuses.
                     time.sleep(_HEARTBEAT_SECONDS)
 
+    def _tick(self) -> None:
+        interval = min(_SAMPLE_SECONDS, warn_after(self.timeout) / 2)  # so that the first warning has a stack
+        status = self.observer.observe(self.status, self.device_work, self._clock, interval)
+        heartbeat = self._heartbeat(status)
+        for connection in self._connections.values():
+            connection.send_heartbeat(heartbeat)
+        self._check_for_stall(status)
+
     def _receive(self, peer: int) -> bool:
         """Handle what `peer` has sent. Returns False when its connection has closed."""
         try:
-            data = self._connections[peer].recv(1 << 20)
-        except OSError:
-            data = b""
-        if not data:
+            messages = self._connections[peer].receive()
+        except BadSignature:
+            self._abort(f"rank {peer} is refused: its {settings.SECRET} is not that of rank {self.rank}.")
+        if messages is None:
             if peer not in self.ended and not self._closed:
-                self._abort(f"rank {peer} died without a word (killed, out of memory, or a crash in native code).")
+                self._abort(self._describe_loss(peer))
             return False
-        self._last_heard[peer] = time.monotonic()
-        *messages, self._unread[peer] = (self._unread[peer] + data).split(b"\n")
-        for message in map(json.loads, messages):
+        self._last_heard[peer] = self._clock
+        for message in messages:
             if "failed" in message:
                 self._abort(message["failed"])
             elif "abort" in message:
                 self._abort(message["abort"], relayed=True)
-            else:
+            elif message["status"]["ended"] or peer not in self.ended:  # else it was overtaken by `announce_exit`
                 self._peers[peer] = Status.from_json(message["status"])
                 self._in_run[peer] = message["in_run"]
+                self.deserted_runs.update(message["deserted_runs"])
                 self.ended.update(message["ended"])
         return True
 
+    def _describe_loss(self, peer: int) -> str:
+        connection = self._connections[peer]
+        if connection.is_unreachable:
+            return (
+                f"rank {peer} is lost: its machine, {connection.address}, has not answered for {self._lost_after} s "
+                "(it is off, or the network is down)."
+            )
+        return f"rank {peer} died without a word (killed, out of memory, or a crash in native code)."
+
     def _send(self, message: dict[str, Any]) -> None:
-        data = json.dumps(message).encode() + b"\n"
-        with self._lock:
-            for connection in self._connections.values():
-                with suppress(OSError, ValueError):
-                    if _is_writable(connection):  # a stopped rank reads nothing, and must not block this thread
-                        connection.sendall(data)
+        for connection in self._connections.values():
+            connection.send(message)
 
-    def _send_heartbeat(self, status: Status) -> None:
+    def _heartbeat(self, status: Status) -> dict[str, Any]:
+        """This rank's status and, from rank 0, what the others must know of one another."""
         known = {**self._peers, 0: status} if self.rank == 0 else {self.rank: status}
-        in_run = [rank for rank, other in known.items() if other.run and not other.ended]
-        ended = [*self.ended, self.rank] if status.ended else [*self.ended]
-        self._send({"status": vars(status), "ended": ended, "in_run": in_run})
-
-    def _own_status(self) -> Status:
-        """A copy of this rank's status. If the rank makes no progress, it also says where the rank really is."""
-        status = replace(self.status)
-        now = time.monotonic()
-        interval = min(_SAMPLE_SECONDS, warn_after(self.timeout) / 2)  # so that the first warning has a stack
-        position = (status.wait_count, status.doing)
-        if position != self._position:
-            self._position = position
-            self._sample = stacks.Sample()
-            self._sample_due = now + interval
-            return status
-
-        if now >= self._sample_due:
-            self._sample_due = now + interval
-            # Walking the frames of a running thread can fail: https://github.com/python/cpython/issues/106883
-            with suppress(Exception):
-                self._sample = stacks.sample(self._main_thread)
-        status.stack = self._sample.stack
-        if not status.ended and (device_wait := self._device_wait()):
-            status.wait = device_wait
-        elif status.wait and status.wait.computing and self._sample.in_user_code:
-            status.wait = None  # it is held up in a hook of the user's, and not by another rank
-        return status
-
-    def _device_wait(self) -> Wait | None:
-        work = self.device_work
-        with suppress(Exception):  # after a CUDA error every query raises, and the main thread reports that
-            if work and not work.is_done():
-                return Wait(work.what, on_device=True)
-        return None
+        return {
+            "status": vars(status),
+            "in_run": [rank for rank, other in known.items() if other.open_runs and not other.ended],
+            "ended": [rank for rank, other in known.items() if other.ended],
+            "deserted_runs": [*{other.failed_run for other in known.values() if other.ended and other.failed_run}],
+        }
 
     def _check_for_stall(self, own: Status) -> None:
-        now = time.monotonic()
         for peer, status in self._peers.items():
-            status.silent = not status.ended and now - self._last_heard[peer] > _SILENCE_SECONDS
+            status.silent = not status.ended and self._clock - self._last_heard[peer] > _SILENCE_SECONDS
             status.stopped = status.silent and peer in self.neighbours and self.neighbours[peer].is_stopped()
         if self.rank != 0 and not (self._peers[0].silent or self._peers[0].ended):
             self._detector.reset()
@@ -211,17 +192,19 @@ class Monitor:
                 own.wait = None
 
         statuses = {**self._peers, self.rank: own}
-        stall = self._detector.update(statuses, now)
+        stall = self._detector.update(statuses, self._clock)
         if stall is None:
             self._warned = False
             return
-        limit = self.timeout if self.rank < 2 else self.timeout + 1  # if rank 0 is silent, rank 1 reports first
+        warning_limit, limit = stall.limits(self.timeout)
+        if self.rank > 1:
+            limit += 1  # if rank 0 is silent, rank 1 reports first
         if stall.fatal:
             self._abort(stall.fatal)
         elif stall.seconds > limit:
             report = self._describe(stall, statuses)
             self._abort(f"{report}\nThe job is ended. If that wait is normal, raise {settings.TIMEOUT}.", stall=stall)
-        elif stall.seconds < warn_after(self.timeout, has_advice=bool(stall.advice)):
+        elif stall.seconds < warning_limit:
             self._warned = False
         elif not self._warned and self.rank < 2:
             say(f"warning: {self._describe(stall, statuses)}")
@@ -255,30 +238,9 @@ class Monitor:
             for rank in stall.awaited:
                 if rank in self.neighbours and rank in self._peers and self._peers[rank].silent:
                     self.neighbours[rank].kill()  # it cannot read the abort message
-        with suppress(RuntimeError):  # no thread can start while the interpreter shuts down
-            threading.Thread(target=_flush, daemon=True).start()
+        leftovers.flush_output()
         # Launchers blame the rank that exits first, so the healthy ones are slower. One that is leaving by itself
         # gets the time to run its exit handlers.
         time.sleep(3 if self.leaving else 0.4)
         under_our_launcher = settings.REPORT_FILE in os.environ
-        os._exit(settings.FOLLOWER_EXIT_CODE if under_our_launcher and not self.leaving else 1)
-
-
-def _is_writable(connection: socket.socket) -> bool:
-    poller = select.poll()
-    poller.register(connection, select.POLLOUT)
-    return bool(poller.poll(0))
-
-
-def _flush() -> None:
-    with suppress(Exception):
-        sys.stdout.flush()
-        sys.stderr.flush()
-
-
-def _enable_keepalive(connection: socket.socket) -> None:
-    """Have the kernel probe an idle connection: a machine that loses power closes nothing."""
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 6)):
-        if hasattr(socket, option):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+        leftovers.exit_now(settings.FOLLOWER_EXIT_CODE if under_our_launcher and not self.leaving else 1)

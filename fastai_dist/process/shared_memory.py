@@ -73,7 +73,7 @@ class SharedMemory:
             shared = mmap.mmap(file.fileno(), 0)
         self._rank = rank
         self._read_end = read_end
-        self._turn = 0
+        self.rounds = 0  # how many barriers this rank has come to
         poller = select.poll()
         poller.register(read_end, select.POLLIN)
         self._is_readable = partial(poller.poll, 0)
@@ -89,10 +89,11 @@ class SharedMemory:
         """
         chunk_size = _SLOT_BYTES // tensor.element_size()
         for chunk in tensor.split(chunk_size) if len(tensor) > chunk_size else (tensor,):
-            self._turn ^= 1
-            slots = self._slots_for(chunk)[self._turn]
+            self.rounds += 1
+            turn = self.rounds % 2
+            slots = self._slots_for(chunk)[turn]
             torch.mul(chunk, factor, out=slots[self._rank])
-            tags = self._tags[self._turn]
+            tags = self._tags[turn]
             tags[self._rank] = tag + tensor.nbytes
             self._barrier()
             if len(set(tags.tolist())) > 1:
@@ -115,7 +116,10 @@ class SharedMemory:
         A fast rank's byte for the next barrier may be read here. That is safe: it was sent after all had reached this.
         """
         for pipe in self._pipes:
-            os.write(pipe, b".")
+            try:  # noqa: SIM105 - quicker than suppress
+                os.write(pipe, b".")
+            except BrokenPipeError:  # that rank has gone, and the watchdog ends the wait below
+                pass
         missing = len(self._pipes)
         while missing:
             spin_until(self._is_readable)

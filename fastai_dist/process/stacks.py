@@ -1,10 +1,14 @@
 """Stack traces for reports: of an exception, of this rank's main thread, and of another rank on this machine."""
 
 import faulthandler
+import linecache
 import os
+import re
 import signal
 import sys
+import sysconfig
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Sequence
@@ -20,6 +24,9 @@ from ..errors import DistributedError
 _DUMP_SIGNAL = getattr(signal, "SIGRTMAX", None)  # Linux only, and of no use to anyone else
 _WAITING_PACKAGES = ("torch", "torch_xla", "fastai_dist", "contextlib", "threading")
 _PACKAGE = f"{Path(__file__).parent.parent}{os.sep}"
+_STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}{os.sep}"
+_COLLECTIVE = re.compile("all_|barrier|broadcast|gather|reduce|scatter")
+_source_reader: threading.Thread | None = None
 _dump: IO[bytes] | None = None  # the file to which faulthandler writes this process's stack
 
 
@@ -34,12 +41,16 @@ def without_ours(frames: Sequence[traceback.FrameSummary]) -> list[traceback.Fra
     return [frame for index, frame in enumerate(frames) if index > last or not is_ours(frame)]
 
 
+def _is_in_script(frame: traceback.FrameSummary) -> bool:
+    is_installed = "site-packages" in frame.filename or "dist-packages" in frame.filename
+    return not (is_installed or is_ours(frame) or frame.filename.startswith(("<", _STANDARD_LIBRARY)))
+
+
 def format_error(error: BaseException) -> str:
     """Format an exception with its traceback; for this package's own errors, with only the script's line."""
     if isinstance(error, DistributedError):
         frames = traceback.extract_tb(error.__traceback__)
-        script = [f for f in frames if "site-packages" not in f.filename and not is_ours(f)]
-        where = "".join(traceback.format_list([f for f in script if not f.filename.startswith("<")][-1:]))
+        where = "".join(traceback.format_list([frame for frame in frames if _is_in_script(frame)][-1:]))
         return f"{where}{type(error).__name__}: {error}"
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = without_ours(report.stack)
@@ -51,6 +62,7 @@ class Sample(NamedTuple):
 
     stack: str = ""
     in_user_code: bool = False  # its innermost frame is not in a package that waits for other ranks
+    collective: str = ""  # the function of torch.distributed that it is blocked in
 
 
 def sample(thread: int) -> Sample:
@@ -58,9 +70,43 @@ def sample(thread: int) -> Sample:
     frame = sys._current_frames().get(thread)  # noqa: SLF001
     if frame is None:
         return Sample()
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
-    frames = without_ours(traceback.extract_stack(frame))[-12:]
-    return Sample("".join(traceback.format_list(frames)), package not in _WAITING_PACKAGES)
+    module = frame.f_globals.get("__name__", "")
+    name = frame.f_code.co_name
+    is_collective = module == "torch.distributed.distributed_c10d" and _COLLECTIVE.match(name)
+    walked = [(outer.f_code.co_filename, line, outer.f_code.co_name) for outer, line in traceback.walk_stack(frame)]
+    frames = without_ours([traceback.FrameSummary(*place, lookup_line=False) for place in reversed(walked)])[-12:]
+    return Sample(
+        _format_stack(frames), module.partition(".")[0] not in _WAITING_PACKAGES, name if is_collective else ""
+    )
+
+
+def _format_stack(frames: list[traceback.FrameSummary]) -> str:
+    """Format frames, without the source lines that cannot be read at once: the rank may be stuck on that disk."""
+    global _source_reader
+    if _source_reader is None or not _source_reader.is_alive():
+        _source_reader = threading.Thread(target=lambda: [linecache.getlines(f.filename) for f in frames], daemon=True)
+        _source_reader.start()
+        _source_reader.join(0.2)
+    lines = []
+    for frame in frames:
+        lines.append(f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}\n')
+        if len(linecache.cache.get(frame.filename, ())) > 1 and frame.line:  # an entry of one item is not read yet
+            lines.append(f"    {frame.line}\n")
+    return "".join(lines)
+
+
+def ancestors() -> list[psutil.Process]:
+    """The processes that started this one."""
+    with suppress(psutil.Error):
+        return psutil.Process().parents()
+    return []
+
+
+def is_stopped(process: psutil.Process) -> bool:
+    """Whether a signal, such as Ctrl-Z's, has stopped it."""
+    with suppress(psutil.Error):
+        return process.status() == psutil.STATUS_STOPPED
+    return False
 
 
 @dataclass(frozen=True)

@@ -3,52 +3,20 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import combinations
 
-# Seconds of waiting after which a stall is fatal, whatever the timeout.
-_RAISED_SECONDS = 2.0  # the awaited rank has left the run with an exception
+from .status import EXCHANGES, Status, Wait
+
+# Seconds after which a stall is fatal, whatever the timeout.
+_RAISED_SECONDS = 2.0  # of waiting for a rank that has left the run with an exception
+_DESERTED_SECONDS = 5.0  # after such a rank has ended, even if no other waits for it yet
 _MISMATCH_SECONDS = 5.0  # all ranks are blocked, in different collectives
-_ENDED_SECONDS = 10.0  # the awaited rank has ended: gloo notices that by itself, but NCCL may not
+_ENDED_SECONDS = 10.0  # of waiting for a rank that has ended: gloo notices that by itself, but NCCL may not
 
-
-class Wait(NamedTuple):
-    """The collective call that a rank is in. `Job.waiting` describes the first four fields."""
-
-    what: str
-    no_timeout: bool = False
-    computing: bool = False
-    mismatch: str = ""
-    on_device: bool = False  # the collective is queued on the device, and the host may be anywhere
-    advice: str = ""  # what to try if it hangs although every rank is in it
-
-    @property
-    def is_blocking(self) -> bool:
-        """Whether the rank can do nothing more until the others come to the same call."""
-        return not (self.no_timeout or self.computing or self.on_device)
-
-
-@dataclass
-class Status:
-    """What a rank says of itself in a heartbeat."""
-
-    doing: str = "the script"
-    wait: Wait | None = None
-    wait_count: int = 0  # tells one long wait from many short ones
-    run: int = 0  # the number of the fit or evaluation that the rank is in; 0 outside any
-    runs: int = 0  # how many it has begun
-    failed_run: int = 0  # the last one that it left with an exception
-    error: str = ""  # that exception
-    ended: bool = False
-    stack: str = ""
-    # Set by the receiver:
-    silent: bool = False  # no heartbeat: stopped, cut off, or in a long C call that holds the GIL
-    stopped: bool = False  # by SIGSTOP or a debugger
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Status":
-        """Rebuild a status from `vars(status)` after a trip through JSON."""
-        wait = Wait(*fields["wait"]) if fields["wait"] else None
-        return cls(**{**fields, "wait": wait})
+_DIFFERENT_PATHS = (
+    "The ranks have taken different paths: each waits in a collective call that another has not made. Make such "
+    "calls on every rank, and in one order."
+)
 
 
 @dataclass
@@ -60,6 +28,13 @@ class Stall:
     seconds: float
     fatal: str | None = None  # why no more waiting can help
     advice: str = ""
+    is_idle: bool = False  # no rank waits for another, and none makes progress
+
+    def limits(self, timeout: float) -> tuple[float, float]:
+        """Seconds after which the user is warned, and after which the job is ended."""
+        if self.is_idle:  # this may be a long compilation, so it gets more time
+            return timeout, 2 * timeout
+        return warn_after(timeout, has_advice=bool(self.advice)), timeout
 
 
 def warn_after(timeout: float, has_advice: bool = False) -> float:
@@ -75,37 +50,59 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {', '.join(numbers)}"
 
 
-class StallDetector:
-    """Times the ranks' waits from one heartbeat to the next, and names the ranks that they wait for."""
+class _Timer:
+    """Tells for how long each rank has had its present value."""
 
     def __init__(self) -> None:
-        self._since: dict[tuple[int, int, str], float] = {}  # when each current wait was first seen
+        self._since: dict[int, tuple[object, float]] = {}
+
+    def update(self, values: Mapping[int, object], now: float) -> dict[int, float]:
+        unchanged = {rank: since for rank, (value, since) in self._since.items() if values.get(rank) == value}
+        self._since = {rank: (value, unchanged.get(rank, now)) for rank, value in values.items()}
+        return {rank: now - since for rank, (_, since) in self._since.items()}
+
+
+class StallDetector:
+    """Times the ranks' waits and progress from one heartbeat to the next, and names those that hold up the job."""
+
+    def __init__(self) -> None:
+        self.reset()
 
     def reset(self) -> None:
-        """Forget the waits seen so far."""
-        self._since = {}
+        """Forget what has been seen so far."""
+        self._waits = _Timer()
+        self._positions = _Timer()
 
     def update(self, statuses: Mapping[int, Status], now: float) -> Stall | None:
         """Take in the latest statuses, by rank, and return the stall that they show, if any."""
-        waits = {rank: s.wait for rank, s in statuses.items() if s.wait and not s.silent and not s.ended}
-        awaited = _awaited(statuses, waits)
-        if not waits or not awaited:
-            self.reset()
+        if any(status.paused and not (status.silent or status.ended) for status in statuses.values()):
+            self.reset()  # a stopped launcher holds up its ranks' output, and may host the store
             return None
-        keys = [(rank, statuses[rank].wait_count, wait.what) for rank, wait in waits.items()]
-        self._since = {key: self._since.get(key, now) for key in keys}
-        longest = now - min(self._since.values())
-        shortest = now - max(self._since.values())
+        waits = {rank: s.wait for rank, s in statuses.items() if s.wait and not s.silent and not s.ended}
+        waited = self._waits.update({rank: (statuses[rank].position, wait.what) for rank, wait in waits.items()}, now)
+        still = self._positions.update({rank: status.position for rank, status in statuses.items()}, now)
 
-        stall = Stall(awaited, [rank for rank in waits if rank not in awaited], longest)
-        stall.fatal = _never_coming(stall, statuses, waits)
-        if len(waits) < len(statuses):
-            return stall
-        if len({wait.what for wait in waits.values()}) == 1:
+        fatal = _deserted(statuses, waited, still) or _ended(statuses, waits, waited, still)
+        if fatal := fatal or _stuck(statuses, waits, waited):
+            return Stall([], list(waits), max(waited.values(), default=0), fatal)
+        if not waits:
+            return _idle(statuses, still)
+        awaited = _awaited(statuses, waits)
+        if not awaited:
+            return None
+        # A rank that is slow but still moves holds up nobody for good.
+        seconds = min(max(waited.values()), max(still[rank] for rank in awaited))
+        awaited = [rank for rank in awaited if still[rank] >= seconds / 2]
+        stall = Stall(awaited, [rank for rank in waits if rank not in awaited], seconds)
+        if len(waits) == len(statuses) and len({wait.what for wait in waits.values()}) == 1:
             stall.advice = waits[awaited[0]].advice
-        elif shortest > _MISMATCH_SECONDS and not stall.fatal and (message := _mismatch_message(waits)):
-            stall.fatal = "\n".join([message, *_places(statuses), *_stacks(awaited, statuses)])
         return stall
+
+
+def _idle(statuses: Mapping[int, Status], still: Mapping[int, float]) -> Stall | None:
+    """The stall of a run in which no rank waits for another. It lasts for as long as none makes progress."""
+    running = [rank for rank, status in sorted(statuses.items()) if status.open_runs and not status.ended]
+    return Stall(running, [], min(still[rank] for rank in running), is_idle=True) if running else None
 
 
 def _awaited(statuses: Mapping[int, Status], waits: Mapping[int, Wait]) -> list[int]:
@@ -120,7 +117,9 @@ def _awaited(statuses: Mapping[int, Status], waits: Mapping[int, Wait]) -> list[
 
 def _may_work_alone(rank: int, status: Status) -> bool:
     """Whether this is rank 0 after a run that ended well. It may then take as long as it likes."""
-    return rank == 0 and status.runs > 0 and not (status.run or status.failed_run or status.stopped or status.ended)
+    return (
+        rank == 0 and status.has_run and not (status.open_runs or status.failed_run or status.stopped or status.ended)
+    )
 
 
 def _minority(waits: Mapping[int, Wait]) -> list[int]:
@@ -131,25 +130,64 @@ def _minority(waits: Mapping[int, Wait]) -> list[int]:
     return list(waits)
 
 
-def _never_coming(stall: Stall, statuses: Mapping[int, Status], waits: Mapping[int, Wait]) -> str | None:
-    """The error message, if an awaited rank has ended or has left the run with an exception."""
-    for rank in stall.awaited:
-        if statuses[rank].ended and stall.seconds > _ENDED_SECONDS:
-            waiter, wait = next(iter(waits.items()))
-            return ended_early(rank, waiter, wait.what)
-    open_runs = {statuses[rank].run for rank in waits}
-    for rank in stall.awaited:
-        status = statuses[rank]
-        if status.failed_run and status.failed_run in open_runs and stall.seconds > _RAISED_SECONDS:
-            return f"rank {rank} raised, and left the others waiting for it:\n{status.error}"
+def is_abandoned(status: Status, failed_run: int) -> bool:
+    """Whether this rank is still in `failed_run`, a run that another has left with an exception."""
+    return failed_run in status.open_runs and failed_run != status.failed_run
+
+
+def _deserted(statuses: Mapping[int, Status], waited: Mapping[int, float], still: Mapping[int, float]) -> str | None:
+    """The error message, if a rank has left a run with an exception, and others go on with that run."""
+    for gone, left in statuses.items():
+        if not left.failed_run or left.failed_run in left.open_runs:
+            continue
+        is_long_gone = left.ended and still[gone] > _DESERTED_SECONDS
+        for rank, status in sorted(statuses.items()):
+            if is_abandoned(status, left.failed_run) and (is_long_gone or waited.get(rank, 0) > _RAISED_SECONDS):
+                if left.ended:
+                    return f"rank {gone} has ended, but rank {rank} still needs it for {status.doing}. {left.error}"
+                return f"rank {gone} raised, and left the others waiting for it. {left.error}"
     return None
 
 
-def _mismatch_message(waits: Mapping[int, Wait]) -> str:
-    """The error message for ranks in different waits, if all are blocked and one of the waits has such a message."""
-    if not all(wait.is_blocking for wait in waits.values()):
-        return ""
-    return next((wait.mismatch for wait in waits.values() if wait.mismatch), "")
+def _ended(
+    statuses: Mapping[int, Status], waits: Mapping[int, Wait], waited: Mapping[int, float], still: Mapping[int, float]
+) -> str | None:
+    """The error message, if a rank waits although another has ended. A wait with no timeout may be for rank 0 alone."""
+    for gone in (rank for rank, status in statuses.items() if status.ended):
+        for rank, wait in waits.items():
+            if min(waited[rank], still[gone]) > _ENDED_SECONDS and (gone == 0 or not wait.no_timeout):
+                return ended_early(gone, rank, wait.what)
+    return None
+
+
+def _stuck(statuses: Mapping[int, Status], waits: Mapping[int, Wait], waited: Mapping[int, float]) -> str | None:
+    """The error message, if all ranks are blocked in calls that cannot meet."""
+    if len(waits) < len(statuses) or min(waited.values()) <= _MISMATCH_SECONDS:
+        return None
+    if any(wait.computing for wait in waits.values()):
+        return None
+    mismatch = next((wait.mismatch for wait in waits.values() if wait.mismatch), "")
+    are_small_and_different = (
+        mismatch and all(wait.is_blocking for wait in waits.values()) and len({w.what for w in waits.values()}) > 1
+    )
+    if not are_small_and_different and not _have_diverged(status.calls for status in statuses.values()):
+        return None
+    within_a_batch = len({status.calls.get(EXCHANGES) for status in statuses.values()}) == 1
+    headline = mismatch if mismatch and within_a_batch else _DIFFERENT_PATHS
+    return "\n".join([headline, *_places(statuses), *_stacks(_minority(waits), statuses)])
+
+
+def _have_diverged(calls: Iterable[Mapping[str, int]]) -> bool:
+    """Whether two ranks have each begun a collective that the other has not.
+
+    Of two ranks on one path, one has begun all that the other has, however slow a transfer between them is.
+    """
+    distinct = [dict(counts) for counts in {tuple(counts.items()) for counts in calls}]
+
+    def is_ahead(one: Mapping[str, int], other: Mapping[str, int]) -> bool:
+        return any(count > other.get(channel, count) for channel, count in one.items())
+
+    return any(is_ahead(one, other) and is_ahead(other, one) for one, other in combinations(distinct, 2))
 
 
 def ended_early(gone: int, rank: int, what: str) -> str:
@@ -165,7 +203,9 @@ def describe(stall: Stall, statuses: Mapping[int, Status]) -> str:
     if stall.advice:
         headline = f"the ranks have waited {stall.seconds:.0f} s in a collective that all have reached"
         return "\n".join([headline, *_places(statuses), stall.advice])
-    if stall.waiting:
+    if stall.is_idle:
+        headline = f"no rank has finished a batch for {stall.seconds:.0f} s"
+    elif stall.waiting:
         headline = f"waited {stall.seconds:.0f} s for {name_ranks(stall.awaited)}"
     else:
         headline = f"the ranks have waited {stall.seconds:.0f} s for one another: they have taken different paths"

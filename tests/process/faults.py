@@ -27,7 +27,7 @@ def fault_in_fit(rank, fault, event="after_pred", timeout=None):
 
     def scenario(w):
         def strike(learn):
-            Path("when").write_text(str(time.time()))
+            note_time()
             fault()
 
         cbs = [at(event, strike, lambda learn: learn.epoch == 1 and w.on(rank))]
@@ -36,3 +36,20 @@ def fault_in_fit(rank, fault, event="after_pred", timeout=None):
         fitted(w, learner(w, norm=True, train=48), 3, cbs=cbs)
 
     return scenario
+
+
+def until(condition, seconds=LIMIT):
+    """Wait for `condition()`, and return whether it came true in time."""
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.002)
+    return met
+
+
+def note_time():
+    Path("when").write_text(str(time.time()))
+
+
+def seconds_to_end(outcomes, folder):
+    """From `note_time` until the last rank had ended."""
+    return max(o.ended for o in outcomes) - float((folder / "when").read_text())

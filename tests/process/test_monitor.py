@@ -1,6 +1,5 @@
 """When the watchdog's thread samples a stack, and that nothing stops it."""
 
-import json
 import socket
 import time
 from contextlib import closing
@@ -8,17 +7,25 @@ from contextlib import closing
 import pytest
 
 from fastai_dist.process import stacks
-from fastai_dist.process.monitor import DeviceWork, Monitor
+from fastai_dist.process.connection import Connection
+from fastai_dist.process.monitor import Monitor
+from fastai_dist.process.status import DeviceWork, Status
 
 
 @pytest.fixture
 def watched():
     """A Monitor of this thread as rank 1, and a function that gives the status in its next heartbeat."""
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as own:
-        with listener.accept()[0] as rank0, rank0.makefile() as heartbeats:
-            rank0.settimeout(30)
-            with closing(Monitor(1, {0: own}, 1800)) as monitor:
-                yield monitor, lambda: json.loads(heartbeats.readline())["status"]
+        with listener.accept()[0] as accepted, closing(Monitor(1, {0: own}, 1800)) as monitor:
+            rank0 = Connection(accepted, 0, 1, 1800)
+            accepted.settimeout(30)
+
+            def heartbeat():
+                messages = rank0.receive()
+                rank0.send({"status": vars(Status()), "ended": [], "in_run": [], "deserted_runs": []})
+                return messages[-1]["status"]
+
+            yield monitor, heartbeat
 
 
 def fail(*args):

@@ -4,14 +4,15 @@ import json
 
 import pytest
 
-from fastai_dist.process.stalls import StallDetector, Status, Wait, describe, name_ranks, warn_after
+from fastai_dist.process.stalls import StallDetector, describe, name_ranks, warn_after
+from fastai_dist.process.status import Status, Wait
 
 NORM = Wait("batch norm", mismatch="A rank skipped a layer.")
 GRADIENTS = Wait("the gradients")
 
 
 def in_fit(wait=None, **fields):
-    return Status(doing="batch 3", wait=wait, run=1, runs=1, **fields)
+    return Status(**{"doing": "batch 3", "wait": wait, "open_runs": [1], "has_run": True, **fields})
 
 
 def after(seconds, *statuses):
@@ -21,8 +22,34 @@ def after(seconds, *statuses):
     return detector.update(dict(enumerate(statuses)), 100.0 + seconds)
 
 
-def test_busy_ranks_are_no_stall():
-    assert after(9999, in_fit(), in_fit()) is None
+def test_busy_ranks_are_no_stall_outside_a_run():
+    assert after(9999, Status(), Status(has_run=True)) is None
+
+
+def test_a_run_in_which_no_rank_moves_warns_at_the_timeout_and_ends_at_twice_that():
+    statuses = in_fit(stack="in read\n"), in_fit(stack="in open\n")
+    stall = after(70, *statuses)
+    assert (stall.seconds, stall.limits(1800)) == (70, (1800, 3600))
+    report = describe(stall, dict(enumerate(statuses)))
+    assert report.startswith("no rank has finished a batch for 70 s") and "in read" in report and "in open" in report
+
+
+@pytest.mark.parametrize("first", [in_fit(), in_fit(GRADIENTS)], ids=["stands still", "waits"])
+def test_a_rank_that_still_moves_is_no_stall(first):
+    detector = StallDetector()
+    for batch in range(10):
+        assert detector.update({0: first, 1: in_fit(doing=f"batch {batch}")}, 10.0 * batch).seconds == 0
+
+
+def test_of_a_slow_rank_and_a_stuck_one_only_the_stuck_one_is_awaited():
+    detector = StallDetector()
+    for batch in range(10):
+        stall = detector.update({0: in_fit(GRADIENTS), 1: in_fit(doing=f"batch {batch}"), 2: in_fit()}, 10.0 * batch)
+    assert (stall.awaited, stall.seconds) == ([2], 90)
+
+
+def test_nothing_is_timed_while_a_launcher_is_stopped():
+    assert after(9999, in_fit(GRADIENTS), in_fit(paused=True)) is None
 
 
 def test_the_rank_that_does_not_wait_is_reported_with_its_stack():
@@ -55,10 +82,10 @@ def test_a_wait_without_a_timeout_is_timed_only_for_a_stopped_rank():
 
 
 def test_only_rank_0_may_work_alone_and_only_after_a_good_run():
-    waiter = Status(wait=Wait("barrier()"), runs=1)
-    assert after(9999, Status(runs=1), waiter) is None
-    assert after(5, waiter, Status(runs=1)).awaited == [1]
-    for rank0 in (Status(), Status(runs=1, failed_run=1), in_fit()):
+    waiter = Status(wait=Wait("barrier()"), has_run=True)
+    assert after(9999, Status(has_run=True), waiter) is None
+    assert after(5, waiter, Status(has_run=True)).awaited == [1]
+    for rank0 in (Status(), Status(has_run=True, failed_run=1), in_fit()):
         assert after(5, rank0, waiter).awaited == [0]
 
 
@@ -69,10 +96,37 @@ def test_when_all_wait_the_minority_is_awaited_and_in_a_tie_all_are():
 
 
 def test_a_rank_that_raised_is_fatal_only_to_those_in_the_same_run():
-    raised = Status(runs=1, failed_run=1, error="ValueError: bad label")
+    raised = Status(has_run=True, failed_run=1, error="ValueError: bad label")
     assert after(1, in_fit(GRADIENTS), raised).fatal is None
-    assert after(3, in_fit(GRADIENTS), raised).fatal.endswith("waiting for it:\nValueError: bad label")
-    assert after(99, Status(wait=GRADIENTS, run=2, runs=2), raised).fatal is None
+    assert after(3, in_fit(GRADIENTS), raised).fatal.endswith("waiting for it. ValueError: bad label")
+    assert "rank 1 raised" in after(3, in_fit(GRADIENTS, open_runs=[1, 5]), raised).fatal
+    assert after(99, in_fit(GRADIENTS, open_runs=[2]), raised).fatal is None
+    assert after(99, in_fit(), raised).fatal is None  # it may yet raise the same
+
+
+def test_ranks_that_raised_are_named_even_if_they_are_the_majority_and_wait_elsewhere():
+    raised = Status(wait=Wait("barrier()"), failed_run=1)
+    assert "rank 1 raised" in after(3, in_fit(GRADIENTS), raised, raised).fatal
+
+
+def test_a_rank_that_ended_in_mid_run_is_fatal_before_anyone_waits_for_it():
+    statuses = in_fit(), Status(ended=True, failed_run=1)
+    assert after(4, *statuses).fatal is None
+    assert "rank 1 has ended, but rank 0 still needs it for batch 3" in after(6, *statuses).fatal
+
+
+def test_a_wait_without_a_timeout_outlasts_the_end_of_any_rank_but_0():
+    waiter = Status(wait=Wait("rank 0 to load", no_timeout=True))
+    assert after(9999, Status(), waiter, Status(ended=True)) is None
+    assert "rank 0 has ended" in after(11, Status(ended=True), waiter).fatal
+
+
+def test_ranks_that_have_each_begun_a_call_that_the_other_has_not_can_never_meet():
+    in_store = Status(wait=Wait("rank0_first", no_timeout=True), calls={"exchanges": 8, "0/cpu": 3})
+    ahead, behind = (in_fit(GRADIENTS, calls={"exchanges": 7, "0/cpu": count}) for count in (4, 3))
+    assert after(4, in_store, ahead).fatal is None
+    assert after(6, in_store, ahead).fatal.startswith("The ranks have taken different paths")
+    assert after(99, in_store, behind).fatal is None  # a slow transfer, in which the first has done its part
 
 
 def test_a_rank_that_has_ended_is_fatal_after_a_while():
