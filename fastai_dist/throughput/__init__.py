@@ -1,0 +1,1 @@
+"""`ThroughputCallback`: where a fit's time goes, and what to try."""

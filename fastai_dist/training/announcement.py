@@ -1,0 +1,46 @@
+"""The line with which a job's first fit says what is training."""
+
+from typing import Any
+from weakref import WeakSet
+
+from fastai.callback.progress import ProgressCallback
+from fastai.imports import noop
+from fastai.learner import Learner
+
+from ..data.loader import source_for, unwrap
+from ..process.job import Job
+
+_announced: WeakSet[Job] = WeakSet()
+
+
+def announce(job: Job, learn: Learner, split_batches: bool) -> None:
+    """Log the ranks, machines, device and batch sizes: on rank 0, in the first fit that logs anything."""
+    if job.rank or job in _announced or learn.logger is noop:
+        return
+    _announced.add(job)
+    machines = len(set(job.nodes))
+    where = f"{machines} machine{'s' * (machines > 1)}, {job.backend.device.type}"
+    sizes = _batch_sizes(unwrap(learn.dls.train), job.world_size, split_batches)
+    log(learn, f"fastai_dist: {job.world_size} ranks on {where}; {sizes}")
+
+
+def _batch_sizes(dl: Any, world_size: int, split_batches: bool) -> str:
+    source = source_for(dl, 0, world_size, split_batches, training=True)
+    size = source.size
+    if source.presharded:
+        size = world_size * (getattr(dl, "bs", None) or getattr(dl, "batch_size", None) or 0)
+    if not size:
+        return "each rank takes whole batches of the loader"
+    least, rest = divmod(size, world_size)
+    return f"batch size {f'{least} or {least + 1}' if rest else least} per rank, {size} global"
+
+
+def log(learn: Learner, text: str) -> None:
+    """Give a text to the Learner's logger."""
+    # After a fit with a CSVLogger, fastai leaves the logger of the closed progress bar in place, which shows nothing.
+    is_stale = isinstance(getattr(learn.logger, "__self__", None), ProgressCallback)
+    logger = print if is_stale else learn.logger
+    try:
+        logger(text)
+    except Exception:  # a logger of the user's may take only the Recorder's rows of numbers
+        print(text)
