@@ -2,6 +2,7 @@
 
 import dis
 import sys
+import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
 from copy import copy
@@ -14,6 +15,7 @@ import torch
 from fastcore.foundation import L
 
 from ..batching import rank_slice
+from .alone import job_left
 from .state import process_state
 
 _SLICEABLE = (list, tuple, range, L, torch.Tensor, np.ndarray, pd.DataFrame, pd.Series)
@@ -28,6 +30,12 @@ def split_between_processes(inputs: Any, apply_padding: bool = False) -> Any:
     Example:
         split_between_processes([1, 2, 3])  # [1, 2] on rank 0, and [3] on rank 1
     """
+    if job_left():
+        warnings.warn(
+            "Inside run_alone() each rank is a world of one, so split_between_processes gives it all the inputs. To "
+            "share them out, call it before entering run_alone().",
+            stacklevel=2,
+        )
     state = process_state()
     part = split(inputs, state.rank, state.world_size, apply_padding)
     return nullcontext(part) if _opens_a_with(sys._getframe(1)) else part  # noqa: SLF001

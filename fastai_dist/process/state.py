@@ -159,7 +159,7 @@ def setup_distrib(gpu: int | str | None = None) -> int | None:
     """Join the job, as importing the package does, and return `gpu`. The rank's device is chosen for it.
 
     Example:
-        setup_distrib(gpu)  # as in scripts written for fastai.distributed; new ones can leave it out
+        setup_distrib()  # as in scripts written for fastai.distributed; new ones can leave it out
     """
     if job := current_job():
         job.group.ensure()
