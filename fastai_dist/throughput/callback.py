@@ -60,14 +60,12 @@ class ThroughputCallback(Callback):
             ranks = job.all_gather("ThroughputCallback", ranks[0])
         elif job:
             notes.append("Only this rank is shown: add ThroughputCallback on every rank to see them all.")
-        if session and session.placement.owns_gradients:
-            notes.append("With shard='model', waits inside the forward and backward passes count as computing.")
         if not any(rank.items for rank in ranks):
             self.df = self.items_per_second = self.bottleneck = None
             return
         self.df = report.to_frame(ranks)
         self.items_per_second = report.items_per_second(ranks)
-        self.bottleneck = report.bottleneck(ranks)
+        self.bottleneck = report.bottleneck(ranks, sharded=session is not None and session.placement.owns_gradients)
         log(self.learn, "\n".join([report.headline(ranks), report.table(ranks), *notes, self.bottleneck]))
 
     def plot(

@@ -76,8 +76,8 @@ def table(ranks: Sequence[RankTimes]) -> str:
     return str(frame.reset_index().to_string(index=False, formatters=formats, col_space=9))
 
 
-def bottleneck(ranks: Sequence[RankTimes]) -> str:
-    """One sentence: what costs the job the most time, and what to try."""
+def bottleneck(ranks: Sequence[RankTimes], sharded: bool = False) -> str:
+    """One sentence: what costs the job the most time, and what to try. A `sharded` model's waits are not seen."""
     training = fmean(r.training for r in ranks)
     outside = 1 - training / fmean(r.whole_fit for r in ranks)
     if outside > _MOSTLY:
@@ -93,6 +93,11 @@ def bottleneck(ranks: Sequence[RankTimes]) -> str:
     worst = max(lag, data, link, uneven)
     if worst < _WORTH_NAMING * training:
         computing = fmean(r.computing for r in ranks) / training
+        if sharded:
+            return (
+                f"{computing:.0%} of the time goes to computing and to the waits of shard='model', which can hide a "
+                "slow rank or link: torch.profiler tells them apart."
+            )
         return f"{computing:.0%} of the time goes to computing: to go faster, try mixed precision or more devices."
     if worst == lag:
         return _slow_ranks(slow, others)

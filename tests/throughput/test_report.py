@@ -36,6 +36,10 @@ def test_the_bottleneck(ranks, words):
     assert words in bottleneck(ranks)
 
 
+def test_a_sharded_models_waits_are_not_passed_off_as_computing():
+    assert "can hide a slow rank or link" in bottleneck(timed(SLOW, SLOW), sharded=True)
+
+
 def test_the_figures():
     ranks = timed((1, 3, [6]), (2, 8, [0]), outside=2)
     assert headline(ranks) == "100 items/s in training, which took 10.0 s of 12.0 s"
