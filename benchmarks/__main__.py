@@ -4,11 +4,13 @@ import os
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MPLBACKEND="Agg", PYTHONWARNINGS="ignore")
 
-from . import memory, speed, startup  # noqa: E402 - torch reads the number of threads when it is imported
+from . import comparison, memory, speed, startup, throughput  # noqa: E402 - torch reads the number of threads at import
 
 parser = argparse.ArgumentParser("python -m benchmarks")
 parser.add_argument(
-    "parts", nargs="*", help="speed, losses, alone, startup, planning, predictions or sharding; default: all"
+    "parts",
+    nargs="*",
+    help="speed, losses, alone, startup, planning, predictions, sharding, throughput or comparison; default: all",
 )
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--workloads", nargs="+", choices=speed.WORKLOADS, default=list(speed.WORKLOADS))
@@ -24,6 +26,8 @@ PARTS = {
     "planning": memory.planning,
     "predictions": memory.predictions,
     "sharding": memory.sharding,
+    "throughput": lambda: throughput.run(args.rounds),
+    "comparison": comparison.run,
 }
 multiprocessing.set_forkserver_preload(["accelerate", "lightning", "tests.preload", "tests.harness"])
 for part in args.parts or PARTS:

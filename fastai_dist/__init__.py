@@ -12,6 +12,7 @@ __all__ = [
     "DistributedDL",
     "DistributedTrainer",
     "ParallelTrainer",
+    "ThroughputCallback",
     "gather_objects",
     "gather_tensors",
     "launch",
@@ -19,6 +20,7 @@ __all__ = [
     "once_per_node",
     "process_state",
     "rank0_first",
+    "run_alone",
     "setup_distrib",
     "split_between_processes",
     "teardown_distrib",
@@ -39,9 +41,11 @@ if TYPE_CHECKING or not _is_cli():
     from .data.loader import DistributedDL
     from .gathering.tensors import gather_tensors
     from .launchers.function import launch
+    from .process.alone import run_alone
     from .process.once import gather_objects, main_process_first, once_per_node, rank0_first
     from .process.split import split_between_processes
     from .process.state import process_state, setup_distrib, teardown_distrib
+    from .throughput.callback import ThroughputCallback
     from .training.trainer import DistributedTrainer, ParallelTrainer
 
     fastai_patches.stand_in_for_fastai_distributed({name: globals()[name] for name in __all__})

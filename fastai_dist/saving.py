@@ -20,6 +20,7 @@ from torch import nn
 from .compat.patching import holding
 from .compat.torch_internals import uncompiled, uncompiled_name
 from .data.own_card import move_to_own_card
+from .process.alone import warn_if_shared
 from .process.files import note_save, reading, replacing
 from .process.state import backend, current_job, is_alone
 from .training.session import open_sessions, session_of
@@ -58,6 +59,7 @@ def _with_uncompiled_names(model: nn.Module) -> nn.Module | _UncompiledNames:
 def _writing(file: File) -> AbstractContextManager[File]:
     """A context that gives what to write to, so that a path is replaced atomically. An open file is used as it is."""
     if isinstance(file, str | os.PathLike):
+        warn_if_shared(Path(file))
         return replacing(Path(file))
     return nullcontext(file)
 

@@ -1,5 +1,6 @@
 """The interface of a back end."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..errors import DistributedError
+from .clocks import Clock
 
 RngState = bytes | int
 
@@ -36,6 +38,7 @@ class Backend:
     group = "gloo"  # the c10d back end of the default process group
     lazy = False  # operations are traced and compiled, so DDP, FSDP2 and fused optimizer steps do not apply
     hosts_model = False  # fastai does not know the device, so we move the model there for each fit
+    clock = Clock()
 
     def visible(self) -> str:
         """A text that identifies the devices that this process sees. Ranks with the same text share them out."""
@@ -80,6 +83,12 @@ class Backend:
     def record_event(self) -> Callable[[], bool] | None:
         """Mark the work queued so far. The result tells any thread whether it is done; None if collectives block."""
         return None
+
+    def peak_memory(self) -> int:
+        """The most bytes that this process has held on the device. By default, its peak resident memory."""
+        import resource  # Windows has none
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     def flush(self) -> None:
         """Start the work that has been traced so far."""

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from ..errors import DistributedError
 from .base import Backend, DeviceRequest, RngState
+from .clocks import CudaClock
 
 _VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
@@ -17,6 +18,7 @@ class CudaBackend(Backend):
 
     name = "nccl"
     group = "nccl"
+    clock = CudaClock()
 
     def __init__(self) -> None:
         if not torch.cuda.device_count():
@@ -70,6 +72,9 @@ class CudaBackend(Backend):
             return bool(event.query())
 
         return is_done
+
+    def peak_memory(self) -> int:
+        return torch.cuda.max_memory_allocated(self.device)
 
     def seed(self, seed: int) -> None:
         torch.cuda.manual_seed(seed)

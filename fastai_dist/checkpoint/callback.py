@@ -44,6 +44,7 @@ class CheckpointCallback(Callback):
 
     SIGTERM or SIGUSR1 makes all ranks save and exit. Works in one process too.
 
+    Example:
         learn.fit(10, cbs=CheckpointCallback("checkpoints"))
     """
 

@@ -26,7 +26,8 @@ from ..model import fused_optimizers
 from ..model.optimizers import innermost
 from ..process.hiding import as_one_process
 from ..process.state import ProcessState, current_job, process_state
-from ..training import entry_points, outside
+from ..throughput.callback import time_stage
+from ..training import entry_points, lost_saves, outside
 from ..training.cancels import CANCELS
 from ..training.session import Session, open_sessions, session_of
 from ..training.train_step import TrainStep
@@ -61,14 +62,23 @@ def _around(owner: Any, name: str) -> Callable[[Function], Function]:
 
 @patch
 def to_distributed(self: Learner, sync_bn: bool = True, **kwargs: Any) -> Learner:
-    """Add a `DistributedTrainer` with these options, in place of any that the Learner has."""
+    """Add a `DistributedTrainer` with these options, in place of any that the Learner has.
+
+    Example:
+        learn.to_distributed().fit(1)
+    """
     trainer = DistributedTrainer(sync_bn, **kwargs)
     return self.detach_distributed().add_cbs([trainer])
 
 
 @patch
 def detach_distributed(self: Learner) -> Learner:
-    """Remove the `DistributedTrainer`."""
+    """Remove the `DistributedTrainer`.
+
+    Example:
+        learn.to_distributed().fit(1)
+        learn.detach_distributed().validate()  # on each rank by itself
+    """
     return self.remove_cb(DistributedTrainer)
 
 
@@ -78,6 +88,10 @@ def distrib_ctx(self: Learner, sync_bn: bool = True, in_notebook: bool = False, 
     """Train and evaluate on all the ranks inside this context. Takes the options of `DistributedTrainer`.
 
     `in_notebook` is accepted and not needed: ranks that a notebook starts join by themselves.
+
+    Example:
+        with learn.distrib_ctx():
+            learn.fit(1)
     """
     outer = [cb for cb in self.cbs if isinstance(cb, DistributedTrainer)]
     self.to_distributed(sync_bn, **kwargs)
@@ -105,13 +119,22 @@ def unsharded(self: Learner) -> AbstractContextManager[None]:
 
 @patch
 def to_parallel(self: Learner, device_ids: list[int] | None = None) -> Learner:
-    """Add a `ParallelTrainer`."""
+    """Add a `ParallelTrainer`.
+
+    Example:
+        learn.to_parallel().fit(1)
+    """
     return self.add_cb(ParallelTrainer(device_ids))
 
 
 @patch
 def detach_parallel(self: Learner) -> Learner:
-    """Remove the `ParallelTrainer`, and its wrapper if an exception has left that on the model."""
+    """Remove the `ParallelTrainer`, and its wrapper if an exception has left that on the model.
+
+    Example:
+        learn.to_parallel().fit(1)
+        learn.detach_parallel()
+    """
     for trainer in [cb for cb in self.cbs if isinstance(cb, ParallelTrainer)]:
         trainer.after_fit()
     return self.remove_cb(ParallelTrainer)
@@ -120,7 +143,12 @@ def detach_parallel(self: Learner) -> Learner:
 @patch
 @contextmanager
 def parallel_ctx(self: Learner, device_ids: list[int] | None = None) -> Iterator[Learner]:
-    """Train on several GPUs from one process inside this context."""
+    """Train on several GPUs from one process inside this context.
+
+    Example:
+        with learn.parallel_ctx():
+            learn.fit(1)
+    """
     try:
         yield self.to_parallel(device_ids)
     finally:
@@ -136,6 +164,7 @@ def _with_events(
 ) -> None:
     session = session_of(learn)
     if session is None and stage == "fit":
+        lost_saves.note_fit(learn)
         options = entry_points.options_of(learn)
         make_checkpoints = checkpoints_for(learn)
         outside.note_fit(learn, is_distributed=options is not None)
@@ -147,6 +176,9 @@ def _with_events(
         original(learn, body, stage, cancel, final)
     else:
         session.run_stage(stage, lambda inner: original(learn, inner, stage, cancel, final), body)
+
+
+_around(Learner, "_with_events")(time_stage)  # nor can a callback time the others
 
 
 @hook("_call_one")
@@ -258,6 +290,13 @@ _around(learner, "load_learner")(saving.load_learner)
 _around(text_learner.TextLearner, "save_encoder")(saving.save_encoder)
 _around(text_learner.TextLearner, "load_encoder")(saving.load_encoder)
 _around(text_learner.TextLearner, "load_pretrained")(saving.load_pretrained)
+
+# Ranks above 0 save nothing, even a model that they have trained by themselves. They are to say so.
+
+_around(Learner, "save")(lost_saves.save)
+_around(Learner, "export")(lost_saves.save)
+_around(text_learner.TextLearner, "save_encoder")(lost_saves.save)
+_around(Learner, "load")(lost_saves.load)
 
 
 @_around(Learner, "export")

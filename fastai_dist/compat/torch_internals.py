@@ -37,6 +37,14 @@ def all_gather_flat(output: Tensor, tensor: Tensor) -> None:
     (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, tensor)
 
 
+# The profiler
+
+
+def is_profiling() -> bool:
+    """Whether torch.profiler is recording."""
+    return torch.autograd.profiler._is_profiler_enabled
+
+
 # Optimizer kernels
 
 foreach_add_ = torch._foreach_add_

@@ -8,6 +8,7 @@ from typing import Any
 from ..backends.base import Backend
 from ..nested import map_tensors
 from ..process import rng
+from ..process.timing import profiled
 from .source import LocalBatch, Source, Start
 
 
@@ -50,6 +51,7 @@ class Feed:
         self._put = put
         self._batches = source.open(pass_rng, plan.start, training)
 
+    @profiled("loading")
     def prefetch(self, count: int) -> None:
         """Load until `count` batches are waiting, or the epoch ends."""
         while len(self.prefetched) < count and (local := next(self._batches, None)):
@@ -72,6 +74,7 @@ class Feed:
         self.prefetched.clear()
         self._batches = self.source.refill(self.position, all_gather)
 
+    @profiled("seeding and batch transforms")
     def prepare(self, batch: Any) -> Any:
         """Seed the step's randomness, and apply the batch transforms."""
         self._pass_rng.private("step", self.position, device=True)

@@ -48,8 +48,9 @@ class DistributedDL:
     Nothing is padded, so the last batch may be smaller on some ranks, or absent. `rank` and `world_size` default to
     the job's. `distrib_ctx` wraps loaders by itself.
 
+    Example:
         for x, y in DistributedDL(dls.train):
-            ...
+            loss = learn.loss_func(learn.model(x), y)  # of this rank's slice
     """
 
     _OWN = ("dl", "rank", "world_size", "split_batches", "steps", "_feed", "_batches", "_target")

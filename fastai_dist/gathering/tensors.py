@@ -123,7 +123,9 @@ def gather_tensors(t: Tensor) -> Tensor:
     Gradients flow back, summed over the ranks, so every rank must run the backward pass too. In a Learner's dummy
     batch a rank adds no rows. In one process this returns `t`.
 
-        features = gather_tensors(model(x))  # of the global batch
+    Example:
+        for x, y in DistributedDL(dls.train):
+            features = gather_tensors(learn.model(x))  # of the global batch
     """
     if not isinstance(t, Tensor):
         raise TypeError(

@@ -26,6 +26,7 @@ from ..compat.torch_internals import is_compiled, version_of
 from ..data.fastai_loaders import ResampledMask
 from ..nested import count_rows, plain, tensors_in
 from ..process.collectives import Collectives
+from ..process.timing import profiled
 from .known import Kind, Reduction, compute_terms, reduction_of, terms_of_value
 from .stand_in import LossStandIn, unwrapped
 from .terms import Term, add_numbers, class_count, global_term, read_terms, value_of, with_value
@@ -180,6 +181,7 @@ class GlobalLoss:
             if learn.loss_func is stand_in:
                 learn.loss_func = func
 
+    @profiled("the loss of the global batch")
     def _call(self, func: Any, pred: Any, targets: tuple[Any, ...], kwargs: dict[str, Any], wants_value: bool) -> Any:
         reduction = reduction_of(func, kwargs)
         kind = reduction.kind if reduction else None

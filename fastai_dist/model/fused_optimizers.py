@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..compat import torch_internals as kernels
 from ..compat.torch_internals import local_shard
+from ..process.timing import profiled
 
 ParamState = dict[str, Any]
 Kernel = Callable[[list[Tensor], list[Tensor], list[ParamState], dict[str, float], float, bool], None]
@@ -99,6 +100,7 @@ def _recipe(opt: Any) -> tuple[Any, ...] | None:
     )
 
 
+@profiled("fused optimizer step")
 def step(opt: Any) -> bool:
     """Step `opt` and return True, or False with nothing done if it is not one of the three, as fastai makes them."""
     recipe = _recipe(opt)

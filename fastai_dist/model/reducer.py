@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from ..process.collectives import Collectives
+from ..process.timing import profiled
 from .buckets import Bucket, TracedBucket, group_by_size
 
 CommHook = tuple[Any, Callable[..., Any]]  # the arguments of DDP's `register_comm_hook`
@@ -119,6 +120,7 @@ class GradientReducer:
         index = len(self._completions)
         return index < len(self._buckets) - 1 and self._due_after[index] <= self._other_collectives
 
+    @profiled("starting a bucket of gradients")
     def _start_next(self) -> None:
         bucket = self._buckets[len(self._completions)]
         bucket.collect()
@@ -136,6 +138,7 @@ class GradientReducer:
         future = hook(state, bucket)
         return lambda: bucket.set_buffer(future.wait())
 
+    @profiled("averaging the gradients")
     def finish(self, values: np.ndarray) -> np.ndarray:
         """Complete the averaging. Returns the sum over the ranks of the host's `values`, at float32's precision."""
         while len(self._completions) < len(self._buckets) - 1:
@@ -170,12 +173,12 @@ class GradientReducer:
             last.buffer().mul_(1 / self._job.world_size)
             carrier.numpy()[last.size :] = message
             self._completions.append(self._collectives.start_all_reduce(carrier, 1))
-        elif last is not None:
-            self._completions.append(self._start(last))
         completions = self._completions
         self._completions = []
         on_device = last is not None and not last.flat.is_cpu
         with self._job.waiting(_WHAT, computing=on_device):
+            if last is not None and carrier is None:
+                completions.append(self._start(last))
             for complete in completions:
                 complete()
         if on_device:

@@ -30,6 +30,7 @@ from .signed_store import SignedStore, forged
 from .stacks import ProcessHandle
 from .stalls import ended_early
 from .status import EXCHANGES, DeviceWork, Wait, Waiting
+from .timing import timed_wait
 
 NETWORK_ADVICE = (
     "Name the network interface in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME. On GPUs, NCCL_DEBUG=INFO says more, "
@@ -167,7 +168,7 @@ class Job:
         a backward pass. `mismatch` is for a small blocking collective, which completes as soon as all ranks are in
         it: it is the error that ends the job if all ranks stay blocked for some seconds, in different collectives.
         """
-        return Waiting(self.monitor.status, Wait(what, no_timeout, computing, mismatch))
+        return timed_wait(what, Waiting(self.monitor.status, Wait(what, no_timeout, computing, mismatch)))
 
     def watch_device(self, what: str) -> None:
         """Count this rank as waiting for `what` until the device has done the work queued so far. Does not block.

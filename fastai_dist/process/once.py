@@ -56,7 +56,9 @@ def main_process_first(local: bool = False) -> Iterator[None]:
 
     Example:
         with main_process_first():
-            dataset = tokenize_with_cache(texts)  # rank 0 fills the cache, and the others read it
+            if not Path("vocab.txt").exists():  # rank 0 fills the cache, and the others only read it
+                Path("vocab.txt").write_text("cat dog")
+            vocab = Path("vocab.txt").read_text().split()
     """
     job = current_job()
     if job is None:

@@ -116,7 +116,9 @@ def _awaited(statuses: Mapping[int, Status], waits: Mapping[int, Wait]) -> list[
 
 
 def _may_work_alone(rank: int, status: Status) -> bool:
-    """Whether this is rank 0 after a run that ended well. It may then take as long as it likes."""
+    """Whether the rank may take as long as it likes: inside `run_alone`, or as rank 0 after a run that ended well."""
+    if status.alone:
+        return not status.stopped
     return (
         rank == 0 and status.has_run and not (status.open_runs or status.failed_run or status.stopped or status.ended)
     )

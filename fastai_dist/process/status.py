@@ -46,6 +46,7 @@ class Status:
     failed_run: int = 0  # one that it left with an exception, since the ranks last met
     error: str = ""  # that exception
     ended: bool = False
+    alone: bool = False  # inside `run_alone`
     # Set by its watchdog, while it stands still:
     calls: dict[str, int] = field(default_factory=dict)  # how many collectives it has begun, on each channel
     stack: str = ""

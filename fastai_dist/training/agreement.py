@@ -14,6 +14,7 @@ from ..model.optimizers import all_parameters, replicated_parameters
 from ..process import rng
 from ..process.job import Job
 from ..process.notices import warn_once
+from ..process.timing import profiled
 from .data_agreement import agree_on_loaders
 
 _SAME_VALUE = (
@@ -43,6 +44,7 @@ def of_data(learn: Learner) -> Fingerprint:
     }
 
 
+@profiled("comparing the Learners")
 def agree_on_learner(job: Job, learn: Learner, what: str, options: dict[str, Any]) -> rng.State:
     """Refuse ranks that differ, give all rank 0's weights, and return its random state.
 

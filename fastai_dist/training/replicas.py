@@ -11,6 +11,7 @@ from ..model import hyperparameters, weights
 from ..model.optimizers import replicated_parameters
 from ..process.job import Job
 from ..process.notices import warn_once
+from ..process.timing import profiled
 from . import agreement
 from .options import Options
 
@@ -55,6 +56,7 @@ class ReplicaChecks:
     def _agree_on_hyperparameters(self, job: Job) -> None:
         agreement.require_same(job, "the hyperparameters", hyperparameters.of_optimizer(self._learn))
 
+    @profiled("comparing the weights")
     def _find_drifted(self, job: Job) -> list[Tensor]:
         """The parameters and buffers that differ between the ranks. Warns of them."""
         parameters = replicated_parameters(self._learn)

@@ -27,6 +27,7 @@ from ..process.collectives import collectives_of
 from ..process.job import Job
 from ..sharding import shard
 from . import agreement, data_agreement
+from .announcement import announce
 from .callbacks import BATCH_EVENTS, CallbackCaller
 from .cancels import CANCELS, Call, call_between_batches
 from .eval_step import EvalStep
@@ -132,6 +133,8 @@ class Session:
             stack.callback(_sessions.pop, id(self.learn))
             if what == "fit" and self.runs_steps:
                 self.loaders.install(self.job)
+            if what == "fit" and self._job:
+                announce(self._job, self.learn, self.options.split_batches)
             yield self
 
     @contextmanager

@@ -14,6 +14,9 @@ class DistributedTrainer(Callback):
     `distrib_ctx` and `to_distributed` add this callback; `learn.fit(1, cbs=DistributedTrainer())` works too.
     It only holds the options. A callback hears of neither an exception nor another callback's cancel, so the work
     is done by a `Session`, which a fit or an evaluation opens when it finds this callback.
+
+    Example:
+        learn.fit(1, cbs=DistributedTrainer(sync_bn=False))
     """
 
     order = 11
@@ -38,7 +41,11 @@ class _Parallel(nn.DataParallel):
 
 
 class ParallelTrainer(Callback):
-    """Train on several GPUs from one process, with torch's DataParallel. `distrib_ctx` is faster."""
+    """Train on several GPUs from one process, with torch's DataParallel. `distrib_ctx` is faster.
+
+    Example:
+        learn.fit(1, cbs=ParallelTrainer(device_ids=None))  # on all the GPUs
+    """
 
     def __init__(self, device_ids: list[int] | None) -> None:
         self.device_ids = device_ids

@@ -71,6 +71,7 @@ ATTRIBUTES = {
     "AccumulateGrad.variable": lambda: (
         (x := torch.ones(1, requires_grad=True)).exp().grad_fn.next_functions[0][0].variable is x
     ),
+    "profiler._is_profiler_enabled": lambda: torch.autograd.profiler._is_profiler_enabled is False,
     "Callback._default": lambda: Callback._default == "learn",
     "Recorder._train_mets": lambda: isinstance(Recorder._train_mets, property),
     "Recorder._valid_mets": lambda: isinstance(Recorder._valid_mets, property),

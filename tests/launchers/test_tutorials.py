@@ -16,6 +16,7 @@ pytestmark = pytest.mark.system
         ("02_training_from_a_notebook", 1, "<Figure"),
         ("02_training_from_a_notebook", 2, "<Figure"),
         ("03_sharing_out_inference", 2, "both ways agree: True"),
+        ("04_sweeps", 2, "on disk: fold0 fold1 fold2 fold3 fold4"),
     ],
 )
 def test_a_tutorial_runs(jobs, name, ranks, once):

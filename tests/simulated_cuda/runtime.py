@@ -19,12 +19,18 @@ _seeds: dict[int, int] = {}  # by card. The numbers themselves come from the hos
 class Event:
     """A point in the card's queue."""
 
-    def __init__(self, *args, **kwargs):
+    def __init__(self, enable_timing=False, **kwargs):
+        self._is_timed = enable_timing
         self._position = 0
         self._time = 0.0
 
     def record(self, stream=None):
+        self._stamp()
+        if self._is_timed and work_queue.is_busy():
+            work_queue.put(self._stamp)
         self._position = work_queue.queued
+
+    def _stamp(self):
         self._time = time.perf_counter()
 
     def query(self):
@@ -37,6 +43,8 @@ class Event:
         """There is one queue, so it is in order already."""
 
     def elapsed_time(self, end):
+        if not (self._is_timed and end._is_timed and self.query() and end.query()):
+            raise RuntimeError("Both events must be timed and completed before calculating elapsed time.")
         return 1000 * (end._time - self._time)
 
 
@@ -168,6 +176,7 @@ def install():
         is_current_stream_capturing=lambda: False,
         empty_cache=lambda: None,
         memory_allocated=_memory_allocated,
+        max_memory_allocated=_memory_allocated,  # no peak is kept
         memory_reserved=_memory_allocated,
     )
     vars(torch.accelerator).update(
