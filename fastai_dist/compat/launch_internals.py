@@ -1,9 +1,13 @@
-"""The internals of fastai and fastcore that `launch(fn)` uses: how `@patch` stores methods, and Recorder's pickling."""
+"""The internals of fastai that `launch(fn)` uses: how `@patch` stores methods, Recorder's pickling, and the bars."""
 
+import sys
+import types
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fastai.callback import progress
 from fastai.learner import Recorder
+from fastprogress.fastprogress import ConsoleMasterBar, ConsoleProgressBar, NBMasterBar, NBProgressBar
 
 _ORIGINAL_PREFIX = "_orig_"
 
@@ -17,6 +21,20 @@ def keeping_history() -> Iterator[None]:
         yield
     finally:
         Recorder._stateattrs = left_out
+
+
+def uses_notebook_bars() -> bool:
+    """Whether a fit in this process draws its progress in HTML."""
+    return progress.master_bar is NBMasterBar
+
+
+def switch_to_notebook_bars() -> None:
+    """Draw progress in HTML. fastprogress chooses as it is imported, and star imports copy its choice everywhere."""
+    bars = {"master_bar": (ConsoleMasterBar, NBMasterBar), "progress_bar": (ConsoleProgressBar, NBProgressBar)}
+    for module in list(sys.modules.values()):
+        for name, (console, notebook) in bars.items():
+            if type(module) is types.ModuleType and vars(module).get(name) is console:
+                setattr(module, name, notebook)
 
 
 def keep_original(cls: type, name: str) -> None:

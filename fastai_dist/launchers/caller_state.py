@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
+import matplotlib
 import numpy as np
 import torch
 from fastcore.basics import defaults
@@ -28,6 +29,7 @@ from .drift import differences, is_small_constant, snapshot
 
 _PATCHED_BY_IMPORTS = ("fastai", "fastcore", "fasttransform", "torch")
 _NOT_FOR_WORKERS = ("__main__", "__mp_main__", "IPython", "ipykernel", "sys", "builtins")
+_NOT_STYLE = ("backend", "backend_fallback", "interactive")  # of Matplotlib's rcParams
 _CUDNN = ("benchmark", "deterministic", "enabled")
 # The holders of torch's `fp32_precision` switches, under `torch`. Each comes before those that inherit from it.
 _PRECISION_HOLDERS = (
@@ -190,13 +192,14 @@ def _cell_sources() -> dict[str, Any]:
 
 
 def _settings() -> dict[str, Any]:
-    """The session's random state, and its settings of torch and fastai."""
+    """The session's random state, and its settings of torch, fastai and Matplotlib."""
     return {
         "random": (random.getstate(), np.random.get_state(), torch.get_rng_state(), torch.initial_seed()),
         "cudnn": {name: getattr(torch.backends.cudnn, name) for name in _CUDNN},
         "dtype": torch.get_default_dtype(),
         "precision": _float32_precision(),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "style": {name: matplotlib.rcParams[name] for name in matplotlib.rcParams if name not in _NOT_STYLE},
         "defaults": {
             name: value for name, value in vars(defaults).items() if is_small_constant(value) or _is_code(value)
         },
@@ -238,6 +241,7 @@ def _apply_settings(settings: dict[str, Any]) -> None:
     if settings["deterministic"]:
         torch.use_deterministic_algorithms(True)
     vars(defaults).update(settings["defaults"])
+    matplotlib.rcParams.update({k: v for k, v in settings["style"].items() if matplotlib.rcParams.get(k, v) != v})
     python, numpy, host, seed = settings["random"]
     torch.manual_seed(seed)  # for the devices
     random.setstate(python)

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from .. import settings
 from ..errors import DistributedError
+from .console import OTHER_RANKS_MODES, set_up_launcher
 from .devices import CPU_RANKS, default_ranks
 from .launch_options import LaunchOptions
 from .program import Program
@@ -77,6 +78,7 @@ def _parser() -> _Parser:
         option(command, "--rdzv-endpoint", type=_endpoint, metavar="HOST:PORT", help="machine 0, and a free port there")
     option(launch, "--max-restarts", type=_count(0), default=0, metavar="N", help="start again after a failure")
     option(launch, "--log-dir", type=Path, metavar="DIR", help="also keep each rank's output in DIR/rank-R.log")
+    option(launch, "--other-ranks", choices=OTHER_RANKS_MODES, help="the output of ranks above 0 (default: show)")
     option(launch, "-m", "--module", action="store_true", help="TARGET is a module, as in python -m")
     _add_notebook_options(launch)
     launch.add_argument("--report", type=Path, help=argparse.SUPPRESS)
@@ -152,6 +154,7 @@ def main() -> int:
         settings.timeout()
         program = _program(args) if args.command == "launch" else None
         options = _options(args)
+        set_up_launcher(vars(args).get("other_ranks"), options.log_dir)
     except DistributedError as error:
         parser.error(str(error))
     try:

@@ -3,7 +3,6 @@
 The ranks are started by the CLI in a new interpreter. The caller is never forked: it may have threads, or CUDA.
 """
 
-import codecs
 import gc
 import os
 import pickle
@@ -15,10 +14,10 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import torch
 
@@ -27,27 +26,40 @@ from ..errors import DistributedError
 from ..process import pickling
 from ..process.state import current_job
 from .caller_state import pack
-from .output import open_terminal, read_some
+from .cell_output import CellOutput, TextOutput, find_frontend
+from .console import other_ranks
+from .output import open_terminal, read_some, write_all
 
 T = TypeVar("T")
 _STOP_SECONDS = 5.0  # seconds that interrupted workers get
 _MEMORY_WORTH_A_WARNING = 0.1  # the share of a card that the caller holds
+# Reads the launcher's process id, and then a line when the call is over. If the input ends first, the caller is dead.
+# A rank may add a file while the folder is being removed, hence the second try.
+_GUARD = 'read -r launcher && { read -r ended || kill -KILL "$launcher"; }; rm -rf -- "$0" || rm -rf -- "$0"'
 
 
-def launch(fn: Callable[..., T], /, *args: Any, nprocs: int | None = None) -> T:
-    """Run `fn(*args)` on `nprocs` new processes, and return rank 0's result or raise a worker's exception.
+def launch(
+    fn: Callable[..., T],  # What every rank runs
+    /,
+    *args: Any,  # Passed to `fn`
+    nprocs: int | None = None,  # Ranks to start. By default one for each GPU or TPU chip; with neither, two
+    **kwargs: Any,  # Passed to `fn`
+) -> T:
+    """Run `fn(*args, **kwargs)` on `nprocs` new processes, and return rank 0's result or raise a worker's exception.
 
-    By default there is one process for each GPU or TPU chip, and with neither there are two. The workers get copies
-    of `fn`, of `args` and of what those use, so return whatever is to be kept.
+    In a notebook, rank 0's progress bars, tables, `display` calls and figures appear in the cell. The workers get
+    copies of `fn`, of its arguments and of what those use, so return whatever is to be kept.
 
     Example:
-        def train(epochs):
-            learn = make_learner()
+        from fastai.test_utils import synth_learner
+
+        def train(epochs, lr):
+            learn = synth_learner()
             with learn.distrib_ctx():
-                learn.fit(epochs)
+                learn.fit(epochs, lr)
             return learn
 
-        learn = launch(train, 3, nprocs=2)
+        learn = launch(train, 3, lr=0.1, nprocs=2)
     """
     if not callable(fn):
         raise TypeError(f"launch needs a function, not {type(fn).__name__}. Write launch(train), not launch(train()).")
@@ -58,21 +70,36 @@ def launch(fn: Callable[..., T], /, *args: Any, nprocs: int | None = None) -> T:
             raise DistributedError(
                 f"launch was given nprocs={nprocs} inside a job of {job.world_size} ranks. Leave nprocs out."
             )
-        result = fn(*args)
+        result = fn(*args, **kwargs)
         with keeping_history():
             return job.all_gather_user_object("the result of launch", result if job.rank == 0 else None)[0]
-    with tempfile.TemporaryDirectory(prefix="fastai_dist-") as name:
-        folder = Path(name)
-        imports, data = pack((fn, args))
+    other_ranks()  # refuses a bad setting
+    with _guarded_folder() as (folder, guard):
+        imports, data = pack((fn, args, kwargs, find_frontend()))
         (folder / "call").write_bytes(pickle.dumps((imports, data)))
         del data
         _release_gpu_memory()
         (folder / "launch.py").write_text(_script(imports, folder), encoding="utf-8")
         ranks = ["-n", str(nprocs)] if nprocs else []
-        code = _run_cli(["launch", *ranks, "--report", str(folder / "report"), str(folder / "launch.py")])
+        arguments = ["launch", *ranks, "--report", str(folder / "report"), str(folder / "launch.py")]
+        code = _run_cli(arguments, folder, guard)
         if code or not (folder / "result").exists():
             raise _failure(folder, code)
         return _load((folder / "result").read_bytes())
+
+
+@contextmanager
+def _guarded_folder() -> Iterator[tuple[Path, IO[bytes]]]:
+    """A temporary folder, and the input of a process that removes it and ends the job, however this process ends."""
+    folder = tempfile.mkdtemp(prefix="fastai_dist-")
+    command = ["/bin/sh", "-c", _GUARD, folder]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as guard:
+        assert guard.stdin is not None
+        try:
+            yield Path(folder), guard.stdin
+        finally:
+            write_all(guard.stdin.fileno(), b"\n\n")  # a child that was forked meanwhile keeps the pipe open
 
 
 def _release_gpu_memory() -> None:
@@ -120,21 +147,23 @@ def _environment() -> dict[str, str]:
     return env
 
 
-def _run_cli(arguments: list[str]) -> int:
-    """Run the CLI, with its output going to `sys.stdout` and `sys.stderr`, and so to the cell."""
-    live = sys.stdout.isatty() or "ipykernel" in sys.modules
-    out = open_terminal() if live else os.pipe()
+def _run_cli(arguments: list[str], folder: Path, guard: IO[bytes]) -> int:
+    """Run the CLI, with its output going to `sys.stdout` and `sys.stderr`, and rank 0's displays to the cell."""
+    out = open_terminal() if sys.stdout and sys.stdout.isatty() else os.pipe()
     err = os.pipe()
-    with selectors.DefaultSelector() as selector:
-        for reader, stream in ((out[0], sys.stdout), (err[0], sys.stderr)):
-            selector.register(reader, selectors.EVENT_READ, (stream, codecs.getincrementaldecoder("utf-8")("replace")))
+    with selectors.DefaultSelector() as selector, closing(CellOutput(folder)) as cell:
+        selector.register(cell.descriptor, selectors.EVENT_READ, cell)
+        selector.register(out[0], selectors.EVENT_READ, TextOutput("stdout"))
+        selector.register(err[0], selectors.EVENT_READ, TextOutput("stderr"))
         command = [sys.executable, "-m", "fastai_dist", *arguments]
+        stdin = None if os.isatty(0) else subprocess.DEVNULL  # a terminal is for breakpoints
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=out[1], stderr=err[1], env=_environment(), start_new_session=True
+            command, stdin=stdin, stdout=out[1], stderr=err[1], env=_environment(), start_new_session=True
         )
         os.close(out[1])
         os.close(err[1])
         try:
+            write_all(guard.fileno(), b"%d\n" % process.pid)
             _relay(selector)
         except BaseException:
             process.send_signal(signal.SIGINT)
@@ -142,7 +171,7 @@ def _run_cli(arguments: list[str]) -> int:
                 _relay(selector, time.monotonic() + _STOP_SECONDS)
             raise
         finally:
-            if selector.get_map():
+            if _is_running(selector):
                 process.kill()  # and its fork server kills the ranks
             process.wait()
             os.close(out[0])
@@ -150,13 +179,20 @@ def _run_cli(arguments: list[str]) -> int:
     return process.returncode
 
 
+def _is_running(selector: selectors.BaseSelector) -> bool:
+    """Whether the CLI's stdout or stderr is open. The pipe for displays always is."""
+    return len(selector.get_map()) > 1
+
+
 def _relay(selector: selectors.BaseSelector, deadline: float = float("inf")) -> None:
-    """Copy the CLI's output until it ends, or until `deadline`."""
-    while selector.get_map() and time.monotonic() < deadline:
-        for key, _ in selector.select(0.1):
-            stream, decoder = key.data
+    """Show the job's output until it ends, or until `deadline`."""
+    while time.monotonic() < deadline:
+        running = _is_running(selector)
+        ready = selector.select(0.1 if running else 0)
+        if not ready and not running:
+            return
+        for key, _ in ready:
             if data := read_some(key.fd):
-                stream.write(decoder.decode(data))
-                stream.flush()
+                key.data.feed(data)
             else:
                 selector.unregister(key.fd)

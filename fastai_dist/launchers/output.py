@@ -11,10 +11,14 @@ import termios
 import threading
 import tty
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from .console import other_ranks
+
 _DRAWN_OVER = re.compile(rb"^[^\n]*\r(?=[^\r\n])", re.MULTILINE)  # a progress bar's earlier states
+_LINE = re.compile(rb"[^\n]*\n")
+_LONGEST_BAR = 2048  # bytes; a longer unfinished line is not erased and drawn again
 
 
 def open_terminal() -> tuple[int, int]:
@@ -34,24 +38,70 @@ def read_some(descriptor: int) -> bytes:
         return b""
 
 
-def write_all(descriptor: int, data: bytes) -> None:
-    """Write all of `data`, to a non-blocking descriptor too."""
-    with suppress(OSError):  # a reader that has left, as `head` does, is no reason to end the job
-        while data:
-            try:
-                data = data[os.write(descriptor, data) :]
-            except BlockingIOError:
-                select.select([], [descriptor], [])
+def write_all(descriptor: int, data: bytes) -> OSError | None:
+    """Write all of `data`, to a non-blocking descriptor too. An error is returned: it is no reason to end a job."""
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
+        except OSError as error:
+            return error
+    return None
+
+
+class LineBuffer:
+    """Cuts a stream into whole lines, in linear time. Of a line that is redrawn, only the last state is kept."""
+
+    def __init__(self) -> None:
+        self.unfinished = bytearray()
+
+    def feed(self, data: bytes) -> bytes:
+        """Add `data`, and return the lines that it completes."""
+        if self.unfinished.endswith(b"\r"):  # only the next byte tells a redraw from a line end
+            self.unfinished.pop()
+            data = b"\r" + data
+        if _DRAWN_OVER.match(data):
+            self.unfinished.clear()
+        complete, newline, rest = _DRAWN_OVER.sub(b"", data).rpartition(b"\n")
+        if not newline:
+            self.unfinished += rest
+            return b""
+        lines = b"".join((self.unfinished, complete, newline))
+        self.unfinished = bytearray(rest)
+        return lines
+
+
+@dataclass
+class _Destination:
+    """The launcher's stdout or stderr, or a log file. When a write fails it says so, and takes no more."""
+
+    name: str
+    descriptor: int
+    failed: bool = False
+
+    def write(self, data: bytes) -> None:
+        if not self.failed and (error := write_all(self.descriptor, data)):
+            self.failed = True
+            _say_unwritable(self.name, error)
+
+
+def _say_unwritable(name: str, error: OSError) -> None:
+    write_all(2, os.fsencode(f"fastai_dist: cannot write to {name} ({error.strerror}). The job goes on without it.\n"))
 
 
 @dataclass
 class _RankOutput:
     """One rank's stdout or stderr."""
 
-    target: int  # the launcher's descriptor that it goes to
-    log: int | None
+    target: _Destination
+    log: _Destination | None
     live: bool  # its unfinished line is shown
-    unfinished: bytes = b""
+    hidden: bool
+    label: bytes
+    buffer: LineBuffer = field(default_factory=LineBuffer)
+    erased: bool = False  # its unfinished line has been taken off the screen
 
 
 class OutputForwarder:
@@ -60,7 +110,8 @@ class OutputForwarder:
     def __init__(self, log_dir: Path | None, append: bool) -> None:
         self._log_dir = log_dir
         self._mode = os.O_APPEND if append else os.O_APPEND | os.O_TRUNC
-        self._logs: list[int] = []
+        self._targets = [_Destination("standard output", 1), _Destination("standard error", 2)]
+        self._logs: list[_Destination] = []
         self._selector = selectors.DefaultSelector()
         self._on_screen: _RankOutput | None = None  # whose unfinished line the cursor is in
         self._finishing = False
@@ -68,15 +119,14 @@ class OutputForwarder:
 
     def connect(self, rank: int) -> list[int]:
         """The descriptors for this rank's stdout and stderr. The caller closes them."""
-        log = None
-        if self._log_dir:
-            log = os.open(self._log_dir / f"rank-{rank}.log", os.O_WRONLY | os.O_CREAT | self._mode, 0o666)
-            self._logs.append(log)
+        log = self._open_log(rank)
+        mode = other_ranks() if rank else "show"
+        label = f"[rank {rank}] ".encode() if mode == "label" else b""
         ends = []
-        for target in (1, 2):
-            live = rank == 0 and os.isatty(target)
+        for target in self._targets:
+            live = rank == 0 and os.isatty(target.descriptor)
             reader, writer = open_terminal() if live else os.pipe()
-            self._selector.register(reader, selectors.EVENT_READ, _RankOutput(target, log, live))
+            self._selector.register(reader, selectors.EVENT_READ, _RankOutput(target, log, live, mode == "hide", label))
             ends.append(writer)
         return ends
 
@@ -90,9 +140,21 @@ class OutputForwarder:
         self._thread.join()
         self._selector.close()
         for log in self._logs[:1]:
-            write_all(log, report.encode(errors="replace"))
+            log.write(report.encode(errors="replace"))
         for log in self._logs:
-            os.close(log)
+            with suppress(OSError):  # a network file system repeats a write's error here
+                os.close(log.descriptor)
+
+    def _open_log(self, rank: int) -> _Destination | None:
+        if self._log_dir is None:
+            return None
+        path = str(self._log_dir / f"rank-{rank}.log")
+        try:
+            self._logs.append(_Destination(path, os.open(path, os.O_WRONLY | os.O_CREAT | self._mode, 0o666)))
+        except OSError as error:
+            _say_unwritable(path, error)
+            return None
+        return self._logs[-1]
 
     def _run(self) -> None:
         while self._selector.get_map():
@@ -108,37 +170,46 @@ class OutputForwarder:
                     self._close(key)
 
     def _close(self, key: selectors.SelectorKey) -> None:
-        if key.data.unfinished.strip():  # a bar that has wiped itself leaves only blanks
+        if key.data.buffer.unfinished.strip():  # a bar that has wiped itself leaves only blanks
             self._forward(key.data, b"\n")
         self._selector.unregister(key.fd)
         os.close(key.fd)
 
     def _forward(self, stream: _RankOutput, data: bytes) -> None:
-        shown = stream.unfinished if self._on_screen is stream else b""
-        text = stream.unfinished + data
-        kept = _DRAWN_OVER.sub(b"", text)
-        cut = kept.rfind(b"\n") + 1
-        lines = kept[:cut]
-        rest = kept[cut:]
-        if stream.log is not None:
-            write_all(stream.log, lines)
         if stream.live:
-            self._erase(unless=stream)
-            write_all(stream.target, text[len(shown) :])
-            self._on_screen = stream if rest else None
-        elif lines:
-            covered = self._erase() if os.isatty(stream.target) else None
-            write_all(stream.target, lines)
+            if self._on_screen is not stream:
+                self._erase()
+                self._redraw(stream)
+            stream.target.write(data)
+        lines = stream.buffer.feed(data)
+        if stream.log:
+            stream.log.write(lines)
+        if stream.live:
+            self._on_screen = stream if stream.buffer.unfinished else None
+        elif lines and not stream.hidden:
+            if stream.label:
+                lines = b"".join(stream.label + line for line in _LINE.findall(lines))
+            covered = self._erase() if os.isatty(stream.target.descriptor) else None
+            stream.target.write(lines)
             if covered:
-                write_all(covered.target, covered.unfinished)
-                self._on_screen = covered
-        stream.unfinished = rest
+                self._redraw(covered)
 
-    def _erase(self, unless: _RankOutput | None = None) -> _RankOutput | None:
-        """Take the unfinished line off the screen, and return whose it was."""
+    def _erase(self) -> _RankOutput | None:
+        """Move the cursor out of the unfinished line, and return whose it was."""
         stream = self._on_screen
-        if stream is None or stream is unless:
+        if stream is None:
             return None
-        write_all(stream.target, b"\r" + b" " * len(stream.unfinished.decode(errors="replace").rstrip()) + b"\r")
+        line = stream.buffer.unfinished
+        stream.erased = len(line) <= _LONGEST_BAR
+        if stream.erased:
+            stream.target.write(b"\r" + b" " * len(line.decode(errors="replace").rstrip()) + b"\r")
+        else:
+            stream.target.write(b"\n")
         self._on_screen = None
         return stream
+
+    def _redraw(self, stream: _RankOutput) -> None:
+        if stream.erased:
+            stream.target.write(bytes(stream.buffer.unfinished))
+            stream.erased = False
+            self._on_screen = stream

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Literal, NoReturn
 
 from .. import settings
+from .console import set_up_rank
 
 _unloaded_modules: list[object] = []  # they have left sys.modules, but their code is still on the stack
 
@@ -45,6 +46,7 @@ class Program:
 
     def run(self) -> NoReturn:
         """Run the program in this process. It ends by SystemExit, so that the interpreter shuts down as usual."""
+        set_up_rank()
         main = self._set_up_main()
         try:
             if self.kind == "module":

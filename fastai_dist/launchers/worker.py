@@ -3,6 +3,7 @@
 import importlib
 import os
 import pickle
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from ..compat.launch_internals import keeping_history
@@ -10,6 +11,7 @@ from ..errors import DistributedError, Raised
 from ..process import pickling
 from ..process.state import process_state
 from .caller_state import unpack
+from .cell_output import Frontend
 
 
 def work(folder: Path) -> None:
@@ -19,9 +21,10 @@ def work(folder: Path) -> None:
         imports, data = pickle.loads((folder / "call").read_bytes())
         for name in imports:
             importlib.import_module(name)
-        function, args = unpack(data, state.device, warn=state.is_main)
+        function, args, kwargs, frontend = unpack(data, state.device, warn=state.is_main)
         del data
-        result = function(*args)
+        with _showing(frontend, folder, state.rank):
+            result = function(*args, **kwargs)
         if state.is_main:
             (folder / "result").write_bytes(_dumps(result))
     except Exception as error:
@@ -29,6 +32,14 @@ def work(folder: Path) -> None:
         draft.write_bytes(pickle.dumps(Raised.pack(error, state.rank, pickling.dumps)))
         draft.rename(folder / f"raised-{state.rank}")
         raise
+
+
+def _showing(frontend: Frontend | None, folder: Path, rank: int) -> AbstractContextManager[None]:
+    if frontend is None:
+        return nullcontext()
+    from .worker_shell import like_a_cell  # needs IPython, which only a caller with a frontend is known to have
+
+    return like_a_cell(frontend, folder, rank)
 
 
 def _dumps(result: object) -> bytes:

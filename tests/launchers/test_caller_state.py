@@ -73,7 +73,7 @@ def test_cached_gpu_memory_is_released_before_the_workers_start(kept_gib, expect
         torch.cuda.memory_reserved = reserved.__getitem__
         torch.cuda.empty_cache = lambda: reserved.__setitem__(0, kept_gib << 30)
         at_start = []
-        function._run_cli = lambda arguments: at_start.append(reserved[0] >> 30)
+        function._run_cli = lambda *_: at_start.append(reserved[0] >> 30)
         with warnings.catch_warnings(record=True) as shown, pytest.raises(RuntimeError, match="no result"):
             w.fd.launch(print)
         return at_start, [str(warning.message).removeprefix("launch: ").partition(",")[0] for warning in shown]

@@ -1,14 +1,19 @@
 """`launch(fn)` from one live kernel, again and again."""
 
+import base64
+import io
 import os
+import re
 import signal
 import sys
 import threading
+import time
 
 import psutil
 import pytest
 from nbclient import NotebookClient
 from nbformat import v4
+from PIL import Image
 
 from fastai_dist.launchers.function import launch
 from fastai_dist.launchers.notebook.runner import Kernel
@@ -61,14 +66,17 @@ def kernel(tmp_path_factory):
     client = NotebookClient(v4.new_notebook(), manager, timeout=LIMIT)
     client.shutdown_kernel = "immediate"
     env = {"PYTHONPATH": str(ROOT), "FASTAI_DIST_DEVICE": "cpu", "PYTHONWARNINGS": "ignore::FutureWarning"}
+    env["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"  # as a kernel sets it for itself
 
     def run(source):
         client.nb.cells.append(v4.new_code_cell(code(source)["source"]))
         cell = client.execute_cell(client.nb.cells[-1], len(client.nb.cells) - 1)
+        run.outputs = cell.outputs
         return "".join(output.get("text", "") for output in cell.outputs)
 
     with client.setup_kernel(cwd=str(folder), env={**os.environ, **env}, cleanup_kc=True):
         run.folder, run.process = folder, psutil.Process(manager.provisioner.pid)
+        run.client = client
         run(SESSION)
         yield run
 
@@ -87,7 +95,6 @@ def test_a_learner_comes_back_trained_as_in_one_process_with_the_cells_definitio
 
         set_seed(1)
         learn, seen, triple = launch(train, 4, nprocs=2)
-        print("=====")
         set_seed(1)
         alone = train(8)[0]
         assert seen == [["times 3", 7, "Learner", ["wrapped", 1], 6, 0.25, 1.5, 4, True, "shown"]] * 2, seen
@@ -98,8 +105,91 @@ def test_a_learner_comes_back_trained_as_in_one_process_with_the_cells_definitio
         FACTOR = 0
         assert learn.model(torch.ones(1)).item() == 0, "the cell's class has been replaced by a copy"
         assert "RANK" not in os.environ
-    """).partition("=====")[0]
-    assert shown.count("train_loss") == 1 and "Epoch 1/2" in shown and "Warning" not in shown
+    """)
+    assert "Warning" not in shown
+
+
+def outline(outputs):
+    """What a reader sees of each output, without the numbers in it. Neighbouring texts are joined."""
+    seen = []
+    for output in outputs:
+        data = output.get("data", {})
+        html = data.get("text/html", "")
+        if "text" in output and seen and seen[-1][0] == output.name:
+            seen[-1] = (output.name, seen[-1][1] + output.text)
+        elif "text" in output:
+            seen.append((output.name, output.text))
+        elif "image/png" in data:
+            seen.append(("image", Image.open(io.BytesIO(base64.b64decode(data["image/png"]))).width > 300))
+        elif "<style>" not in html:
+            seen.append((sorted(data), re.sub(r"[-\d.:]+", "0", html) if html else data["text/plain"]))
+    return seen
+
+
+def test_the_cell_shows_what_it_would_show_without_launch(kernel):
+    kernel("""
+        from IPython.display import HTML, clear_output
+
+        def explore(name, *, fn, epochs):
+            display("to be cleared")
+            clear_output()
+            process_state().print("first", name, fn)
+            handle = display(HTML("<b>old</b>"), display_id=True)
+            process_state().print("é" * 100_000)
+            learn = synth_learner(n_trn=4)
+            with learn.distrib_ctx():
+                learn.lr_find(num_it=12, suggest_funcs=None)
+                learn.fit(epochs, cbs=ShowGraphCallback())
+            display_df(pd.DataFrame({"a": [1]}))
+            handle.update(HTML("<b>new</b>"))
+            plt.figure()
+            plt.plot([1, 2])
+            warnings.warn("from every rank")
+
+        plt.rcParams["figure.figsize"] = (2, 1)
+    """)
+    kernel("value = explore('a', fn=1, epochs=2)")
+    local = outline(kernel.outputs)
+    shown = kernel("value = launch(explore, 'a', fn=1, epochs=2, nprocs=3)")
+    launched = outline(kernel.outputs)
+
+    def without_notes(seen):  # a warning comes from whichever rank is first, and a job says how many ranks it has
+        return [(kind, re.sub(r".* ranks.*\n", "", str(what))) for kind, what in seen if kind != "stderr"]
+
+    assert without_notes(launched) == without_notes(local)
+    assert [what for kind, what in launched if kind == "image"] == [True, False, False]
+    assert sum("train_loss" in str(what) for _, what in launched) == 1 and "<b>new</b>" in str(launched)
+    assert shown.count("UserWarning: from every rank") == 1
+
+
+def test_output_arrives_while_the_function_runs_and_figures_are_shown_after_an_error(kernel):
+    process_message = kernel.client.process_message
+
+    def answer(message, *rest):
+        if message["msg_type"] == "update_display_data" and "[1/2 " in str(message["content"]):
+            (kernel.folder / "seen").touch()
+        return process_message(message, *rest)
+
+    kernel.client.process_message = answer
+    shown = kernel("""
+        def wait_to_be_seen():
+            for step in progress_bar(range(2)):
+                while step and not Path("seen").exists():
+                    time.sleep(0.05)
+            plt.plot([1, 2])
+            breakpoint()
+
+        from matplotlib_inline.backend_inline import set_matplotlib_formats
+        set_matplotlib_formats("svg")
+        try:
+            launch(wait_to_be_seen, nprocs=1)
+        except RuntimeError as error:
+            print(error)
+        set_matplotlib_formats("png")
+    """)
+    del kernel.client.process_message
+    assert "Rank 0 reached a breakpoint, but the job has no terminal" in shown
+    assert sum("image/svg+xml" in output.get("data", {}) for output in kernel.outputs) == 1
 
 
 def test_a_workers_exception_is_raised_and_what_cannot_reach_the_workers_is_named(kernel):
@@ -173,12 +263,20 @@ def test_a_script_needs_no_main_guard_and_runs_under_the_cli_too(jobs, tmp_path,
     assert job.ends().said("got") == [[5, 5]] * (2 if launched else 1) and job.err == ""
 
 
-def test_workers_end_with_a_caller_that_is_killed(jobs, tmp_path):
+@pytest.mark.parametrize("when", ["the ranks run", "the launcher starts"])
+def test_a_caller_that_is_killed_leaves_no_process_and_no_file(jobs, tmp_path_factory, tmp_path, when):
+    temporary = tmp_path_factory.mktemp("t")
     source = "import time\nfrom fastai_dist import *\nlaunch(lambda: (print('ready 1'), time.sleep(600)))"
-    job = jobs.start(sys.executable, write(tmp_path / "a.py", source), env={"TMPDIR": str(tmp_path)})
-    job.wait_until_said("ready", 2)
+    job = jobs.start(sys.executable, write(tmp_path / "a.py", source), env={"TMPDIR": str(temporary)})
+    if when == "the ranks run":
+        job.wait_until_said("ready", 2)
+    else:
+        job.wait_until(lambda: any("--report" in process.cmdline() for process in job.processes()))
+        time.sleep(0.3)
+    assert list(temporary.glob("fastai_dist-*/call"))
     job.process.kill()
-    assert job.ends(-signal.SIGKILL).processes() == []
+    job.ends(-signal.SIGKILL)
+    assert list(temporary.glob("fastai_dist-*")) == []
 
 
 def test_bad_arguments_are_refused():

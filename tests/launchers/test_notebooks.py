@@ -30,6 +30,10 @@ TOUR = notebook(
     """,
     "%%bash --out greeting\necho line >> script\necho hello",
     "import asyncio\nawait asyncio.sleep(0)\n%time print('greeted', json.dumps(greeting))",
+    "%%capture kept\nprint('hidden')",
+    "%%writefile part.py\nfrom_part = 5\nraise SystemExit(0)",
+    "%run part.py\n%run -m part\nprint('magics', json.dumps([kept.stdout, from_part]))",
+    "import warnings\nwarnings.warn('on every rank')",
     "from fastai.callback.all import *\nfrom fastai.test_utils import *",
     "from fastai_dist import *\nprint('met', gather_objects(rank))",
     "learn = synth_learner()",
@@ -54,9 +58,10 @@ def tour(tmp_path_factory):
     return job, folder
 
 
-def test_the_kernels_are_ranks_of_one_job_and_end_in_silence(tour):
+def test_the_kernels_are_ranks_of_one_job_and_say_only_their_warning_once(tour):
     job, folder = tour
-    assert job.said("met") == [[0, 1]] * 2 and job.err == ""
+    assert job.said("met") == [[0, 1]] * 2
+    assert len(job.err.splitlines()) == 2 and "UserWarning: on every rank" in job.err  # and its line of source
     assert (folder / "exit-0").exists() and (folder / "exit-1").exists()
     assert (folder / "open-0").read_text() == "flushed"
 
@@ -101,6 +106,38 @@ def test_a_failure_names_the_rank_and_the_cell_and_keeps_the_output(jobs, tmp_pa
     assert job.err.startswith("fastai_dist: rank 1 failed in cell 2 of a.ipynb:\n") and "too far" not in job.out
     assert job.err.endswith("ValueError: a bad batch\n") and job.err.count("Traceback") == 1 and "\x1b" not in job.err
     assert nbformat.read(tmp_path / "out.ipynb", 4).cells[0].outputs[0].text.startswith("begun")
+
+
+def test_capture_and_run_work_as_usual_without_an_error(tour):
+    assert tour[0].said("magics") == [["hidden\n", 5]] * 2
+
+
+@pytest.mark.parametrize("cell", ["%%capture\nraise ValueError('boom')", "%run bad.py\nprint('went on')"])
+def test_an_error_under_a_magic_fails_the_job(jobs, tmp_path, cell):
+    write(tmp_path / "bad.py", "raise ValueError('boom')")
+    job = jobs.launch(write_notebook(tmp_path / "a.ipynb", cell, "print('went on')").name).ends(1)
+    assert "failed in cell 1 of a.ipynb" in job.err and job.err.endswith("ValueError: boom\n")
+    assert "went on" not in job.out
+
+
+def test_the_other_ways_to_fail_under_a_magic_raise_too(jobs, tmp_path):
+    write(tmp_path / "bad.py", "raise ValueError('boom')")
+    write(tmp_path / "leaves.py", "raise SystemExit(3)")
+    write_notebook(tmp_path / "bad.ipynb", "%%capture\n1 / 0")
+    cell = """
+        lines = "-m bad", "-t bad.py", "-i bad.py", "bad.ipynb", "leaves.py", "-e leaves.py"
+        runs = [f"%run {line}" for line in lines]
+        for source in [*runs, "%%capture\\n(", "%%capture\\n%no_such_magic", "%%capture\\n%run bad.py"]:
+            try:
+                exec(get_ipython().transform_cell(source))
+                print("raised", "null")
+            except BaseException as error:
+                print("raised", f'"{type(error).__name__}"')
+    """
+    job = jobs.launch("-n", 1, write_notebook(tmp_path / "a.ipynb", cell)).ends()
+    raised = [json.loads(line.removeprefix("raised ")) for line in job.lines if line.startswith("raised ")]
+    assert raised[:6] == ["ValueError"] * 3 + ["ZeroDivisionError", "SystemExit", None]
+    assert raised[6:] == ["SyntaxError", "UsageError", "ValueError"]
 
 
 def test_a_kernel_that_dies_is_named(jobs, tmp_path):

@@ -2,17 +2,14 @@
 
 import importlib.util
 import json
-import keyword
-import math
 import os
-import re
 import warnings
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import DistributedError
 from ..program import Program
+from .parameters import assignments
 
 if TYPE_CHECKING:
     from nbformat import NotebookNode
@@ -87,22 +84,7 @@ def _inject(notebook: "NotebookNode", path: Path, parameters: list[list[str]]) -
     tagged = [index for index, cell in enumerate(cells) if cell.cell_type == "code" and "parameters" in tags(cell)]
     if not tagged:
         raise DistributedError(f"{path} has no cell tagged 'parameters'. Tag the cell that sets the defaults for -p.")
-    defaults = "\n".join(cells[index].source for index in tagged)
-    lines = []
-    for name, text in parameters:
-        if not name.isidentifier() or keyword.iskeyword(name) or not re.search(rf"\b{name}\b", defaults):
-            raise DistributedError(f"-p {name!r}: the 'parameters' cell of {path} sets no such variable.")
-        is_text = re.search(rf"^{name}\s*(:[^=\n]*)?=\s*[rf]?['\"]", defaults, re.MULTILINE)
-        lines.append(f"{name} = {text if is_text else _value(text)!r}")
+    source = assignments(path, [cells[index].source for index in tagged], parameters)
     # A notebook that was itself an --output has such a cell already, and ours must come after it.
     last = max(index for index, cell in enumerate(cells) if index in tagged or INJECTED in tags(cell))
-    cells.insert(last + 1, v4.new_code_cell("\n".join(lines), metadata={"tags": [INJECTED], "fastai_dist": "new"}))
-
-
-def _value(text: str) -> object:
-    """A number, True, False or None if it reads as one; else the text itself."""
-    for kind in (int, float):
-        with suppress(ValueError, OverflowError):
-            if math.isfinite(number := kind(text)):
-                return number
-    return {"True": True, "False": False, "None": None}.get(text, text)
+    cells.insert(last + 1, v4.new_code_cell(source, metadata={"tags": [INJECTED], "fastai_dist": "new"}))

@@ -18,6 +18,8 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 
 from ... import settings
+from ..console import warnings_folder
+from ..debugger import shared_descriptors
 from .reading import read
 from .screen import Screen, strip_colours
 
@@ -28,8 +30,11 @@ _KERNEL = [
     "--IPKernelApp.capture_fd_output=False",  # the watchdog's report must get out of a kernel that is stuck
 ]
 _SETUP = """
-__import__("runpy").run_path({0!r})["Shell"](get_ipython(), {1!r}).install()
-__import__("runpy").run_path({2!r})["install"](get_ipython())
+__import__("runpy").run_path({here!r} + "/shell.py")["Shell"](get_ipython(), {folder!r}).install()
+__import__("runpy").run_path({here!r} + "/magics.py")["install"](get_ipython())
+__import__("runpy").run_path({here!r} + "/exiting.py")["install"](get_ipython())
+__import__("runpy").run_path({here!r} + "/../debugger.py")["install"]()
+__import__("runpy").run_path({here!r} + "/../repeated_warnings.py")["install"]({warnings!r})
 """
 _SECONDARY_ERROR = re.compile(r"RemoteTraceback|PeerError|Dist\w*Error|gloo|NCCL")  # probably another rank's doing
 
@@ -65,7 +70,8 @@ class Runner(NotebookClient):
 
     async def run(self, output: str | None) -> int:
         """Run the notebook, save it to `output` on rank 0, and return this rank's exit code."""
-        await self._kernel.start_kernel(env={"PYDEVD_DISABLE_FILE_VALIDATION": "1", **os.environ})
+        env = {"PYDEVD_DISABLE_FILE_VALIDATION": "1", **os.environ}
+        await self._kernel.start_kernel(env=env, pass_fds=shared_descriptors())
         process = self._kernel.provisioner.process  # type: ignore[union-attr]
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             asyncio.get_running_loop().add_signal_handler(number, process.send_signal, number)
@@ -91,8 +97,9 @@ class Runner(NotebookClient):
 
     async def _run_cells(self) -> None:
         client = await self.async_start_new_kernel_client()
-        here = Path(__file__).parent
-        setup = _SETUP.format(str(here / "shell.py"), str(self._report.parent), str(here / "exiting.py"))
+        setup = _SETUP.format(
+            here=str(Path(__file__).parent), folder=str(self._report.parent), warnings=warnings_folder()
+        )
         reply = await self.async_wait_for_reply(client.execute(setup, silent=True))
         if reply and reply["content"]["status"] != "ok":
             raise RuntimeError(strip_colours("\n".join(reply["content"]["traceback"])))

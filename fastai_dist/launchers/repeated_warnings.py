@@ -1,0 +1,35 @@
+"""Showing a warning once when several ranks give it. Kernels load this file by its path, without the package."""
+
+import hashlib
+import os
+import warnings
+from typing import Any
+
+
+def install(folder: str | None) -> None:
+    """Show a warning only if this rank is the first to note it in `folder`. With no folder, show them all."""
+    if folder is None:
+        return
+    rank = os.environ["RANK"]
+    show = warnings.showwarning
+
+    def show_if_first(
+        message: Warning | str, category: type[Warning], filename: str, lineno: int, file: Any = None, line: Any = None
+    ) -> None:
+        identity = ascii((category.__name__, str(message), lineno))  # each kernel has its own file name for a cell
+        note = os.path.join(folder, f"warning-{hashlib.sha256(identity.encode()).hexdigest()}")
+        if file is not None or _first_rank(note, rank) == rank:
+            show(message, category, filename, lineno, file, line)
+
+    warnings.showwarning = show_if_first
+
+
+def _first_rank(note: str, rank: str) -> str:
+    """The rank that came first. A link is made together with its content, so exactly one rank wins."""
+    try:
+        os.symlink(rank, note)
+    except FileExistsError:
+        return os.readlink(note)
+    except OSError:
+        pass  # a full disk must not hide a warning
+    return rank

@@ -1,0 +1,67 @@
+"""`-p NAME VALUE` is read by the type of the notebook's own value."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+from fastai_dist.errors import DistributedError
+from fastai_dist.launchers.notebook.parameters import assignments
+
+CELL = """
+%matplotlib inline
+from math import pi
+debug = False
+n = 1  # epochs
+resume: bool = None
+size, shuffle = 3, True
+name = (
+    "a"
+)
+title = "run %d" % n
+note = None
+print(dict(colour=1))
+"""
+
+
+def given(name, text, cell=CELL):
+    return ast.literal_eval(assignments(Path("a.ipynb"), [cell], [[name, text]]).removeprefix(f"{name} = "))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        *[("debug", text, False) for text in ("false", "FALSE", "False", "no", "off")],
+        *[("debug", text, True) for text in ("true", "Yes", "on")],
+        ("debug", "0", 0),
+        ("debug", "None", None),
+        ("resume", "false", False),
+        ("shuffle", "false", False),
+        ("size", "-1e-3", -0.001),
+        ("name", "false", "false"),
+        ("name", "1.10", "1.10"),
+        ("title", "7", "7"),
+        ("note", "false", "false"),
+        ("note", "True", True),
+        ("pi", "3", 3),
+    ],
+)
+def test_a_value_is_read_by_its_default(name, text, expected):
+    value = given(name, text)
+    assert value == expected and type(value) is type(expected)
+
+
+@pytest.mark.parametrize("name", ["epochs", "colour", "print", "a", "n = 2; m"])
+def test_a_word_that_the_cell_only_mentions_is_refused(name):
+    with pytest.raises(DistributedError, match="sets no such variable. It sets: .*debug"):
+        given(name, "1")
+
+
+def test_a_bool_refuses_other_words():
+    with pytest.raises(DistributedError, match="is a bool. Give true or false"):
+        given("debug", "flase")
+
+
+def test_a_cell_that_is_not_python_is_refused():
+    with pytest.raises(DistributedError, match="not valid Python"):
+        given("n", "1", "n = (")
