@@ -3,6 +3,7 @@
 import errno
 import ipaddress
 import socket
+from contextlib import suppress
 from datetime import timedelta
 
 import psutil
@@ -28,6 +29,18 @@ def is_loopback(host: str) -> bool:
     return ipaddress.ip_address(resolve(host)).is_loopback
 
 
+def resolves(host: str) -> bool:
+    """Whether `host` has an address yet. On Kubernetes, a name appears some time after its pod."""
+    with suppress(DistributedError):
+        return bool(resolve(host))
+    return False
+
+
+def is_own_name(host: str) -> bool:
+    """Whether `host` is a name that stands for loopback here and for this machine elsewhere, as on Debian."""
+    return host.partition(".")[0] not in ("localhost", "127") and is_loopback(host)
+
+
 def own_address(peer: str) -> str:
     """This machine's address on the route to `peer`."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
@@ -43,26 +56,34 @@ def interface_of(address: str) -> str | None:
     return None
 
 
-def host_store(host: str, port: int) -> dist.TCPStore:
-    """Serve a store at this address only: by itself, c10d listens on every interface. Port 0 takes a free one."""
-    address = resolve(host)
-    try:
-        listener = socket.create_server((address, port), backlog=4096)
-    except OSError as error:
-        fix = "Choose another port" if error.errno == errno.EADDRINUSE else "Name the machine that runs rank 0"
-        raise DistributedError(
-            f"Cannot listen at {host}:{port}: {error.strerror}. {fix} in MASTER_ADDR and MASTER_PORT "
-            "(or --rdzv-endpoint)."
-        ) from None
-    port = listener.getsockname()[1]
+def listen(host: str, port: int) -> socket.socket:
+    """Listen where other machines look for `host`, and nowhere else if that is known. Port 0 takes a free one."""
+    return socket.create_server(("" if is_own_name(host) else resolve(host), port), backlog=4096)
+
+
+def serve_store(listener: socket.socket) -> dist.TCPStore:
+    """Serve a store on this socket, which it takes over. By itself, c10d listens on every interface."""
+    address, port = listener.getsockname()
     return dist.TCPStore(
-        address,
+        "127.0.0.1" if address == "0.0.0.0" else address,
         port,
         is_master=True,
         timeout=_STORE_TIMEOUT,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
+
+
+def host_store(host: str, port: int) -> dist.TCPStore:
+    """Serve the ranks' store at `host`."""
+    try:
+        return serve_store(listen(host, port))
+    except OSError as error:
+        fix = "Choose another port" if error.errno == errno.EADDRINUSE else "Name the machine that runs rank 0"
+        raise DistributedError(
+            f"Cannot listen at {host}:{port}: {error.strerror}. {fix} in MASTER_ADDR and MASTER_PORT "
+            "(or --rdzv-endpoint)."
+        ) from None
 
 
 def connect_store(host: str, port: int) -> dist.TCPStore:

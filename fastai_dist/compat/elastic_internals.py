@@ -1,51 +1,55 @@
-"""torchelastic's agent, whose hooks are all private, behind public names."""
+"""torchelastic's rendezvous as the launcher uses it, and the private names that this takes."""
 
-from abc import abstractmethod
-from typing import Any
+import ctypes
+import os
+import time
+from datetime import timedelta
 
-from torch.distributed.elastic.agent.server.api import RunResult, SimpleElasticAgent, WorkerGroup
-from torch.distributed.elastic.events import Event, EventSource
+import torch
+import torch.distributed as dist
+from torch.distributed.elastic.rendezvous import RendezvousStoreInfo
+from torch.distributed.elastic.rendezvous import dynamic_rendezvous as elastic
+
+_POLL_SECONDS = 0.05
+_FOREVER = timedelta(days=3650)
+_FATAL = 3
 
 
-class ElasticAgent(SimpleElasticAgent):
-    """Base class for an agent that stops its own workers, and waits for the other machines by itself."""
+class Rendezvous(elastic.DynamicRendezvousHandler):
+    """One round of torchelastic's rendezvous. The machines are ranked in the order of their names.
 
-    @abstractmethod
-    def start_workers(self, worker_group: WorkerGroup) -> dict[int, int]:
-        """Start one attempt's workers, and return their process ids by local rank."""
+    No machine expires. torchelastic judges that by wall clocks, and so takes a suspended machine for a dead one.
+    """
 
-    @abstractmethod
-    def monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        """Poll the workers. Report an end only when they are dead, on every machine."""
+    def __init__(
+        self, backend: elastic.RendezvousBackend, name: str, min_nodes: int, max_nodes: int, last_call: float
+    ) -> None:
+        timeout = elastic.RendezvousTimeout(join=_FOREVER, last_call=timedelta(seconds=last_call))
+        settings = elastic.RendezvousSettings("fastai_dist", min_nodes, max_nodes, timeout, _FOREVER, 1)
+        holder = elastic._BackendRendezvousStateHolder(backend, settings, cache_duration=0)
+        unused = dist.HashStore()
+        super().__init__(elastic._NodeDesc(name, 0, 0), settings, backend.name, unused, holder)
+        # Left to itself, the handler would now start a store for the ranks, on every network interface.
+        self._shared_tcp_store_server = unused
+        self._bootstrap_store_info = RendezvousStoreInfo("", 0)
 
-    @abstractmethod
-    def close(self) -> None:
-        """Release what the agent holds. Called once, at the end of `run`."""
+    def names(self) -> list[str]:
+        """The machines that have joined, in order, as of the last look at the store."""
+        return sorted(node.addr for node in list(self._state_holder.state.participants))
 
-    @property
-    def remaining_restarts(self) -> int:
-        """How many more times a failed attempt will be started again."""
-        return self._remaining_restarts
+    def has_spares(self) -> bool:
+        """Whether a machine that came too late was waiting, at the last look at the store."""
+        state = self._state_holder.state
+        return bool(state.wait_list or state.redundancy_list)
 
-    def forbid_restarts(self) -> None:
-        """Make the current attempt the last."""
-        self._remaining_restarts = 0
+    def _start_heartbeats(self) -> None:
+        """Send none."""
 
-    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        return self.start_workers(worker_group)
 
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        return self.monitor_workers(worker_group)
-
-    def _shutdown(self, *args: Any, **kwargs: Any) -> None:
-        self.close()
-
-    def _stop_workers(self, worker_group: WorkerGroup, *args: Any, **kwargs: Any) -> None:
-        """Do nothing: the workers are dead by the time that `monitor_workers` reports a failure."""
-
-    def _exit_barrier(self) -> None:
-        """Do nothing: `monitor_workers` has waited for the other machines, without torchelastic's 5-minute limit."""
-
-    def _construct_event(self, state: str, source: EventSource, *args: Any, **kwargs: Any) -> Event:
-        """Make a bare event. torchelastic's asks DNS for the machine's name each time, which can take seconds."""
-        return Event(f"torchelastic.worker.status.{state}", source)
+def tune_rendezvous() -> None:
+    """Make the rendezvous quick and silent, for the life of this process. No rank may be forked from it afterwards."""
+    os.environ.pop("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", None)  # is about the ranks' store, which we make
+    elastic._delay = lambda seconds: time.sleep(_POLL_SECONDS)  # it polls once a second
+    elastic.get_method_name = lambda depth=2: ""  # inspects every loaded module, for a log that is switched off
+    # c10d logs a C++ stack for each broken connection, and reads TORCH_CPP_LOG_LEVEL only as torch is imported.
+    ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level").value = _FATAL

@@ -1,125 +1,138 @@
-"""The torchelastic agent of one machine: it starts the ranks, watches them, and starts them again after a failure."""
+"""The agent of one machine: it starts the ranks, watches them, and starts them again after a failure or a change."""
 
 import math
 import os
+import re
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
-from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec, WorkerState
-
 from .. import settings
-from ..compat.elastic_internals import ElasticAgent
-from .cluster import Cluster, NodeResult
-from .fork_server import FORWARDED_SIGNALS, ForkServer
+from .clock import AwakeClock
+from .fork_server import ForkServer
 from .launch_options import LaunchOptions
+from .one_machine import OneMachine
 from .output import OutputForwarder, write_all
+from .roster import NodeResult, Roster
 
+_POLL_SECONDS = 0.05
 _EXIT_SECONDS = 3.5  # seconds for the other ranks to end by themselves after a failure
 _SAVE_SECONDS = 30.0  # and after a signal, on which they may save a checkpoint
 _ANSWER_SECONDS = 15.0  # for the other machines, after that
 _SAVED_CODES = (128 + signal.SIGTERM, 128 + signal.SIGUSR1)
 
 
-class Agent(ElasticAgent):
-    """Supervises one machine's ranks. After `run`, `code` is the job's exit code."""
+class Agent:
+    """Supervises one machine's ranks. `signals` grows by each signal that the launcher receives."""
 
-    def __init__(self, options: LaunchOptions, fork_server: ForkServer, scratch: Path) -> None:
+    def __init__(self, options: LaunchOptions, fork_server: ForkServer, scratch: Path, signals: list[int]) -> None:
         self._options = options
         self._fork_server = fork_server
         self._scratch = scratch
-        self._signals: list[int] = []
+        self._signals = signals
         self._forwarded = 0  # how many of those the ranks have had
         self._attempt = -1
-        self._parent = os.getppid()
-        self._cluster = Cluster(options, self._exit_if_signalled)
-        spec = WorkerSpec(
-            "default", options.ranks, self._cluster, entrypoint="fastai-dist", max_restarts=options.max_restarts
-        )
-        spec.monitor_interval = 0.05
-        super().__init__(spec)
-        self._result: NodeResult | None = None  # of this attempt, on this machine
-        self.code = 1
+        self._restarts = 0  # attempts that followed a failure
+        self._clock = AwakeClock()
+        self._cluster = OneMachine(options)
+        if options.machines.most > 1:
+            from .cluster import Cluster  # imports torchelastic
 
-    def catch_signals(self) -> None:
-        """Collect the signals that are to be forwarded to the ranks."""
-        for number in FORWARDED_SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
-                signal.signal(number, lambda number, _: self._signals.append(number))
+            self._cluster = Cluster(options, self._exit_if_signalled)
+
+    def run(self) -> int:
+        """Run attempts until the job is over, and return its exit code."""
+        again = True
+        while again:
+            roster = self._cluster.join(self._restarts)
+            self._exit_if_signalled()
+            self._start_ranks(roster)
+            # An attempt lasts until it has ended on every machine, so that all start again together.
+            while not self._announced or len(self._cluster.results) < len(roster.members):
+                time.sleep(_POLL_SECONDS)
+                self._poll()
+            code, again = self._conclude(roster)
+        self._cluster.close(code)
+        return code
 
     def _exit_if_signalled(self) -> None:
         if self._signals[self._forwarded :]:
             raise SystemExit(128 + self._signals[-1])
 
-    def start_workers(self, worker_group: WorkerGroup) -> dict[int, int]:
+    def _start_ranks(self, roster: Roster) -> None:
         """Start this machine's ranks, with torchrun's variables."""
-        self._exit_if_signalled()
         self._attempt += 1
         self._deadline = math.inf  # when the ranks that still run are killed
-        self._result = None
+        self._announced = False
+        self._making_room = False
         self._report = self._scratch / str(self._attempt) / "report"
         self._report.parent.mkdir()
+        if self._options.machines.elastic:
+            size = f"{roster.world_size} rank(s) on {len(roster.members)} machine(s)"
+            write_all(2, f"fastai_dist: starting {size}; this is machine {roster.node}.\n".encode())
         self._output = OutputForwarder(self._options.log_dir, append=self._attempt > 0)
-        pids = {}
-        for worker in worker_group.workers:
+        self._pids = []
+        for local_rank in range(self._options.ranks):
+            rank = roster.first_rank + local_rank
             variables = {
-                "RANK": worker.global_rank,
-                "WORLD_SIZE": worker.world_size,
-                "LOCAL_RANK": worker.local_rank,
+                "RANK": rank,
+                "WORLD_SIZE": roster.world_size,
+                "LOCAL_RANK": local_rank,
                 "LOCAL_WORLD_SIZE": self._options.ranks,
-                "GROUP_RANK": worker_group.group_rank,
-                "GROUP_WORLD_SIZE": worker_group.group_world_size,
-                "MASTER_ADDR": worker_group.master_addr,
-                "MASTER_PORT": worker_group.master_port,
+                "GROUP_RANK": roster.node,
+                "GROUP_WORLD_SIZE": len(roster.members),
+                "MASTER_ADDR": roster.master_address,
+                "MASTER_PORT": roster.members[0].store_port,
                 "TORCHELASTIC_USE_AGENT_STORE": True,
-                "TORCHELASTIC_RUN_ID": self._cluster.get_run_id(),
-                "TORCHELASTIC_RESTART_COUNT": self._attempt,
-                "TORCHELASTIC_MAX_RESTARTS": self._options.max_restarts,
+                "TORCHELASTIC_RUN_ID": roster.run_id,
+                "TORCHELASTIC_RESTART_COUNT": roster.restarts,
+                "TORCHELASTIC_MAX_RESTARTS": roster.max_restarts,
                 settings.REPORT_FILE: self._report,
             }
-            outputs = self._output.connect(worker.global_rank)
+            outputs = self._output.connect(rank)
             env = {name: str(value) for name, value in variables.items()}
-            pids[worker.local_rank] = self._fork_server.start(worker.global_rank, env, *outputs)
+            self._pids.append(self._fork_server.start(rank, env, *outputs))
             for descriptor in outputs:
                 os.close(descriptor)
         self._output.start()
-        return pids
 
-    def monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        """Poll the ranks. An attempt lasts until it has ended on every machine, so that all restart together."""
+    def _poll(self) -> None:
+        """Look once at the signals, the other machines and the ranks."""
+        now = self._clock.now()
         self._forward_signals()
-        self._cluster.receive_results()
+        self._cluster.poll()
         for result in self._cluster.results.values():
             if result.code:
                 self._set_deadline(result.code)
                 if not self._report.exists():
                     with settings.variables(**{settings.REPORT_FILE: str(self._report)}):
                         settings.leave_report(result.report)
-        if self._result is None:
+        if not self._announced:
+            self._make_room()
             self._watch_ranks()
-        elif time.monotonic() > self._deadline + _ANSWER_SECONDS:
+        elif now > self._deadline + _ANSWER_SECONDS:
             self._cluster.give_up()
-        if not self._cluster.complete:
-            return RunResult(WorkerState.HEALTHY)
-        self._conclude()
-        state = WorkerState.FAILED if self.code else WorkerState.SUCCEEDED
-        return RunResult(state, return_values={worker.global_rank: None for worker in worker_group.workers})
 
     def _forward_signals(self) -> None:
-        if self._options.report and os.getppid() != self._parent:
-            raise SystemExit(1)
         for number in self._signals[self._forwarded :]:
             self._forwarded += 1
             self._fork_server.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
             if number == signal.SIGINT and self._signals[: self._forwarded].count(number) > 1:
                 self._deadline = -math.inf
             elif number != signal.SIGUSR1:  # a script may handle that one, and go on
-                self._deadline = min(self._deadline, time.monotonic() + _SAVE_SECONDS)
+                self._deadline = min(self._deadline, self._clock.now() + _SAVE_SECONDS)
+
+    def _make_room(self) -> None:
+        """If a new machine waits, have the ranks save and exit, once they are able to, so that no step is lost."""
+        if self._cluster.newcomer_waits and not self._making_room and all(map(_handles_sigusr1, self._pids)):
+            self._making_room = True
+            self._fork_server.send_signal(signal.SIGUSR1)
 
     def _set_deadline(self, code: int) -> None:
         """A rank has ended with `code`: set the time by which the others must have."""
         saving = code in _SAVED_CODES or any(number != signal.SIGINT for number in self._signals)
-        self._deadline = min(self._deadline, time.monotonic() + (_SAVE_SECONDS if saving else _EXIT_SECONDS))
+        self._deadline = min(self._deadline, self._clock.now() + (_SAVE_SECONDS if saving else _EXIT_SECONDS))
 
     def _watch_ranks(self) -> None:
         """Once this machine's ranks have ended or run out of time, announce its result."""
@@ -128,7 +141,7 @@ class Agent(ElasticAgent):
         for code in failed.values():
             self._set_deadline(code)
         finished = len(exits) == self._options.ranks
-        if not finished and time.monotonic() < self._deadline:
+        if not finished and self._clock.now() < self._deadline:
             return
         self._fork_server.clear()
         report = self._report.read_text(encoding="utf-8") if self._report.exists() else ""
@@ -142,28 +155,40 @@ class Agent(ElasticAgent):
             report = f"fastai_dist: the ranks were killed, as they had not ended on {_signal_name(self._signals[0])}.\n"
         else:
             code = settings.FOLLOWER_EXIT_CODE
-        self._result = NodeResult(code, report, final=bool(self._signals) or not self.remaining_restarts)
-        self._cluster.announce(self._result)
+        self._announced = True
+        self._cluster.announce(NodeResult(code, report, bool(self._signals), self._making_room))
 
-    def _conclude(self) -> None:
-        """Choose the job's exit code from all machines' results, and print the report."""
-        failures = [result for result in self._cluster.results.values() if result.code]
-        cause = min(failures, key=lambda o: o.code == settings.FOLLOWER_EXIT_CODE, default=NodeResult(0))
-        self.code = cause.code
+    def _conclude(self, roster: Roster) -> tuple[int, bool]:
+        """Print the attempt's report. Returns its exit code, and whether this machine is to join another."""
+        results = self._cluster.results
+        failures = [result for result in results.values() if result.code]
+        cause = min(failures, key=lambda result: result.code == settings.FOLLOWER_EXIT_CODE, default=NodeResult(0))
         report = cause.report
-        if self._cluster.is_closed() or self._signals:
-            self.forbid_restarts()
-        if self.code and self.remaining_restarts:
-            report += f"fastai_dist: starting again (restart {self._attempt + 1} of {self._options.max_restarts}).\n"
+        leavers = [node for node, result in results.items() if result.leaving]
+        stopped = self._signals or 0 in leavers or (leavers and not self._options.machines.elastic)
+        planned = cause.code in _SAVED_CODES and bool(leavers or results[0].making_room)
+        again = bool(cause.code) and not stopped and (planned or roster.restarts < roster.max_restarts)
+        self._restarts = roster.restarts
+        if again and planned:
+            change = f"without machine {', '.join(map(str, leavers))}" if leavers else "with a new machine"
+            report = f"fastai_dist: starting again, {change}.\n"
+        elif again:
+            self._restarts += 1
+            report += f"fastai_dist: starting again (restart {self._restarts} of {roster.max_restarts}).\n"
         self._output.finish(report)
         if self._options.report:
             self._options.report.write_text(report, encoding="utf-8")
         else:
             write_all(2, report.encode(errors="replace"))
+        return cause.code, again
 
-    def close(self) -> None:
-        """Close the connections to the other machines."""
-        self._cluster.shutdown()
+
+def _handles_sigusr1(pid: int) -> bool:
+    """Whether the process has a handler for SIGUSR1, as a rank has during a fit with CheckpointCallback."""
+    with suppress(OSError):
+        if caught := re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text(errors="replace")):
+            return bool(int(caught[1], 16) >> (signal.SIGUSR1 - 1) & 1)
+    return False
 
 
 def _explain(failed: dict[int, int], report: str) -> tuple[int, str]:

@@ -6,12 +6,12 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
 from .. import settings
 from ..errors import DistributedError
+from . import cluster_flags
 from .console import OTHER_RANKS_MODES, set_up_launcher
 from .devices import CPU_RANKS, default_ranks
 from .launch_options import LaunchOptions
@@ -25,32 +25,10 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"fastai-dist: {message}\n")
 
 
-def _count(least: int) -> Callable[[str], int]:
-    """A parser of whole numbers from `least` up."""
-
-    def parse(text: str) -> int:
-        if not text.strip().isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
-        return int(text)
-
-    return parse
-
-
-def _ranks(text: str) -> int | None:
-    return None if text in ("auto", "gpu") else _count(1)(text)  # torchrun's words for the default
-
-
 def _seconds(text: str) -> str:
     if not text.replace(".", "", 1).isdecimal() or not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
     return text
-
-
-def _endpoint(text: str) -> tuple[str, int]:
-    host, colon, port = text.partition(":")
-    if not host or (colon and not (port.isdecimal() and 0 < int(port) < 65536)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT, as in 10.0.0.1:29400")
-    return host, int(port or 29400)
 
 
 def _parser() -> _Parser:
@@ -69,14 +47,14 @@ def _parser() -> _Parser:
 
     for command in (launch, doctor):
         ranks = f"ranks on this machine (default: one for each GPU or TPU chip; with neither, {CPU_RANKS})"
-        option(command, "-n", "--nproc-per-node", type=_ranks, metavar="N", help=ranks)
+        option(command, "-n", "--nproc-per-node", type=cluster_flags.ranks, metavar="N", help=ranks)
         option(command, "--device", choices=settings.DEVICES, help="what to train on (default: the best there is)")
         wait = f"end the job when a rank holds it up for this long (default: {settings.DEFAULT_TIMEOUT:.0f})"
         option(command, "--timeout", type=_seconds, metavar="SECONDS", help=wait)
-        option(command, "--nnodes", type=_count(1), default=1, metavar="N", help="machines in the job")
-        option(command, "--node-rank", type=_count(0), metavar="I", help="which of them this is, from 0")
-        option(command, "--rdzv-endpoint", type=_endpoint, metavar="HOST:PORT", help="machine 0, and a free port there")
-    option(launch, "--max-restarts", type=_count(0), default=0, metavar="N", help="start again after a failure")
+        for name, flag in cluster_flags.FLAGS.items():
+            option(command, "--" + name.replace("_", "-"), type=flag.parse, metavar=flag.metavar, help=flag.help)
+        option(command, "--standalone", action="store_true", help="this machine alone, whatever the environment shows")
+    option(launch, "--max-restarts", type=cluster_flags.count(0), metavar="N", help="start again after a failure")
     option(launch, "--log-dir", type=Path, metavar="DIR", help="also keep each rank's output in DIR/rank-R.log")
     option(launch, "--other-ranks", choices=OTHER_RANKS_MODES, help="the output of ranks above 0 (default: show)")
     option(launch, "-m", "--module", action="store_true", help="TARGET is a module, as in python -m")
@@ -94,9 +72,14 @@ def _add_notebook_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-p", "--parameter", nargs=2, action="append", metavar=("NAME", "VALUE"), help=about)
 
 
+def _words(args: argparse.Namespace) -> list[str]:
+    """The target and its arguments."""
+    return list(args.target[1:] if args.target[0] == "--" else args.target)
+
+
 def _program(args: argparse.Namespace) -> Program:
     """Check the target of `launch`, and return what each rank is to run."""
-    target, *rest = args.target[1:] if args.target[0] == "--" else args.target
+    target, *rest = _words(args)
     if not args.module and not os.path.isfile(target):
         problem = "is a folder" if os.path.isdir(target) else "does not exist"
         raise DistributedError(f"{target} {problem}. Name a script or a notebook, or a module after -m.")
@@ -125,20 +108,24 @@ def _installed(package: str) -> bool:
 
 
 def _options(args: argparse.Namespace) -> LaunchOptions:
-    if args.nnodes > 1 and (args.rdzv_endpoint is None or args.node_rank is None):
-        raise DistributedError(
-            f"--nnodes {args.nnodes} needs --rdzv-endpoint HOST:PORT (machine 0, the same everywhere) and --node-rank."
-        )
-    if (args.node_rank or 0) >= args.nnodes:
-        raise DistributedError(f"--node-rank {args.node_rank} does not fit --nnodes {args.nnodes}. They count from 0.")
-    extras = {name: vars(args)[name] for name in ("max_restarts", "log_dir", "report") if name in args}
-    if log_dir := extras.get("log_dir"):
+    """Check the flags, and fill in their defaults."""
+    started_by_our_own = bool(vars(args).get("report")) or settings.JOINED_RANK in os.environ
+    env = {} if started_by_our_own else os.environ  # a cluster's variables were then meant for the caller
+    cluster_flags.take_defaults(args, env)
+    machines = cluster_flags.find_machines(args, env)
+    if args.command == "doctor":
+        return LaunchOptions(args.nproc_per_node or default_ranks(), machines)
+    if args.log_dir:
         try:
-            log_dir.mkdir(parents=True, exist_ok=True)
+            args.log_dir.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise DistributedError(f"Cannot make the folder {log_dir}: {error.strerror}. Change --log-dir.") from None
+            raise DistributedError(
+                f"Cannot make the folder {args.log_dir}: {error.strerror}. Change --log-dir."
+            ) from None
+    target, *rest = _words(args)
+    command = os.path.basename(target), *rest, *map(str, args.parameter or [])
     return LaunchOptions(
-        args.nproc_per_node or default_ranks(), args.nnodes, args.node_rank or 0, args.rdzv_endpoint, **extras
+        args.nproc_per_node or default_ranks(), machines, command, args.max_restarts or 0, args.log_dir, args.report
     )
 
 
@@ -165,7 +152,7 @@ def main() -> int:
         from .local_job import run_job
 
         return run_job(program, options)
-    except DistributedError as error:
+    except (DistributedError, OSError) as error:
         print(f"fastai-dist: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

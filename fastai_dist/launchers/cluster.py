@@ -1,243 +1,137 @@
-"""The rendezvous of a job's launchers before each attempt, and their exchange of results after it.
+"""The job's machines, as one launcher sees them: who takes part in an attempt, and how it went on each."""
 
-Machine 0 listens at the rendezvous endpoint, and the others connect anew for each attempt. So a launcher that is
-late, or that was itself started again, joins like any other, and the death of one closes its connection at once.
-Each attempt has a new store, which no key of an earlier one can confuse.
-"""
-
-import json
-import socket
 import sys
 import time
-import uuid
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import asdict, dataclass
-from datetime import timedelta
-from multiprocessing.connection import Connection
+from concurrent.futures import Future, wait
+from dataclasses import asdict
 from typing import Any
 
-from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousInfo, RendezvousStoreInfo
+import torch.distributed as dist
+from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 
 from .. import settings
+from ..compat.elastic_internals import tune_rendezvous
 from ..errors import DistributedError
-from ..network import connect_store, host_store, is_loopback, resolve
-from ..process.rank_info import LOOPBACK
+from .clock import AwakeClock
+from .endpoint import POLL_SECONDS
 from .launch_options import LaunchOptions
+from .meeting import Meeting
+from .one_machine import OneMachine
+from .roster import NodeResult, Roster
 
-_LARGEST_MESSAGE = 1 << 24
-
-
-@dataclass
-class NodeResult:
-    """How an attempt went on one machine."""
-
-    code: int
-    report: str = ""
-    final: bool = False  # this machine will take part in no other attempt
+_START_UP_SECONDS = 10.0  # on top of the timeout: launchers import at different speeds
+_WARNING_SECONDS = 30.0
+_FAREWELL_SECONDS = 15.0  # that machine 0 keeps its store up, for the others to read the last results
+_CONNECTION_ERRORS = (dist.DistError, RendezvousConnectionError)
 
 
-class Cluster(RendezvousHandler):
-    """One launcher's connections to the job's other launchers, as a torchelastic rendezvous handler."""
+class Cluster(OneMachine):
+    """A job on several machines. No method blocks on another machine without a limit, or ignores a signal."""
 
     def __init__(self, options: LaunchOptions, check_signals: Callable[[], None]) -> None:
-        self._node = options.node_rank
-        self._nodes = options.nnodes
-        self._host, self._port = options.endpoint or (LOOPBACK, 0)
+        super().__init__(options)
+        tune_rendezvous()
         self._check_signals = check_signals
-        self._run_id = uuid.uuid4().hex
-        self._connections: dict[int, Connection] = {}
-        self._listener = self._listen() if self._node == 0 and self._nodes > 1 else None
-        self.results: dict[int, NodeResult] = {}  # of this attempt, by machine
+        self._meeting = Meeting(options)
+        self._own: NodeResult | None = None
+        self._outgoing: list[Any] = []
+        self._exchange: Future[tuple[list[Any], bool]] | None = None
 
-    def next_rendezvous(self) -> RendezvousInfo:
-        """Wait for all machines, and return the new attempt's store."""
+    def join(self, restarts: int) -> Roster:
         self.results = {}
-        self._disconnect()
-        if self._node == 0:
-            address = self._accept_machines()
-            store = host_store(address, 0)
-            port = store.port
-            self._send({"address": address, "port": port, "run": self._run_id})
-        else:
-            start = self._connect_to_machine0()
-            address = start["address"]
-            port = start["port"]
-            self._run_id = start["run"]
-            store = connect_store(address, port)
-        store.set_timeout(timedelta(seconds=120))
-        return RendezvousInfo(store, self._node, self._nodes, RendezvousStoreInfo(address, port))
+        self.newcomer_waits = False
+        self._own = None
+        self._outgoing = []
+        self._exchange = None
+        clock = AwakeClock()
+        start = 0.0
+        warned = False
+        joined = self._meeting.endpoint.submit(self._meeting.join, restarts)
+        while not wait([joined], POLL_SECONDS).done or isinstance(joined.exception(), _CONNECTION_ERRORS):
+            self._check_signals()
+            if joined.done() or self._meeting.endpoint.is_lost():
+                self._reconnect()
+                time.sleep(0.2)
+                joined = self._meeting.endpoint.submit(self._meeting.join, restarts)
+            if clock.now() > _WARNING_SECONDS and not warned:
+                print(f"fastai_dist: {self._waiting(clock)}", file=sys.stderr, flush=True)
+                warned = True
+            if self._options.machines.elastic and self._meeting.has_spares():
+                start = clock.now()  # a spare waits for as long as the job runs
+            if clock.now() - start > settings.timeout() + _START_UP_SECONDS:
+                raise DistributedError(
+                    f"{self._waiting(clock)} Start the launcher on {self._options.machines.nnodes} machines, with the "
+                    f"same --rdzv-endpoint, command and {settings.SECRET}."
+                )
+        self._roster = joined.result()
+        return self._roster
+
+    def _waiting(self, clock: AwakeClock) -> str:
+        endpoint = self._options.machines.endpoint
+        return f"This machine has waited {clock.now():.0f} s at {endpoint} for {self._meeting.missing()}."
+
+    def _reconnect(self) -> None:
+        """Start afresh, with whichever launcher serves the endpoint next."""
+        self._meeting.endpoint.close()
+        self._meeting = Meeting(self._options)
 
     def announce(self, result: NodeResult) -> None:
-        """Tell the other machines this one's result."""
-        self.results[self._node] = result
-        self._send({"node": self._node, "result": asdict(result)})
+        self._own = result
+        self._publish(self._roster.node, result)
 
-    def receive_results(self) -> None:
-        """Take in the other machines' results. Machine 0 passes them on."""
-        for peer, connection in list(self._connections.items()):
-            try:
-                while connection.poll():
-                    message = _receive(connection)
-                    self._record(message["node"], NodeResult(**message["result"]))
-            except (EOFError, OSError):
-                self._connections.pop(peer).close()
-                self.give_up(peer)
+    def _publish(self, node: int, result: NodeResult) -> None:
+        """A machine's first result in the store counts, so all launchers come to the same ones, in the same order."""
+        self._outgoing.append([node, asdict(result)])
 
-    def give_up(self, peer: int | None = None) -> None:
-        """Expect no result from `peer`, nor from those that we hear through it; by default, from anyone."""
-        for node in range(self._nodes):
-            if node != self._node and node not in self.results and peer in (None, 0, node):
-                lost = node if peer is None else peer
-                self._record(
-                    node, NodeResult(1, f"fastai_dist: the launcher of machine {lost} has died or is cut off.\n")
-                )
+    def poll(self) -> None:
+        meeting = self._meeting
+        exchange = self._exchange
+        if exchange and exchange.done() and not isinstance(exchange.exception(), _CONNECTION_ERRORS):
+            published, self.newcomer_waits = exchange.result()
+            for node, result in published:
+                self.results.setdefault(node, NodeResult(**result))
+            exchange = None
+        if (exchange and exchange.done()) or meeting.endpoint.is_lost():
+            self._go_on_alone(lost=0)
+            return
+        for node in [node for node, watch in meeting.watches.items() if watch.is_broken()]:
+            del meeting.watches[node]
+            self._publish(node, self._loss(node))
+        if exchange is None:
+            self._exchange = meeting.endpoint.submit(meeting.exchange, self._outgoing)
+            self._outgoing = []
 
-    @property
-    def complete(self) -> bool:
-        """Whether every machine's result is in."""
-        return len(self.results) == self._nodes
+    def give_up(self) -> None:
+        if self._roster.node:
+            self._go_on_alone()
+            return
+        for node in self._silent():
+            self._meeting.watches.pop(node, None)
+            self._publish(node, self._loss(node))
 
-    def _record(self, node: int, result: NodeResult) -> None:
-        if node not in self.results:
-            self.results[node] = result
-            if self._node == 0:
-                self._send({"node": node, "result": asdict(result)}, skip=node)
+    def _silent(self) -> list[int]:
+        """The other machines whose results are not in."""
+        return [node for node in range(len(self._roster.members)) if node not in (*self.results, self._roster.node)]
 
-    def _send(self, message: dict[str, Any], skip: int | None = None) -> None:
-        for peer, connection in self._connections.items():
-            if peer != skip:
-                _send_to(connection, message)
+    def _go_on_alone(self, lost: int | None = None) -> None:
+        """Complete the results without machine 0. If that is known to be `lost`, it is blamed for the silent ones."""
+        if self._own:
+            self.results.setdefault(self._roster.node, self._own)
+        for node in self._silent():
+            self.results[node] = self._loss(node if lost is None else lost)
 
-    def _listen(self) -> socket.socket:
-        # Debian gives a machine's own name a loopback address, which is not where the others will connect.
-        own_name = is_loopback(self._host) and self._host != "localhost" and not self._host.startswith("127.")
-        try:
-            listener = socket.create_server(("" if own_name else resolve(self._host), self._port), backlog=4096)
-        except OSError as error:
-            raise DistributedError(
-                f"Cannot listen at {self._host}:{self._port}: {error.strerror}. "
-                "--rdzv-endpoint must name the machine with --node-rank 0, and a port that is free there."
-            ) from None
-        listener.setblocking(False)
-        return listener
+    def _loss(self, node: int) -> NodeResult:
+        member = self._roster.members[node]
+        address = member.address if node else self._roster.master_address
+        machine = f"machine {node} ({member.name}, {address})"
+        return NodeResult(1, f"fastai_dist: the launcher of {machine} has died or is cut off.\n")
 
-    def _accept_machines(self) -> str:
-        """Wait for the other machines, and return the address at which they reach this one."""
-        pending: list[Connection] = []
-        addresses = {LOOPBACK}
-
-        def missing() -> str:
-            with suppress(BlockingIOError):
-                while self._listener:
-                    sock = self._listener.accept()[0]
-                    addresses.add(sock.getsockname()[0])
-                    pending.append(_wrap(sock))
-            for peer in [peer for peer, connection in self._connections.items() if connection.poll()]:
-                self._connections.pop(peer).close()  # it has disconnected
-            for connection in [connection for connection in pending if connection.poll()]:
-                pending.remove(connection)
-                self._handshake(connection)
-            return ", ".join(str(node) for node in range(1, self._nodes) if node not in self._connections)
-
-        self._wait(missing)
-        return min(addresses, key=is_loopback)
-
-    def _handshake(self, connection: Connection) -> None:
-        """Read a new connection's first message, and keep the connection or refuse it."""
-        with suppress(EOFError, OSError, ValueError, TypeError, KeyError):
-            hello = _receive(connection)
-            if hello["nodes"] != self._nodes:
-                refusal = (
-                    f"This machine has --nnodes {hello['nodes']}, but machine 0 has {self._nodes}. Make them equal."
-                )
-            elif hello["node"] in self._connections and not self._connections[hello["node"]].poll():
-                refusal = f"Another machine has --node-rank {hello['node']} already. Give each machine its own."
-            else:
-                self._connections[hello["node"]] = connection
-                return
-            _send_to(connection, {"refusal": refusal})
-        connection.close()
-
-    def _connect_to_machine0(self) -> dict[str, Any]:
-        """Connect until machine 0 answers, and return the store's address and port and the run's id."""
-        address = resolve(self._host)
-        answer: dict[str, Any] = {}
-
-        def missing() -> str:
-            try:
-                if not self._connections:
-                    self._connections[0] = _wrap(socket.create_connection((address, self._port), timeout=2))
-                    self._send({"node": self._node, "nodes": self._nodes})
-                if self._connections[0].poll():
-                    answer.update(_receive(self._connections[0]))
-            except (EOFError, OSError, ValueError):
-                self._disconnect()
-            if answer:
-                return ""
-            return "0 and those that it waits for" if self._connections else "0"
-
-        self._wait(missing)
-        if "refusal" in answer:
-            raise DistributedError(answer["refusal"])
-        return answer
-
-    def _wait(self, missing: Callable[[], str]) -> None:
-        """Poll until no machine is `missing`."""
-        start = time.monotonic()
-        timeout = settings.timeout()
-        warned = False
-        while who := missing():
-            self._check_signals()
-            waited = time.monotonic() - start
-            text = f"Machine {self._node} has waited {waited:.0f} s at {self._host}:{self._port} for machine {who}."
-            if waited > timeout + 10:
-                raise DistributedError(
-                    f"{text} Start the launcher on all {self._nodes} machines, with the same --rdzv-endpoint."
-                )
-            if waited > 60 and not warned:
-                print(f"fastai_dist: {text}", file=sys.stderr, flush=True)
-                warned = True
-            time.sleep(0.05)
-
-    def _disconnect(self) -> None:
-        while self._connections:
-            self._connections.popitem()[1].close()
-
-    def shutdown(self) -> bool:
-        """Close all sockets."""
-        self._disconnect()
-        if self._listener:
-            self._listener.close()
-        return True
-
-    def get_backend(self) -> str:
-        return "fastai_dist"
-
-    def get_run_id(self) -> str:
-        return self._run_id
-
-    def num_nodes_waiting(self) -> int:
-        return 0  # the number of machines is fixed
-
-    def is_closed(self) -> bool:
-        """Whether some machine will take part in no further attempt."""
-        return any(result.final for result in self.results.values())
-
-    def set_closed(self) -> None:
-        self.announce(NodeResult(1, final=True))
-
-
-def _wrap(sock: socket.socket) -> Connection:
-    sock.setblocking(True)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    return Connection(sock.detach())
-
-
-def _send_to(connection: Connection, message: dict[str, Any]) -> None:
-    with suppress(OSError):
-        connection.send_bytes(json.dumps(message).encode())
-
-
-def _receive(connection: Connection) -> Any:
-    return json.loads(connection.recv_bytes(_LARGEST_MESSAGE))
+    def close(self, code: int) -> None:
+        meeting = self._meeting
+        if not meeting.endpoint.is_host:
+            return
+        wait([meeting.endpoint.submit(meeting.end, code)], _FAREWELL_SECONDS)
+        clock = AwakeClock()
+        while not all(watch.is_broken() for watch in meeting.watches.values()) and clock.now() < _FAREWELL_SECONDS:
+            time.sleep(POLL_SECONDS)

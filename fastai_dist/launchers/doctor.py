@@ -38,7 +38,8 @@ def run_doctor(options: LaunchOptions) -> int:
     print(f"python    {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(f"packages  {', '.join(map(_version, _PACKAGES))}")
     print(f"machine   {os.cpu_count()} cores, {tpu_chips()} TPU chips")
-    print(f"launcher  fastai-dist, {options.ranks} rank(s) on this machine of {options.nnodes}{_surroundings()}")
+    ranks = f"{options.ranks} rank(s) on this machine of {options.machines.nnodes}"
+    print(f"launcher  fastai-dist, {ranks}{_surroundings()}")
     code = run_job(Program("code", _CHECKS), options)
     print("All checks passed." if code == 0 else "The checks did not pass. The lines above say what to do.")
     return code

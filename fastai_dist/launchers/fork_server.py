@@ -19,10 +19,12 @@ from typing import Any, NoReturn
 import psutil
 
 from ..errors import DistributedError
-from .preload import reseed
+from .preload import Preloaded
 from .program import Program
 
 FORWARDED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+_KILL_SECONDS = 10.0  # a process that is stuck in a driver cannot be killed
+_CLEAN_UP_SECONDS = 5.0
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -30,22 +32,23 @@ _PR_SET_CHILD_SUBREAPER = 36
 class ForkServer:
     """The launcher's handle on the fork server. In a rank, the constructor runs the program and raises SystemExit."""
 
-    def __init__(self, program: Program, forkable: bool, scratch: Path) -> None:
+    def __init__(self, program: Program, preloaded: Preloaded, scratch: Path) -> None:
         self._connection, theirs = multiprocessing.Pipe()
         sys.stdout.flush()
         sys.stderr.flush()
         self._pid = os.fork()
         if self._pid == 0:
             self._connection.close()
-            _serve(theirs, scratch)
-            _become_rank(program, forkable)
+            _serve(theirs, [scratch, *(Path(folder.name) for folder in preloaded.folders)])
+            _become_rank(program, preloaded, scratch)
         theirs.close()
 
     def start(self, rank: int, env: dict[str, str], stdout: int, stderr: int) -> int:
         """Start a rank with these variables added and these descriptors, and return its process id."""
-        self._connection.send(("start", (rank, env)))
-        for descriptor in (stdout, stderr):
-            send_handle(self._connection, descriptor, self._pid)
+        with suppress(OSError):
+            self._connection.send(("start", (rank, env)))
+            for descriptor in (stdout, stderr):
+                send_handle(self._connection, descriptor, self._pid)
         return int(self._reply())
 
     def send_signal(self, number: int) -> None:
@@ -77,8 +80,8 @@ class ForkServer:
             raise DistributedError("The process that starts the ranks was killed, and they with it.") from None
 
 
-def _serve(connection: Connection, scratch: Path) -> None:
-    """Run the launcher's commands. Returns only in a new rank."""
+def _serve(connection: Connection, folders: list[Path]) -> None:
+    """Run the launcher's commands, and delete `folders` at the end. Returns only in a new rank."""
     os.setsid()
     signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED_SIGNALS)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that what a dead rank leaves behind can still be found
@@ -108,7 +111,8 @@ def _serve(connection: Connection, scratch: Path) -> None:
                     exits.clear()
                 connection.send(exits)
     _kill_all(running)
-    shutil.rmtree(scratch, ignore_errors=True)
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 
 
@@ -129,14 +133,20 @@ def _reap(running: dict[int, int], exits: dict[int, int]) -> None:
 
 
 def _kill_all(running: dict[int, int]) -> None:
-    deadline = time.monotonic() + 10  # a process that is stuck in a driver cannot be killed
-    while (left := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
+    start = time.monotonic()
+    while (left := psutil.Process().children(recursive=True)) and time.monotonic() - start < _KILL_SECONDS:
         for process in left:
             with suppress(psutil.Error):
-                process.kill()
+                if not _cleans_up(process) or time.monotonic() - start > _CLEAN_UP_SECONDS:
+                    process.kill()
         time.sleep(0.01)
         _reap(running, {})
     running.clear()
+
+
+def _cleans_up(process: psutil.Process) -> bool:
+    """Whether this is a helper that deletes the files of dead processes from /dev/shm, and then exits."""
+    return any(word in " ".join(process.cmdline()) for word in ("torch_shm_manager", "resource_tracker"))
 
 
 def _set_up_rank(env: dict[str, str], outputs: tuple[int, int]) -> None:
@@ -154,10 +164,10 @@ def _set_up_rank(env: dict[str, str], outputs: tuple[int, int]) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, FORWARDED_SIGNALS)
 
 
-def _become_rank(program: Program, forkable: bool) -> NoReturn:
-    if not forkable:
+def _become_rank(program: Program, preloaded: Preloaded, scratch: Path) -> NoReturn:
+    if not preloaded.forkable:
         program.run_in_new_interpreter()
-    reseed()
+    preloaded.after_fork(scratch)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     program.run()

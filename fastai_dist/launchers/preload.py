@@ -5,10 +5,15 @@ import gc
 import importlib
 import os
 import pkgutil
+import shutil
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ..compat.import_warnings import without_jit_deprecation
 from .devices import GPU_FILES
@@ -46,33 +51,74 @@ def leading_imports(source: bytes) -> Iterator[str]:
                 return
 
 
-def preload(program: Program) -> bool:
-    """Import what can be shared. True if a fork of this process is then as good as a new interpreter."""
+@dataclass
+class Preloaded:
+    """What the launcher's imports have left in its process."""
+
+    forkable: bool = False  # a fork, once `after_fork` has run in it, is as good as a new interpreter
+    folders: list[tempfile.TemporaryDirectory[str]] = field(default_factory=list)  # that libraries made on import
+
+    def after_fork(self, scratch: Path) -> None:
+        """Give a rank what a new process would not share: seeds, and temporary folders, which it deletes on exit."""
+        if "numpy.random" in sys.modules:  # Python's `random` sees to its own
+            sys.modules["numpy.random"].seed()
+        if "torch" in sys.modules:
+            sys.modules["torch"].default_generator.seed()
+        for folder in self.folders:
+            shared = folder.name  # stays until the job ends, for code that has kept the name
+            folder._finalizer.detach()  # type: ignore[attr-defined]  # noqa: SLF001
+            tempfile.TemporaryDirectory.__init__(folder, dir=scratch)
+            shutil.copytree(shared, folder.name, dirs_exist_ok=True)
+
+
+def preload(program: Program) -> Preloaded:
+    """Import what can be shared."""
     if sys.platform != "linux":
-        return False
+        return Preloaded()
+    open_before = _open_files()
     gc.disable()
     try:
-        for name in leading_imports(program.source()):
-            with without_jit_deprecation():
-                importlib.import_module(name)
+        with _noting_folders() as made:
+            for name in leading_imports(program.source()):
+                with without_jit_deprecation():
+                    importlib.import_module(name)
+        kept = set(filter(os.path.exists, made))
+        objects = gc.get_objects() if kept else []
+        folders = [obj for obj in objects if type(obj) is tempfile.TemporaryDirectory and obj.name in kept]
     except Exception:
-        return False  # the ranks will meet the error themselves, at the program's own line
+        return Preloaded()  # the ranks will meet the error themselves, at the program's own line
     finally:
         gc.freeze()  # or each rank's collector would write to, and so copy, every page
         gc.enable()
     shadowed = {module.name for module in pkgutil.iter_modules([program.home])} & set(sys.modules)
-    return not (shadowed - {"fastai_dist", "__main__"} or _holds_device() or threading.active_count() > 1)
+    temporary = os.path.join(os.path.realpath(tempfile.gettempdir()), "")
+    obstacles = (
+        shadowed - {"fastai_dist", "__main__"},
+        threading.active_count() > 1,
+        "torch_xla" in sys.modules,
+        any(path.startswith(GPU_FILES) for path in _open_files()),  # `cuda.is_available` opens the driver
+        any(path.startswith(temporary) for path in _open_files() - open_before),
+        len(folders) < len(kept),  # a folder that is known by its name alone cannot be swapped for a copy
+    )
+    return Preloaded(not any(obstacles), folders)
 
 
-def _holds_device() -> bool:
-    """Whether this process has opened a device's driver, which a fork could not use. `cuda.is_available` does."""
-    open_files = (os.path.realpath(link) for link in Path("/proc/self/fd").glob("*"))
-    return "torch_xla" in sys.modules or any(path.startswith(GPU_FILES) for path in open_files)
+@contextmanager
+def _noting_folders() -> Iterator[list[str]]:
+    """Collect the temporary folders that are made in this block."""
+    made: list[str] = []
+    mkdtemp = tempfile.mkdtemp
+
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        made.append(mkdtemp(*args, **kwargs))
+        return made[-1]
+
+    tempfile.mkdtemp = noting
+    try:
+        yield made
+    finally:
+        tempfile.mkdtemp = mkdtemp
 
 
-def reseed() -> None:
-    """After a fork, draw new seeds as a new process does. Python's `random` sees to its own."""
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed()
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.seed()
+def _open_files() -> set[str]:
+    return {os.path.realpath(link) for link in Path("/proc/self/fd").glob("*")}

@@ -2,9 +2,11 @@
 
 import builtins
 import json
+import multiprocessing.util
 import os
 import runpy
 import sys
+import tempfile
 import traceback
 import types
 from dataclasses import asdict, dataclass, field
@@ -46,6 +48,7 @@ class Program:
 
     def run(self) -> NoReturn:
         """Run the program in this process. It ends by SystemExit, so that the interpreter shuts down as usual."""
+        _keep_sockets_in_scratch()
         set_up_rank()
         main = self._set_up_main()
         try:
@@ -77,6 +80,14 @@ class Program:
             path = os.path.abspath(self.target)
             vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
         return main
+
+
+def _keep_sockets_in_scratch() -> None:
+    """Have multiprocessing, in loader workers too, use a folder that the launcher deletes. A killed process cannot."""
+    before = tempfile.tempdir
+    tempfile.tempdir = os.path.dirname(os.path.dirname(os.environ[settings.REPORT_FILE]))
+    multiprocessing.util.get_temp_dir()
+    tempfile.tempdir = before
 
 
 def _report(error: BaseException) -> None:

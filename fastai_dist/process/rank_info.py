@@ -4,6 +4,7 @@ import os
 import re
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import psutil
@@ -28,6 +29,7 @@ class RankInfo:
     local_rank: int | None = None  # None: counted among the ranks of this machine
     node: str = ""  # tells apart machines that have one host name
     launcher_hosts_store: bool = False  # the launcher runs the store, not rank 0
+    one_machine: bool = False  # the launcher says that all ranks are here
 
     @property
     def key(self) -> str:
@@ -79,12 +81,17 @@ def _read(env: Environment, launcher: str, names: tuple[str, str, str], host: st
         raise DistributedError(
             f"{launcher} does not say which machine has rank 0. Export MASTER_ADDR=<that machine> to every rank."
         )
-    port = 20000 + zlib.crc32(job.encode()) % 10000 if job else 29500  # below the range of ephemeral ports
+    port = port_for(job) if job else 29500
     if env.get("MASTER_PORT"):
         port = _number(env, "MASTER_PORT")
         if not 0 < port < 65536:
             raise DistributedError(f"MASTER_PORT={port} is not a port. Choose a free one from 1024 to 65535.")
-    return RankInfo(launcher, rank, world_size, address, port, local_rank)
+    return RankInfo(launcher, rank, world_size, address, port, local_rank, one_machine=host == LOOPBACK)
+
+
+def port_for(job: str) -> int:
+    """A port that all machines of `job` arrive at, below the range of ephemeral ports."""
+    return 20000 + zlib.crc32(job.encode()) % 10000
 
 
 def _torchrun(env: Environment) -> RankInfo | None:
@@ -100,7 +107,12 @@ def _torchrun(env: Environment) -> RankInfo | None:
     info = _read(env, launcher, _TORCH_NAMES, LOOPBACK)
     # These launchers number each machine's ranks in a row, so the first of them identifies the machine.
     node = "" if info.local_rank is None else str(info.rank - info.local_rank)
-    return replace(info, node=node, launcher_hosts_store=elastic and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True")
+    return replace(
+        info,
+        node=node,
+        launcher_hosts_store=elastic and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+        one_machine=env.get("LOCAL_WORLD_SIZE") == env["WORLD_SIZE"],
+    )
 
 
 def _torch_xla(env: Environment) -> RankInfo:
@@ -141,12 +153,33 @@ def _hydra_endpoint() -> str:
 
 
 def _srun(env: Environment) -> RankInfo | None:
-    if "SLURM_STEP_NUM_TASKS" not in env:  # a plain sbatch shell has SLURM_PROCID, but is no step
+    if not is_srun_task(env):
         return None
     one_node = env.get("SLURM_STEP_NUM_NODES") == "1"
     host = LOOPBACK if one_node else first_host(env.get("SLURM_STEP_NODELIST", ""))
-    job = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
-    return _read(env, "srun", ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"), host, job)
+    return _read(env, "srun", ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"), host, slurm_step(env))
+
+
+def slurm_step(env: Environment) -> str:
+    """The id of this SLURM step."""
+    return f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
+
+
+def is_srun_task(env: Environment) -> bool:
+    """Whether srun has started this command on all its tasks.
+
+    A plain sbatch shell has SLURM_PROCID, but is no step. The shell of `srun --pty bash` is a step, but what is typed
+    there runs once.
+    """
+    if "SLURM_STEP_NUM_TASKS" not in env:
+        return False
+    if "SLURM_PTY_PORT" not in env:
+        return True
+    # An srun that is typed in such a shell hands that variable on, to tasks that have no terminal.
+    with suppress(KeyError, ValueError, psutil.Error):
+        task = psutil.Process(int(env["SLURM_TASK_PID"]))
+        return task.pid == os.getpid() or task.terminal() is None
+    return False
 
 
 def first_host(node_list: str) -> str:

@@ -8,16 +8,21 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 
+from .. import settings
 from ..errors import DistributedError
-from ..network import connect_store, host_store, is_loopback, own_address
+from ..network import connect_store, host_store, is_loopback, is_own_name, own_address, resolve, resolves
+from ..signing import BadSignature, sign, verified
 from .rank_info import LOOPBACK, RankInfo
 from .stalls import name_ranks, warn_after
 
 _START_UP_SECONDS = 10.0  # on top of the timeout: ranks import at different speeds
+_LONGEST_POLL = 5.0  # a longer gap between two polls means that the job was suspended
+_GREETING = "rank 0"
+_FIELD_BYTES = 16  # of a rank's number or an IPv4 address, on a connection
 
 
 @dataclass
@@ -31,30 +36,31 @@ class RendezvousResult:
 
 def rendezvous(info: RankInfo, timeout: float, store: dist.Store | None = None) -> RendezvousResult:
     """Wait for every rank. Pass `store` if the script has made a process group already."""
+    name = f"the host {info.address!r}, which has no IPv4 address here,"
+    _wait(lambda: None if resolves(info.address) else name, info, timeout, warning_seconds=0)
+    if info.one_machine and is_own_name(info.address):
+        info = replace(info, address=resolve(info.address))  # no reason to listen on every interface
     if store is not None:
-        address = _address_in(store, info)
+        info = replace(info, address=_first_machine(store, info))
+    elif info.rank == 0 and not info.launcher_hosts_store:
+        store = host_store(info.address, info.port)
     else:
-        address = own_address(info.address)
-        if info.rank == 0 and not info.launcher_hosts_store:
-            store = host_store(info.address, info.port)
-        else:
-            _wait(lambda: None if _is_listening(info) else f"rank 0 at {info.address}:{info.port}", info, timeout)
-            store = connect_store(info.address, info.port)
+        _wait(lambda: None if _is_listening(info) else f"rank 0 at {info.address}:{info.port}", info, timeout)
+        store = connect_store(info.address, info.port)
     handshake = dist.PrefixStore("fastai_dist/handshake", store)
-    if info.rank == 0:
-        attempt, connections = _accept_ranks(handshake, info, address, timeout)
-    else:
-        attempt, connections = _connect_to_rank0(handshake, info, timeout)
+    attempt, connections, address = (_connect_to_rank0 if info.rank else _accept_ranks)(handshake, info, timeout)
     return RendezvousResult(dist.PrefixStore(f"fastai_dist/{attempt}", store), connections, address)
 
 
-def _address_in(store: dist.Store, info: RankInfo) -> str:
-    """This rank's address on the route to rank 0, found through a store that the script has made."""
+def _first_machine(store: dist.Store, info: RankInfo) -> str:
+    """The name of rank 0's machine, found through a store that the script has made."""
     store.set(f"fastai_dist/host/{info.rank}", socket.gethostname())
     hosts = [store.get(f"fastai_dist/host/{rank}").decode() for rank in range(info.world_size)]
     if not is_loopback(info.address):
-        return own_address(info.address)
-    return LOOPBACK if len(set(hosts)) == 1 else own_address(hosts[0])
+        return info.address
+    if len(set(hosts)) == 1:
+        return LOOPBACK
+    return info.address if is_own_name(info.address) else hosts[0]
 
 
 def _is_listening(info: RankInfo) -> bool:
@@ -64,66 +70,138 @@ def _is_listening(info: RankInfo) -> bool:
     return False
 
 
-def _wait(missing: Callable[[], str | None], info: RankInfo, timeout: float) -> None:
+def _wait(
+    missing: Callable[[], str | None], info: RankInfo, timeout: float, warning_seconds: float | None = None
+) -> None:
     """Poll until nothing is `missing`."""
-    start = time.monotonic()
+    warning_seconds = warn_after(timeout) if warning_seconds is None else warning_seconds
+    last_poll = time.monotonic()
+    waited = 0.0
     warned = False
     while who := missing():
-        waited = time.monotonic() - start
+        now = time.monotonic()
+        waited += min(now - last_poll, _LONGEST_POLL)
+        last_poll = now
         text = f"rank {info.rank} has waited {waited:.0f} s for {who} to join the job"
         if waited > timeout + _START_UP_SECONDS:
             raise DistributedError(
                 f"{text}. Check that all {info.world_size} ranks were started, import fastai_dist, "
-                "and have the same MASTER_ADDR and MASTER_PORT."
+                f"and have the same MASTER_ADDR, MASTER_PORT and {settings.SECRET}."
             )
-        if waited > warn_after(timeout) + _START_UP_SECONDS and not warned:
+        if waited > warning_seconds + _START_UP_SECONDS and not warned:
             print(f"fastai_dist: {text}", file=sys.stderr, flush=True)
             warned = True
         time.sleep(min(0.05, 0.002 + waited / 10))
 
 
-def _accept_ranks(
-    handshake: dist.Store, info: RankInfo, address: str, timeout: float
-) -> tuple[str, dict[int, socket.socket]]:
-    """On rank 0: reply to each rank's nonce with a port, and return the attempt's id and the connections made to it.
+def _put(store: dist.Store, key: str, text: str) -> None:
+    store.set(key, sign(text.encode(), f"handshake/{key}"))  # type: ignore[arg-type]
 
-    torchrun keeps the store's keys across restarts, so a rank counts as present only once it has connected.
+
+def _take(store: dist.Store, key: str) -> str:
+    return verified(store.get(key), f"handshake/{key}").decode()
+
+
+def _field(value: object, attempt: str) -> bytes:
+    """A signed message of fixed length, so that reading it takes nothing that follows on the connection."""
+    return sign(str(value).ljust(_FIELD_BYTES).encode(), attempt)
+
+
+def _accept_ranks(handshake: dist.Store, info: RankInfo, timeout: float) -> tuple[str, dict[int, socket.socket], str]:
+    """On rank 0: reply to each rank's nonce with a port. Returns the attempt's id, the connections, and our address.
+
+    torchrun keeps the store's keys across restarts, so a rank counts as present only once it has connected. If this
+    machine knows its own name as loopback, it learns its address from the connections of the others.
     """
     attempt = uuid.uuid4().hex
+    address = "" if is_own_name(info.address) else own_address(info.address)
+    hello_bytes = len(_field(0, attempt))
     connections: dict[int, socket.socket] = {}
-    with socket.create_server((address, 0), backlog=info.world_size) as listener:
+    pending: dict[socket.socket, bytes] = {}  # what each new connection has sent so far
+
+    def read_hello(connection: socket.socket) -> None:
+        with suppress(OSError, BadSignature):
+            try:
+                data = connection.recv(hello_bytes - len(pending[connection]), socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                return
+            pending[connection] += data
+            if data and len(pending[connection]) < hello_bytes:
+                return
+            connections[int(verified(pending[connection], attempt))] = connection
+        del pending[connection]
+        if connection not in connections.values():
+            connection.close()
+
+    with socket.create_server((address, 0), backlog=4096) as listener:
         listener.setblocking(False)
         reply = json.dumps([attempt, address, listener.getsockname()[1], info.world_size])
+        _put(handshake, _GREETING, "")
 
         def missing() -> str | None:
-            with suppress(OSError, ValueError):
+            with suppress(OSError):
                 while True:
-                    connection = listener.accept()[0]
-                    connection.settimeout(5)
-                    hello = connection.recv(len(attempt) + 8, socket.MSG_WAITALL).decode()
-                    if hello.startswith(attempt):
-                        connections[int(hello[len(attempt) :])] = connection
+                    pending[listener.accept()[0]] = b""
+            for connection in list(pending):
+                read_hello(connection)
             absent = [rank for rank in range(1, info.world_size) if rank not in connections]
             for rank in absent:
-                if handshake.check([f"nonce/{rank}"]):
-                    handshake.set(handshake.get(f"nonce/{rank}").decode(), reply)
+                with suppress(BadSignature):
+                    if handshake.check([f"nonce/{rank}"]):
+                        _put(handshake, _take(handshake, f"nonce/{rank}"), reply)
             return name_ranks(absent) if absent else None
 
         _wait(missing, info, timeout)
-    return attempt, connections
+    for stray in pending:
+        stray.close()
+    if not address:
+        address = min((connection.getsockname()[0] for connection in connections.values()), key=is_loopback)
+        for connection in connections.values():
+            with suppress(OSError):  # the watchdog names a rank that has died since
+                connection.sendall(_field(address, attempt))
+    return attempt, connections, address
 
 
-def _connect_to_rank0(handshake: dist.Store, info: RankInfo, timeout: float) -> tuple[str, dict[int, socket.socket]]:
+def _connect_to_rank0(
+    handshake: dist.Store, info: RankInfo, timeout: float
+) -> tuple[str, dict[int, socket.socket], str]:
     """On other ranks: put a nonce in the store, and connect to the port that rank 0 replies with."""
+    _wait(lambda: None if handshake.check([_GREETING]) else "rank 0", info, timeout)
+    try:
+        _take(handshake, _GREETING)
+    except BadSignature:  # nothing has been written yet, so the job is not disturbed
+        raise SystemExit(
+            f"fastai_dist: rank {info.rank} is refused: the job at {info.address}:{info.port} has another "
+            f"{settings.SECRET}. Give all ranks of a job the same."
+        ) from None
     nonce = f"{os.getpid()}-{uuid.uuid4().hex}"
-    handshake.set(f"nonce/{info.rank}", nonce)
+    _put(handshake, f"nonce/{info.rank}", nonce)
     _wait(lambda: None if handshake.check([nonce]) else "rank 0", info, timeout)
-    attempt, address, port, world_size = json.loads(handshake.get(nonce))
+    attempt, address, port, world_size = json.loads(_take(handshake, nonce))
     if world_size != info.world_size:
         raise DistributedError(
             f"Rank {info.rank} has a world size of {info.world_size}, but rank 0 has {world_size}. Give every rank "
             "the same WORLD_SIZE, and each job a MASTER_PORT of its own."
         )
-    connection = socket.create_connection((address, port), timeout=30)
-    connection.sendall(f"{attempt}{info.rank:8}".encode())
-    return attempt, {0: connection}
+    connection = socket.create_connection((address or resolve(info.address), port), timeout=30)
+    connection.sendall(_field(info.rank, attempt))
+    connection.settimeout(None)
+    if not address:
+        address = _receive_address(connection, attempt, info, timeout)
+    return attempt, {0: connection}, own_address(address)
+
+
+def _receive_address(connection: socket.socket, attempt: str, info: RankInfo, timeout: float) -> str:
+    """Wait for rank 0 to send its address, which it does once all ranks have connected."""
+    size = len(_field("", attempt))
+
+    def missing() -> str | None:
+        with suppress(BlockingIOError):
+            if len(connection.recv(size, socket.MSG_PEEK | socket.MSG_DONTWAIT)) in (0, size):
+                return None
+        return "the other ranks"
+
+    _wait(missing, info, timeout)
+    if not (data := connection.recv(size)):
+        raise DistributedError(f"Rank 0 ended while rank {info.rank} was joining the job. Its output says why.")
+    return verified(data, attempt).decode().strip()

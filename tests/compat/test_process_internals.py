@@ -1,20 +1,17 @@
-"""The private names of torch, torchelastic, fastai and fastcore that the process layer and the launchers rely on."""
+"""The private names of torch, fastai and fastcore that the process layer and the launchers rely on."""
 
 import inspect
 import pickle
 import warnings
 from datetime import timedelta
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from fastai.learner import Recorder
 from fastcore.basics import patch_to
-from torch.distributed.elastic.agent.server.api import SimpleElasticAgent, WorkerSpec
 
 from fastai_dist.compat import c10d_internals, launch_internals, torch_version
-from fastai_dist.compat.elastic_internals import ElasticAgent
 from fastai_dist.compat.import_warnings import without_jit_deprecation
 from tests.harness import job, ranks, values
 
@@ -47,21 +44,6 @@ def test_c10d_process_group_gloo_stands_alone_and_broadcasts_by_rank():
 def test_c10d_functions_that_we_replace_keep_their_name_and_parameters(name, parameters):
     function = getattr(c10d_internals, name)
     assert function.__name__ == name and set(parameters) <= set(inspect.signature(function).parameters)
-
-
-@pytest.mark.parametrize("hook", [name for name in vars(ElasticAgent) if name[0] == "_" and name[1] not in "_a"])
-def test_torchelastic_still_calls_the_hook(hook):
-    assert hasattr(SimpleElasticAgent, hook) and f"self.{hook}(" in inspect.getsource(SimpleElasticAgent)
-
-
-def test_torchelastic_has_no_new_abstract_hook():
-    assert ElasticAgent.__abstractmethods__ == {"start_workers", "monitor_workers", "close"}
-
-
-def test_torchelastic_counts_down_remaining_restarts():
-    idle = type("Idle", (ElasticAgent,), dict.fromkeys(ElasticAgent.__abstractmethods__))
-    assert idle(WorkerSpec("default", 1, SimpleNamespace(), entrypoint="x", max_restarts=3)).remaining_restarts == 3
-    assert "self._remaining_restarts -= 1" in inspect.getsource(SimpleElasticAgent)
 
 
 def test_recorder_stateattrs_decides_whether_losses_are_pickled():

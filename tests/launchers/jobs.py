@@ -109,10 +109,14 @@ class Job:
         wait_for(lambda: not self.processes(), 20)
         return self
 
-    def kill(self) -> None:
+    def send_to_all(self, number: int) -> None:
+        """Signal every process, as a scheduler does."""
         for process in self.processes():
             with suppress(psutil.Error):
-                process.send_signal(signal.SIGKILL)
+                process.send_signal(number)
+
+    def kill(self) -> None:
+        self.send_to_all(signal.SIGKILL)
         self.process.wait()
 
 

@@ -1,12 +1,13 @@
 """However a job ends, the launcher says why once, returns its code, and leaves nothing behind."""
 
 import signal
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.launchers.jobs import write
+from tests.launchers.jobs import CLI, write
 
 pytestmark = pytest.mark.slow
 
@@ -115,3 +116,63 @@ def test_a_failed_job_is_started_again_as_often_as_allowed(jobs, tmp_path, resta
     assert job.said("attempt") == sorted([*range(restarts + 1)] * 2)
     assert job.err.count("AssertionError: not yet") == 2 and job.err.count("starting again") == restarts
     assert (tmp_path / "rank-1.log").read_text().count("attempt") == restarts + 1
+
+
+def test_ctrl_z_holds_up_no_rank(jobs, tmp_path):
+    source = """
+        import os, time
+        from fastai_dist import *
+        print("ready 1")
+        while not os.path.exists("stopped"):
+            time.sleep(0.05)
+        print("more than a pipe holds\\n" * 10000)
+        process_state().barrier()  # through the launcher's store
+        open(f"done-{process_state().rank}", "w").close()
+    """
+    job = jobs.launch(write(tmp_path / "a.py", source))
+    job.wait_until_said("ready", 2)
+    job.process.send_signal(signal.SIGSTOP)
+    (tmp_path / "stopped").touch()
+    job.wait_until(lambda: len(list(tmp_path.glob("done-*"))) == 2)
+    job.process.send_signal(signal.SIGCONT)
+    assert job.ends().err == ""
+
+
+def test_time_spent_suspended_is_not_taken_from_the_time_to_end(jobs, tmp_path):
+    source = """
+        import os, sys, time
+        if os.environ["RANK"] == "1":
+            sys.exit(7)
+        print("ready", os.getpid())
+        while not os.path.exists("resumed"):
+            time.sleep(0.01)
+        time.sleep(0.3)
+        print("tidied 1")
+    """
+    job = jobs.launch(write(tmp_path / "a.py", source))
+    job.wait_until_said("ready", 1)
+    time.sleep(0.3)
+    job.send_to_all(signal.SIGSTOP)
+    time.sleep(4)
+    (tmp_path / "resumed").touch()
+    job.send_to_all(signal.SIGCONT)
+    assert job.ends(7).said("tidied") == [1]
+
+
+@pytest.mark.system
+def test_ranks_and_loader_workers_that_are_killed_leave_no_file(jobs, tmp_path):
+    source = """
+        import os, torch
+        torch.multiprocessing.set_sharing_strategy(["file_descriptor", "file_system"][int(os.environ["RANK"])])
+        batches = iter(torch.utils.data.DataLoader(torch.ones(100, 1000), num_workers=1))
+        batch = next(batches)
+        torch.distributed.init_process_group("gloo")
+        torch.distributed.barrier()
+        print("held", len(os.listdir("/dev/shm")))
+        os.kill(os.getpid(), 9)
+    """
+    shell = 'mount -t tmpfs tmpfs /dev/shm && "$@"; find /dev/shm -mindepth 1'
+    command = *CLI, "launch", write(tmp_path / "a.py", source)
+    job = jobs.start("unshare", "--mount", "sh", "-c", shell, "sh", *command, env={"TMPDIR": "/dev/shm"}).ends()
+    assert min(job.said("held")) > 2 and "killed by SIGKILL" in job.err
+    assert [line for line in job.lines if "/dev/shm" in line and "torchinductor" not in line] == []

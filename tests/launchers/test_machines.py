@@ -1,11 +1,17 @@
 """Several launchers make one job. Here they meet on loopback; test_namespaces.py gives each a network of its own."""
 
+import pickle
 import signal
 import socket
+import time
+from base64 import b64decode, b64encode
+from contextlib import suppress
+from json import loads
 
 import pytest
+import torch.distributed as dist
 
-from tests.launchers.jobs import free_port, write
+from tests.launchers.jobs import free_port, wait_for, write
 
 pytestmark = pytest.mark.slow
 
@@ -22,8 +28,10 @@ WAITER = """
 def machine(jobs):
     port = free_port()
 
-    def start(node, *arguments, nodes=2):
-        return jobs.launch("--nnodes", nodes, "--node-rank", node, "--rdzv-endpoint", f"127.0.0.1:{port}", *arguments)
+    def start(node, *arguments, nodes=2, secret=None):
+        place = "--nnodes", nodes, *(() if node is None else ("--node-rank", node))
+        env = {"FASTAI_DIST_SECRET": secret}
+        return jobs.launch(*place, "--rdzv-endpoint", f"127.0.0.1:{port}", *arguments, env=env)
 
     start.port = port
     return start
@@ -63,7 +71,7 @@ def test_a_machine_that_died_can_come_back_later(machine, tmp_path, victim):
     survivor.wait_until(lambda: "starting again" in survivor.err)
     (tmp_path / "go").touch()
     assert machine(victim, *arguments).ends().said("ready") == [[str(victim), "2"]]
-    assert len(survivor.ends().said("ready")) == 2 and f"launcher of machine {victim} has died" in survivor.err
+    assert len(survivor.ends().said("ready")) == 2 and f"launcher of machine {victim} (" in survivor.err
 
 
 @pytest.mark.system
@@ -71,10 +79,10 @@ def test_a_machine_that_froze_joins_the_next_attempt_when_it_wakes(machine, tmp_
     arguments = "-n", 1, "--max-restarts", 1, write(tmp_path / "a.py", WAITER + "    assert attempt == '1'")
     first, second = (machine(node, *arguments) for node in range(2))
     second.wait_until_said("ready", 1)
-    second.process.send_signal(signal.SIGSTOP)
+    second.send_to_all(signal.SIGSTOP)
     (tmp_path / "go").touch()
     first.wait_until(lambda: "starting again" in first.err)
-    second.process.send_signal(signal.SIGCONT)
+    second.send_to_all(signal.SIGCONT)
     assert [len(job.ends().said("ready")) for job in (first, second)] == [2, 2]
 
 
@@ -82,7 +90,7 @@ def test_no_machine_restarts_when_one_was_told_to_stop(machine, tmp_path):
     both = [machine(node, "-n", 1, "--max-restarts", 3, write(tmp_path / "a.py", WAITER)) for node in range(2)]
     both[1].wait_until_said("ready", 1)
     both[1].process.terminate()
-    both[1].wait_until(lambda: len(both[1].processes()) <= 2)
+    both[1].wait_until(lambda: len(both[1].processes()) <= 3)
     (tmp_path / "go").touch()
     assert [len(job.ends(143).said("ready")) for job in both] == [1, 1]
 
@@ -99,3 +107,76 @@ def test_a_port_in_use_is_named(machine, tmp_path):
     with socket.create_server(("127.0.0.1", machine.port)):
         job = machine(0, write(tmp_path / "a.py", "")).ends(1)
     assert job.err.count("\n") == 1 and f"Cannot listen at 127.0.0.1:{machine.port}" in job.err
+
+
+def connect(port):
+    """A connection to a launcher's port, once it listens."""
+    while True:
+        with suppress(ConnectionRefusedError):
+            return socket.create_connection(("127.0.0.1", port))
+        time.sleep(0.05)
+
+
+def test_strangers_are_refused_in_one_line_and_the_job_runs(machine, tmp_path):
+    script = write(tmp_path / "a.py", "print('ran')")
+    first = machine(0, "-n", 1, script, "0.1", secret="open sesame")
+    with connect(machine.port) as telnet, connect(machine.port):  # the second sends nothing at all
+        telnet.sendall(b"\r\n")
+        strangers = [
+            (machine(1, script, "0.1", secret="open barley"), "has another FASTAI_DIST_SECRET"),
+            (machine(1, script, "0.5", secret="open sesame"), "other arguments"),
+        ]
+        for stranger, words in strangers:
+            assert stranger.ends(1).out == "" and stranger.err.count("\n") == 1 and words in stranger.err
+            assert "open " not in stranger.err
+        second = machine(1, "-n", 1, script, "0.1", secret="open sesame")
+        assert [(job.ends().out, job.err) for job in (first, second)] == [("ran\n", "")] * 2
+
+
+def test_a_rendezvous_state_without_the_signature_is_not_unpickled(machine, tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return open, (str(tmp_path / "unpickled"), "w")
+
+    first = machine(0, write(tmp_path / "a.py", ""), secret="open sesame")
+    connect(machine.port).close()
+    store = dist.TCPStore("127.0.0.1", machine.port)
+    job = loads(b64decode(store.get("fastai_dist/job"))[32:])
+    key = f"torch.rendezvous.fastai_dist/{job['id']}/1"
+    wait_for(lambda: store.check([key]) and len(store.get(key)) > 100)
+    store.set(key, b64encode(pickle.dumps(Touch())))
+    assert "not signed with this job's secret" in first.ends(1).err and not (tmp_path / "unpickled").exists()
+
+
+def test_of_two_machines_with_one_node_rank_one_is_refused(machine, tmp_path):
+    arguments = "-n", 1, "--rdzv-id", "job", write(tmp_path / "a.py", "print('ran')")
+    first, *twins = (machine(node, *arguments, f"own argument {node}", nodes=3) for node in (0, 1, 1))
+    wait_for(lambda: any(twin.process.poll() for twin in twins))
+    kept, refused = sorted(twins, key=lambda twin: twin.process.poll() or 0)
+    assert "Another machine has --node-rank 1" in refused.ends(1).err
+    assert [job.ends().out for job in (machine(2, *arguments, nodes=3), first, kept)] == ["ran\n"] * 3
+
+
+def test_a_spare_machine_takes_the_place_of_one_that_dies_or_ends_with_the_job(machine, tmp_path):
+    arguments = "-n", 1, "--max-restarts", 1, write(tmp_path / "a.py", WAITER)
+    first = machine(None, *arguments)
+    connect(machine.port).close()
+    second = machine(None, *arguments)
+    second.wait_until_said("ready", 1)
+    spares = [machine(None, *arguments) for _ in range(2)]
+    wait_for(lambda: all(any(process.net_connections() for process in job.processes()) for job in spares))
+    before = len(first.said("ready"))
+    second.kill()
+    first.wait_until_said("ready", before + 1)
+    (tmp_path / "go").touch()
+    assert first.ends().lines[-1] == 'ready ["0", "2"]'
+    unused, used = sorted((job.ends() for job in spares), key=lambda job: job.out)
+    assert used.said("ready") == [["1", "2"]] and unused.err == "fastai_dist: the job has ended without this machine.\n"
+
+
+def test_kubeflows_variables_make_one_job(jobs, tmp_path):
+    script = write(tmp_path / "a.py", WAITER)
+    (tmp_path / "go").touch()
+    env = dict(PET_NNODES="2", PET_NPROC_PER_NODE="1", PET_MASTER_ADDR="localhost", PET_MASTER_PORT=str(free_port()))
+    both = [jobs.launch(script, env={**env, "PET_NODE_RANK": node}) for node in "01"]
+    assert [job.ends().said("ready") for job in both] == [[["0", "2"]], [["1", "2"]]]

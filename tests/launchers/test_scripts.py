@@ -7,7 +7,7 @@ import pytest
 
 from fastai_dist.launchers.output import open_terminal, read_some
 from fastai_dist.launchers.preload import leading_imports
-from tests.launchers.jobs import write
+from tests.launchers.jobs import ROOT, write
 
 CITIZEN = """
     import atexit, json, os, random, sys, threading, time
@@ -122,6 +122,7 @@ def test_two_jobs_at_once_keep_apart_and_listen_on_loopback_only(jobs, tmp_path)
     source = """
         import json, os, sys, time
         from fastai_dist import *
+        print("secret", json.dumps(os.environ["FASTAI_DIST_SECRET"]))
         print("met", json.dumps(gather_objects(sys.argv[1])))
         while not os.path.exists("seen"):
             time.sleep(0.05)
@@ -132,6 +133,10 @@ def test_two_jobs_at_once_keep_apart_and_listen_on_loopback_only(jobs, tmp_path)
         assert job.wait_until_said("met", 2) == [[name, name]] * 2
         sockets = [socket for process in job.processes() for socket in process.net_connections()]
         assert {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        secret, same = job.said("secret")
+        assert secret == same and len(secret) == 64
+        assert not any(secret in word for process in job.processes() for word in process.cmdline())
+    assert both["x"].said("secret") != both["y"].said("secret")
     (tmp_path / "seen").touch()
     assert [job.ends().err for job in both.values()] == ["", ""]
 
@@ -156,3 +161,32 @@ def test_importing_fastai_shows_no_warning_and_the_scripts_own_are_shown(jobs, t
     source = "from fastai.vision.all import *\nwarnings.warn('my own', FutureWarning)"
     job = jobs.launch("-n", 1, write(tmp_path / "a.py", source), env={"PYTHONWARNINGS": None}).ends()
     assert job.err.count("Warning: ") == 1 and "FutureWarning: my own" in job.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("library", "forked"),
+    [
+        ("folder = tempfile.TemporaryDirectory()\natexit.register(folder.cleanup)\npath = lambda: folder.name", True),
+        ("name = tempfile.mkdtemp()\natexit.register(shutil.rmtree, name)\npath = lambda: name", False),
+    ],
+    ids=["as wandb does", "by name"],
+)
+def test_a_rank_that_exits_deletes_no_temporary_folder_of_another(jobs, tmp_path, library, forked):
+    write(tmp_path / "site/PIL.py", f"import atexit, shutil, tempfile\n{library}\nopen(path() + '/kept', 'w').close()")
+    source = """
+        import json, os, time
+        import PIL
+        if os.environ["RANK"] == "1":
+            open("draft", "w").write(PIL.path())
+            os.rename("draft", "other")
+        else:
+            while not os.path.exists("other") or os.path.exists(open("other").read()):
+                time.sleep(0.05)
+            forked = "launchers.program" not in open("/proc/self/cmdline").read()
+            print("saw", json.dumps([os.listdir(PIL.path()), forked]))
+    """
+    (tmp_path / "tmp").mkdir()
+    env = {"PYTHONPATH": f"{tmp_path / 'site'}:{ROOT}", "TMPDIR": str(tmp_path / "tmp")}
+    job = jobs.launch(write(tmp_path / "a.py", source), env=env).ends()
+    assert job.said("saw") == [[["kept"], forked]] and job.err == "" and os.listdir(tmp_path / "tmp") == []

@@ -30,6 +30,10 @@ def test_srun_meets_at_the_first_node_on_a_port_of_its_step():
     assert (chosen.address, chosen.port) == ("head", 2345)
 
 
+def test_python_in_the_shell_of_srun_pty_is_no_rank():
+    assert find_rank_info({**SRUN, "SLURM_PROCID": "0", "SLURM_PTY_PORT": "40001"}) is None
+
+
 def replica(rank, local_rank, world_size):
     """What the XLA back end reports under torch_xla.launch."""
     return {"RANK": str(rank), "WORLD_SIZE": str(world_size), "LOCAL_RANK": str(local_rank)}

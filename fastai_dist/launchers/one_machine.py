@@ -1,0 +1,39 @@
+"""What the agent asks of a job's machines, and the answers where there is only one. `Cluster` has those for several."""
+
+import uuid
+
+from ..network import host_store
+from ..process.rank_info import LOOPBACK
+from .launch_options import LaunchOptions
+from .roster import Member, NodeResult, Roster
+
+
+class OneMachine:
+    """A job that has no other launcher to meet."""
+
+    def __init__(self, options: LaunchOptions) -> None:
+        self._options = options
+        self._run_id = uuid.uuid4().hex
+        self.results: dict[int, NodeResult] = {}  # of this attempt, by machine, in the order of their arrival
+        self.newcomer_waits = False  # on machine 0: a new machine asks to be let in
+
+    def join(self, restarts: int) -> Roster:
+        """Wait for the machines of the next attempt. `restarts` is how many the job has used."""
+        self.results = {}
+        store = host_store(LOOPBACK, 0)
+        options = self._options
+        own = Member(ranks=options.ranks, restarts=restarts, max_restarts=options.max_restarts, store_port=store.port)
+        return Roster([own], 0, self._run_id, store)
+
+    def announce(self, result: NodeResult) -> None:
+        """Tell all machines this one's result."""
+        self.results[0] = result
+
+    def poll(self) -> None:
+        """Take in the news of the other machines."""
+
+    def give_up(self) -> None:
+        """Count the machines whose results are not in as lost."""
+
+    def close(self, code: int) -> None:
+        """Leave the job, which has ended with `code`."""
