@@ -4,14 +4,18 @@ Each public function wraps the one of fastai's that has its name, which it is gi
 """
 
 import os
+import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from inspect import signature
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from fastai.callback.progress import CSVLogger
+from fastai.callback.schedule import LRFinder
 from fastai.learner import Learner
+from fastai.optimizer import OptimWrapper
 from fastai.torch_core import get_model, rank_distrib
 from fastcore.foundation import L
 from fastcore.xtras import join_path_file
@@ -20,20 +24,34 @@ from torch import nn
 from .compat.patching import holding
 from .compat.torch_internals import uncompiled, uncompiled_name
 from .data.own_card import move_to_own_card
+from .errors import DistributedError
 from .process.alone import warn_if_shared
 from .process.files import note_save, reading, replacing
 from .process.state import backend, current_job, is_alone
+from .sharding import is_on_meta, placement_of, unsharded
+from .sharding.allocator import releasing_freed_memory
 from .training.session import open_sessions, session_of
+
+if TYPE_CHECKING:
+    from .sharding.fsdp import ShardedModel
 
 File = str | os.PathLike[str] | IO[bytes]
 
 
-@contextmanager
-def _gathered(model: nn.Module) -> Iterator[None]:
-    """If `model` is in a session, make it and its optimizer ordinary for a moment: not sharded, and not on XLA."""
-    session = next((session for session in open_sessions() if session.learn.model is model), None)
-    with session.placement.whole() if session else nullcontext():
-        yield
+def _gathered(model: nn.Module) -> AbstractContextManager[None]:
+    """A context in which `model` and its optimizer are ordinary on every rank: not sharded, and not on XLA."""
+    in_sessions = (session.placement for session in open_sessions() if session.learn.model is model)
+    placement = placement_of(model) or next(in_sessions, None)
+    return placement.whole() if placement else nullcontext()
+
+
+def _weights_on_rank0(model: nn.Module) -> AbstractContextManager[None]:
+    """A context in which rank 0 has an ordinary model to write. Its optimizer may stay sharded."""
+    placement = placement_of(model)
+    # An optimizer that is given ready-made is exported too, and under `alone` every rank writes.
+    if placement is None or isinstance(placement.learn.opt_func, OptimWrapper) or is_alone():
+        return _gathered(model)
+    return placement.unsharded_on_rank0()
 
 
 class _UncompiledNames:
@@ -42,8 +60,9 @@ class _UncompiledNames:
     def __init__(self, model: nn.Module) -> None:
         self.model: nn.Module = get_model(model)
 
-    def state_dict(self) -> dict[str, Any]:
-        return OrderedDict((uncompiled_name(name), value) for name, value in self.model.state_dict().items())
+    def state_dict(self, keep_vars: bool = False) -> dict[str, Any]:
+        state = self.model.state_dict(keep_vars=keep_vars)
+        return OrderedDict((uncompiled_name(name), value) for name, value in state.items())
 
     def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> object:
         compiled_names = {uncompiled_name(name): name for name in self.model.state_dict()}
@@ -64,19 +83,62 @@ def _writing(file: File) -> AbstractContextManager[File]:
     return nullcontext(file)
 
 
+def _is_lr_finders(file: File, placement: "ShardedModel") -> bool:
+    """Whether it is the temporary file that `lr_find` keeps on each rank, which needs only that rank's shards."""
+    folders = [vars(callback).get("tmp_p") for callback in placement.learn.cbs if isinstance(callback, LRFinder)]
+    return isinstance(file, str | os.PathLike) and Path(file).parent.name in folders
+
+
+def _sharded_for(file: File, model: nn.Module) -> "ShardedModel | None":
+    """The model's placement, if the file can be written or read while the model stays sharded."""
+    placement = placement_of(model)
+    return placement if placement and (not is_alone() or _is_lr_finders(file, placement)) else None
+
+
 def save_model(original: Callable[..., None], file: File, model: nn.Module, *args: Any, **kwargs: Any) -> None:
     """Save the model and optimizer from rank 0. If they are sharded, every rank takes part in gathering them."""
     note_save(current_job(), file)
-    with _gathered(model):
+    arguments = signature(original).bind(file, _with_uncompiled_names(model), *args, **kwargs)
+    given = arguments.arguments
+    with ExitStack() as stack:
+        if placement := _sharded_for(file, model):
+            from .sharding.state_dicts import for_saving  # DTensor is slow to import
+
+            stack.enter_context(releasing_freed_memory())
+            given["with_opt"] = given.get("with_opt", True) and given["opt"] is not None
+            opt = given["opt"] if given["with_opt"] else None
+            given["model"], given["opt"] = for_saving(placement, given["model"], opt, own_part=is_alone())
+        else:
+            stack.enter_context(_gathered(model))
         if rank_distrib() == 0:
-            with _writing(file) as target:
-                original(target, _with_uncompiled_names(model), *args, **kwargs)
+            given["file"] = stack.enter_context(_writing(file))
+            original(*arguments.args, **arguments.kwargs)
 
 
 def load_model(original: Callable[..., None], file: File, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-    """Load the model and optimizer from the file as rank 0 sees it."""
-    with _gathered(model), reading(current_job(), file) as source:
-        original(source, _with_uncompiled_names(model), *args, **kwargs)
+    """Load the model and optimizer from the file as rank 0 sees it. If they are sharded, each rank reads its part."""
+    if is_on_meta(model):
+        raise DistributedError(
+            "The model is on the meta device, which keeps no values. Load it inside learn.distrib_ctx(), or give that "
+            "the file as `weights`."
+        )
+    placement = _sharded_for(file, model)
+    if placement is None:
+        with _gathered(model), reading(current_job(), file) as source:
+            original(source, _with_uncompiled_names(model), *args, **kwargs)
+        return
+    from .sharding.state_dicts import for_loading  # DTensor is slow to import
+
+    placement.meet("a load of sharded state")
+    with reading(current_job(), file) as source, releasing_freed_memory():
+        arguments = signature(original).bind(source, _with_uncompiled_names(model), *args, **kwargs)
+        given = arguments.arguments
+        given["model"], given["opt"] = for_loading(given["model"], given["opt"], own_part=is_alone())
+        given["device"] = "cpu"
+        can_map = isinstance(file, str | os.PathLike)
+        if can_map and source is not file:  # torch maps only what has a path
+            given["file"] = f"/dev/fd/{source.fileno()}"
+        original(*arguments.args, **{"mmap": can_map and zipfile.is_zipfile(given["file"]), **arguments.kwargs})
 
 
 def export(
@@ -84,7 +146,7 @@ def export(
 ) -> None:
     """Export from rank 0 a file that loads without this package. The Learner is left as it was, even in mid-fit."""
     note_save(current_job(), learn.path / fname)
-    with _gathered(learn.model):
+    with _weights_on_rank0(learn.model):
         if rank_distrib() != 0:
             learn.dls.new_empty()  # rank 0's call draws random numbers, and the ranks' generators are to stay equal
             return
@@ -123,7 +185,7 @@ def load_learner(original: Callable[..., Learner], fname: File, *args: Any, **kw
 def save_encoder(original: Callable[..., None], learn: Learner, file: File) -> None:
     """Save a text Learner's encoder from rank 0."""
     note_save(current_job(), _weights_path(learn, file))
-    with _gathered(learn.model):
+    with _weights_on_rank0(learn.model):
         if rank_distrib() != 0:
             return
         with _writing(_weights_path(learn, file)) as target:
@@ -143,7 +205,7 @@ def load_pretrained(
     original: Callable[..., Learner], learn: Learner, wgts_fname: File, *args: Any, **kwargs: Any
 ) -> Learner:
     """Load a text Learner's pretrained weights from the file as rank 0 sees it."""
-    with reading(current_job(), wgts_fname) as source:
+    with unsharded(learn.model), reading(current_job(), wgts_fname) as source:
         return original(learn, source, *args, **kwargs)
 
 

@@ -25,7 +25,8 @@ from ..evaluation import metrics, predictions
 from ..model import fused_optimizers
 from ..model.optimizers import innermost
 from ..process.hiding import as_one_process
-from ..process.state import ProcessState, current_job, process_state
+from ..process.state import ProcessState, backend, current_job, process_state
+from ..sharding import recording
 from ..throughput.callback import time_stage
 from ..training import entry_points, lost_saves, outside
 from ..training.cancels import CANCELS
@@ -68,6 +69,8 @@ def to_distributed(self: Learner, sync_bn: bool = True, **kwargs: Any) -> Learne
         learn.to_distributed().fit(1)
     """
     trainer = DistributedTrainer(sync_bn, **kwargs)
+    options = trainer.distrib_options
+    sharding.prepare(self, current_job(), backend(), options.shard, options.shard_units, options.weights)
     return self.detach_distributed().add_cbs([trainer])
 
 
@@ -96,8 +99,8 @@ def distrib_ctx(self: Learner, sync_bn: bool = True, in_notebook: bool = False, 
     outer = [cb for cb in self.cbs if isinstance(cb, DistributedTrainer)]
     self.to_distributed(sync_bn, **kwargs)
     try:
-        current_job()
-        yield self
+        with sharding.advising(self.model):
+            yield self
     finally:
         self.detach_distributed().add_cbs(outer)
 
@@ -166,6 +169,7 @@ def _with_events(
     if session is None and stage == "fit":
         lost_saves.note_fit(learn)
         options = entry_points.options_of(learn)
+        sharding.check_fit(learn, is_distributed=options is not None)
         make_checkpoints = checkpoints_for(learn)
         outside.note_fit(learn, is_distributed=options is not None)
         if options or make_checkpoints:
@@ -304,6 +308,11 @@ def _export(original: Function, learn: Learner, *args: Any, **kwargs: Any) -> An
     """An exported Learner must open without this package."""
     with subclass_as_written(learn):
         return original(learn, *args, **kwargs)
+
+
+# A model that is built on the meta device loses what its constructor computes, unless that is recorded.
+
+recording.start()
 
 
 def stand_in_for_fastai_distributed(names: dict[str, Any]) -> None:

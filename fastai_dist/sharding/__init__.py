@@ -1,6 +1,7 @@
 """Placements in which each rank keeps only its part of the optimizer's state (ZeRO-1), or of the model too (FSDP2)."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from fastai.learner import Learner
@@ -10,7 +11,9 @@ from ..backends.base import Backend
 from ..errors import DistributedError
 from ..model.placement import Placement
 from ..process.job import Job
-from .sharded import sharded_models
+from .filling import is_on_meta
+from .preparing import PendingWeights, fill
+from .sharded import add_advice, sharded_models
 from .units import UnitChoice, choose_units
 from .zero import ShardedOptimizer
 
@@ -30,8 +33,66 @@ def unsharded(model: nn.Module) -> AbstractContextManager[None]:
     return placement.unsharded() if placement else nullcontext()
 
 
-def shard(learn: Learner, job: Job | None, backend: Backend, what: str, units: UnitChoice) -> Placement | None:
-    """The placement for `shard=what`; None in a world of one. Refuses what cannot work, before anything changes."""
+def prepare(
+    learn: Learner, job: Job | None, backend: Backend, what: str | None, units: UnitChoice, pending: PendingWeights
+) -> None:
+    """Load the weights that are pending, and fill in what is on the meta device: in shards, if `what` is "model"."""
+    on_meta = is_on_meta(learn.model)
+    if pending.weights is None and not on_meta:
+        return
+    chosen = _checked_units(learn, backend, what, units) if what and on_meta else None
+    if job and chosen is not None:
+        _refuse_non_contiguous(learn)
+    fill(learn, job, pending.weights, chosen)
+    pending.weights = None
+
+
+@contextmanager
+def advising(model: nn.Module) -> Iterator[None]:
+    """A context on leaving which torch's errors about the model's sharded tensors say what to do."""
+    try:
+        yield
+    except Exception as error:
+        if placement_of(model):
+            add_advice(error)
+        raise
+
+
+def check_fit(learn: Learner, is_distributed: bool) -> None:
+    """Refuse a fit that cannot train a model that is still sharded."""
+    placement = placement_of(learn.model)
+    if placement and placement.is_unsharded:
+        raise DistributedError("A Learner cannot train inside learn.unsharded(). Leave that block first.")
+    if placement and not is_distributed:
+        raise DistributedError(
+            "This model is still sharded, as one that was built on the meta device stays. Train it inside "
+            "learn.distrib_ctx(shard='model'), on every rank, or load what learn.save writes into an ordinary model."
+        )
+
+
+def shard(learn: Learner, job: Job | None, backend: Backend, what: str | None, units: UnitChoice) -> Placement | None:
+    """The placement for `shard=what`, or the one in which the model has stayed. None if nothing is to be sharded."""
+    if kept := placement_of(learn.model):
+        if job is None or kept.is_unsharded:
+            return None
+        _refuse_non_contiguous(learn)
+        kept.learn = learn
+        return kept
+    if what is None:
+        return None
+    chosen = _checked_units(learn, backend, what, units)
+    if job is None:
+        return None
+    if chosen is None:
+        return ShardedOptimizer(learn, job)
+    _refuse_non_contiguous(learn)
+    from .fsdp import ShardedModel  # FSDP2 is slow to import
+
+    return ShardedModel(learn, job, chosen)
+
+
+def _checked_units(learn: Learner, backend: Backend, what: str, units: UnitChoice) -> list[nn.Module] | None:
+    """FSDP2's units; None if only the optimizer is sharded. Refuses what cannot work, before anything changes."""
     if backend.lazy:
         raise DistributedError(f"shard={what!r} does not work on XLA, which FSDP2 does not run on. Leave it out.")
     module_classes = {kind.__name__ for module in learn.model.modules() for kind in type(module).__mro__}
@@ -41,19 +102,13 @@ def shard(learn: Learner, job: Job | None, backend: Backend, what: str, units: U
             "models inside the loss function. Leave it out."
         )
     if what == "optimizer":
-        return ShardedOptimizer(learn, job) if job else None
+        return None
     if "WeightDropout" in module_classes:
         raise DistributedError(
             "shard='model' does not work with AWD-LSTM, which reads its weights outside the forward pass. "
             "Use shard='optimizer'."
         )
-    chosen = choose_units(learn.model, units)
-    if job is None:
-        return None
-    _refuse_non_contiguous(learn)
-    from .fsdp import ShardedModel  # FSDP2 is slow to import
-
-    return ShardedModel(learn, job, chosen)
+    return choose_units(learn.model, units)
 
 
 def _refuse_non_contiguous(learn: Learner) -> None:

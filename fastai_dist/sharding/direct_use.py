@@ -16,19 +16,10 @@ from torch.distributed.tensor import DTensor
 from ..compat.sharding_internals import ParameterSlot, initialize_fsdp_root
 from ..errors import DistributedError
 from . import parts
-
-ADVICE = "With shard='model', `with learn.unsharded():` on every rank gives an ordinary model for a moment."
+from .sharded import ADVICE
 
 Meet = Callable[[str], object]
 Unsharded = Callable[[], AbstractContextManager[None]]
-
-
-def add_advice(error: BaseException | None) -> None:
-    """If torch has raised `error` because a tensor is sharded, have it say what to do."""
-    text = str(error)
-    is_about_shards = any(word in text for word in ("DTensor", "tensor subclass", "sharding strategy"))
-    if error is not None and is_about_shards and error.args == (text,) and ADVICE not in text:
-        error.args = (f"{text} {ADVICE}",)
 
 
 def install(model: nn.Module, units: list[nn.Module], meet: Meet, unsharded: Unsharded) -> None:

@@ -23,7 +23,7 @@ from ..model import optimizers, weights
 from ..process.job import Job
 from . import direct_use, parts
 from .allocator import releasing_freed_memory
-from .sharded import Sharded, sharded_models
+from .sharded import Sharded, add_advice, sharded_models
 
 _CANCELS = tuple(kind for name, kind in vars(fastai_events).items() if name.startswith("Cancel"))
 
@@ -78,19 +78,30 @@ class ShardedModel(Sharded):
     # Entering and leaving
 
     def enter(self) -> None:
-        """Shard the model, its gradients and its optimizer's state."""
+        """Shard the model, its gradients and its optimizer's state, unless they still are."""
         self._run.enter_context(releasing_freed_memory())
-        self._shard()
+        if not self._shards:
+            self.shard()
 
     def leave(self, final: bool = True) -> None:
         """Gather everything on every rank: on the device if `final` and there is room, else on the host."""
-        self._refuse_if_unsharded("end a fit, or resume one,")
         with self._run:
             self._unshard(final)
 
+    @contextmanager
+    def whole(self) -> Iterator[None]:
+        """Gather the weights, the gradients and the optimizer's state on every rank's host for a moment."""
+        self.meet("a save or load of sharded state")
+        self._unshard(final=False)
+        try:
+            yield
+        finally:
+            self.shard()
+
     def abandon(self) -> None:
-        direct_use.add_advice(sys.exc_info()[1])
-        super().abandon()
+        add_advice(sys.exc_info()[1])
+        with self._run:
+            super().abandon()
 
     def step(self, step: Callable[[], None]) -> None:
         """Run the optimizer's step on the shards."""
@@ -102,7 +113,7 @@ class ShardedModel(Sharded):
         if self.is_unsharded:
             raise DistributedError(f"A Learner cannot {action} inside learn.unsharded(). Leave that block first.")
 
-    def _shard(self) -> None:
+    def shard(self) -> None:
         """Cut up the model's parameters, but for those that are DTensors already, and hand them to FSDP2."""
         device = self.job.backend.device
         mesh = mesh_of(self.job)
@@ -161,6 +172,7 @@ class ShardedModel(Sharded):
         optimizers.map_state(opt, lambda param, value: parts.shard_like(param, value).to(self.job.backend.device))
 
     def _unshard(self, final: bool) -> None:
+        self._refuse_if_unsharded("end a fit, or resume one,")
         on_device = final and self.fits_on_every_device(self._shard_bytes() * self.job.world_size)
         device = self.job.backend.device if on_device else torch.device("cpu")
         with self.job.waiting("the sharded model"):
@@ -200,13 +212,14 @@ class ShardedModel(Sharded):
             yield
             return
         self.meet("learn.unsharded()")
+        trainable = {param: shard.requires_grad for param, shard in self._shards.items()}
         with self._ordinary(parts.gather):
             try:
                 yield
             except _CANCELS:  # the other ranks are told of it at the end of the event, so they must get there
-                self._keep_changes()
+                self._keep_changes(trainable)
                 raise
-            self._keep_changes()
+            self._keep_changes(trainable)
 
     @contextmanager
     def unsharded_on_rank0(self) -> Iterator[None]:
@@ -243,7 +256,7 @@ class ShardedModel(Sharded):
                 self._shard_optimizer()  # it may have been made just now
 
     @torch.no_grad()
-    def _keep_changes(self) -> None:
+    def _keep_changes(self, was_trainable: dict[nn.Parameter, bool]) -> None:
         """Copy the whole weights to the shards. Rank 0 may have been busy for long, and have changed them alone."""
         is_intact = all(
             slot.get() is param and param.shape == self._shards[param].shape for slot, param in self._originals.items()
@@ -261,6 +274,8 @@ class ShardedModel(Sharded):
         for param, shard in self._shards.items():
             assert isinstance(shard, DTensor)
             shard.to_local().copy_(param[parts.own_rows(len(param), shard.device_mesh)])
+            if param.requires_grad != was_trainable[param]:
+                shard.requires_grad_(param.requires_grad)
 
 
 def _set_data(param: nn.Parameter, data: Tensor, grad: Tensor | None) -> None:

@@ -21,6 +21,16 @@ sharded_models: "WeakValueDictionary[int, ShardedModel]" = WeakValueDictionary()
 _WAIT_FOR_OTHER_FAILURES = 1.5  # seconds; short, because an exception on one rank has to end the job soon
 _MEMORY_MARGIN = 1.1
 
+ADVICE = "With shard='model', `with learn.unsharded():` on every rank gives an ordinary model for a moment."
+
+
+def add_advice(error: BaseException | None) -> None:
+    """If torch has raised `error` because a tensor is sharded, have it say what to do."""
+    text = str(error)
+    is_about_shards = any(word in text for word in ("DTensor", "tensor subclass", "sharding strategy"))
+    if error is not None and is_about_shards and error.args == (text,) and ADVICE not in text:
+        error.args = (f"{text} {ADVICE}",)
+
 
 class Sharded(Placement):
     """A placement in which some state is on one rank only."""

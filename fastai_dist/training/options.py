@@ -8,9 +8,11 @@ from typing import Any
 
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
+from ..sharding import PendingWeights
+
 _SHARDS = (None, "optimizer", "model")
 _DDP = ("find_unused_parameters", "bucket_cap_mb", "static_graph", "gradient_as_bucket_view", "broadcast_buffers")
-_OURS = ("sync_bn", "split_batches", "shard", "shard_units", "checks", "comm_hook", "kwargs_handlers", *_DDP)
+_OURS = ("sync_bn", "split_batches", "shard", "shard_units", "weights", "checks", "comm_hook", "kwargs_handlers", *_DDP)
 
 # Keywords of accelerate's Accelerator, which fastai.distributed passes on, by what to do instead.
 _INSTEAD = {
@@ -43,6 +45,7 @@ class Options:
     ddp: dict[str, Any] = field(default_factory=dict)
     comm_hook: tuple[Any, Callable[..., Any]] | None = None  # the arguments of DDP's register_comm_hook
     checks: bool = True
+    weights: PendingWeights = field(default_factory=PendingWeights)
 
     @property
     def bucket_bytes(self) -> int:
@@ -51,7 +54,7 @@ class Options:
 
 
 def read_options(
-    sync_bn: bool, split_batches: bool, shard: str | None, shard_units: Any, more: dict[str, Any]
+    sync_bn: bool, split_batches: bool, shard: str | None, shard_units: Any, weights: Any, more: dict[str, Any]
 ) -> Options:
     """Check the keywords. Those of accelerate get a warning that says what to use instead."""
     if shard not in _SHARDS:
@@ -77,7 +80,7 @@ def read_options(
     if hook is not None and not (isinstance(hook, tuple) and len(hook) == 2 and callable(hook[1])):
         raise TypeError(f"comm_hook must be a DDP communication hook, or a pair (state, hook), not {hook!r}.")
     ddp.pop("broadcast_buffers", None)  # buffers that differ are rank 0's again after each training pass
-    return Options(sync_bn, split_batches, shard, shard_units, ddp, hook, more.get("checks", True))
+    return Options(sync_bn, split_batches, shard, shard_units, ddp, hook, more.get("checks", True), PendingWeights(weights))
 
 
 def _refuse(name: str) -> None:

@@ -25,7 +25,7 @@ from ..model.reducer import GradientReducer, ReducerCache
 from ..process import rng, state
 from ..process.collectives import collectives_of
 from ..process.job import Job
-from ..sharding import shard
+from ..sharding import prepare, shard
 from . import agreement, data_agreement
 from .announcement import announce
 from .callbacks import BATCH_EVENTS, CallbackCaller
@@ -85,7 +85,8 @@ class Session:
 
     def _choose_placement(self) -> Placement:
         what = self.options.shard
-        if what and (placement := shard(self.learn, self._job, self.backend, what, self.options.shard_units)):
+        prepare(self.learn, self._job, self.backend, what, self.options.shard_units, self.options.weights)
+        if placement := shard(self.learn, self._job, self.backend, what, self.options.shard_units):
             return placement
         return OnBackend(self.learn, self.backend) if self.backend.hosts_model else Placement(self.learn)
 

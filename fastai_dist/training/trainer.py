@@ -28,9 +28,10 @@ class DistributedTrainer(Callback):
         split_batches: bool = False,  # The loader's `bs` is the global batch size, not each rank's
         shard: str | None = None,  # Each rank keeps only its part of the 'optimizer' state, or of the 'model' too
         shard_units: Any = None,  # With shard='model': the submodules that are gathered one at a time
+        weights: Any = None,  # A file, a Hugging Face folder or a state dict to load, also into a model built on meta
         **kwargs: Any,  # DDP's options, `comm_hook`, or accelerate's `kwargs_handlers`
     ) -> None:
-        self.distrib_options = read_options(sync_bn, split_batches, shard, shard_units, kwargs)
+        self.distrib_options = read_options(sync_bn, split_batches, shard, shard_units, weights, kwargs)
 
 
 class _Parallel(nn.DataParallel):

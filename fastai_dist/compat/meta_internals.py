@@ -1,0 +1,60 @@
+"""The private names behind building a model on the meta device: torch's device context, and Hugging Face's models."""
+
+import sys
+from collections.abc import Callable
+from functools import partial, wraps
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._device import DeviceContext
+
+Kwargs = dict[str, Any]
+# Is given a torch function, its arguments, and a function that makes the call. Returns the result.
+Observer = Callable[[Callable[..., Any], tuple[Any, ...], Kwargs, Callable[[], Any]], Any]
+
+_FRAMES_TO_THE_CALLER = 4  # other torch function modes may lie between
+
+
+def observe_meta_calls(observer: Observer) -> None:
+    """Pass each torch call inside `with torch.device("meta")` through `observer`, from now on.
+
+    Some of `torch.nn.init`'s functions return at once if their tensor `is_meta`. The observer is told of those too.
+    """
+    original = DeviceContext.__torch_function__
+
+    @wraps(original)
+    def observed(mode: Any, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Kwargs | None = None) -> Any:
+        if mode.device.type != "meta":
+            return original(mode, func, types, args, kwargs)
+        if func == Tensor.is_meta.__get__ and (frame := _initializer_frame()):  # type: ignore[attr-defined]
+            code = frame.f_code
+            arguments = {name: frame.f_locals[name] for name in code.co_varnames[: code.co_argcount]}
+            observer(frame.f_globals[code.co_name], (), arguments, lambda: None)
+        return observer(func, args, dict(kwargs or {}), partial(original, mode, func, types, args, kwargs))
+
+    DeviceContext.__torch_function__ = observed  # type: ignore[method-assign, assignment]
+
+
+def _initializer_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(_FRAMES_TO_THE_CALLER):
+        if frame is None or frame.f_globals.get("__name__") == "torch.nn.init":
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def own_initializer(module: nn.Module) -> Callable[[], object] | None:
+    """The method with which a layer initialises itself. torch's attention layers keep theirs private."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def is_hugging_face_model(module: nn.Module) -> bool:
+    """Whether it is a `transformers` model. On the meta device, those leave out their `initialize_weights`."""
+    return hasattr(type(module), "_init_weights") and hasattr(type(module), "initialize_weights")
+
+
+def keys_to_ignore(module: nn.Module) -> list[str]:
+    """Patterns for the keys that a Hugging Face model knows to be in its files, and has no use for."""
+    return list(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())

@@ -1,0 +1,111 @@
+"""Matching the keys of stored weights to a model's tensors."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from ..compat.meta_internals import keys_to_ignore
+from ..compat.torch_internals import uncompiled_name
+from ..errors import DistributedError
+
+_MOST_NAMED = 8
+_DEEPEST_STORED_PREFIX = 2
+_OLD_SUFFIXES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}  # BERT's files have them
+
+
+class Match(NamedTuple):
+    """Which stored tensors belong to which of the model's."""
+
+    keys: dict[Tensor, list[str]]  # a tied weight may be stored under several
+    notices: list[str]
+
+
+def some(names: Iterable[str]) -> str:
+    """The first few names, and a count of the rest."""
+    listed = list(names)
+    rest = len(listed) - _MOST_NAMED
+    return ", ".join(listed[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def match(model: nn.Module, stored: dict[str, Tensor], source: str) -> Match:
+    """Find each of the model's tensors in `stored`. One that has values already may be absent; a meta one may not."""
+    state = model.state_dict(keep_vars=True)
+    own = {uncompiled_name(name): value for name, value in state.items() if isinstance(value, Tensor)}
+    pairs = _pair_names(own, list(stored), source)
+    keys = defaultdict(list)
+    for name, key in pairs.items():
+        keys[own[name]].append(key)
+    absent = [name for name, tensor in own.items() if tensor not in keys and not name.endswith("num_batches_tracked")]
+    ignored = [pattern for module in model.modules() for pattern in keys_to_ignore(module)]
+    used = set(pairs.values())
+    unused = [key for key in stored if key not in used and not any(re.search(pattern, key) for pattern in ignored)]
+
+    problems = []
+    if missing := [name for name in absent if own[name].is_meta or not pairs]:
+        problems.append(f"Missing: {some(missing)}.")
+    if misshapen := [
+        f"{key} is {tuple(stored[key].shape)} and the model's is {tuple(own[name].shape)}"
+        for name, key in pairs.items()
+        if stored[key].shape != own[name].shape
+    ]:
+        problems.append(f"Of another shape: {some(misshapen)}.")
+    if problems:
+        not_used = f" Not used: {some(unused)}." if unused else ""
+        advice = " Build a new layer, such as a head, outside the meta device." if missing and pairs else ""
+        raise DistributedError(f"{source} does not fit the model. {' '.join(problems)}{not_used}{advice}")
+
+    notices = []
+    if absent:
+        notices.append(f"{source} does not have {some(absent)}, which the model keeps as they are.")
+    if unused:
+        notices.append(f"The model has no use for {some(unused)} of {source}.")
+    return Match(dict(keys), notices)
+
+
+def _splits(name: str, deepest: int | None = None) -> Iterator[tuple[str, str]]:
+    """Each way to cut a dotted name into a prefix and the rest."""
+    words = name.split(".")
+    for depth in range(len(words))[: None if deepest is None else deepest + 1]:
+        yield ".".join(words[:depth]), ".".join(words[depth:])
+
+
+def _modern(key: str) -> str:
+    return next((key.removesuffix(old) + new for old, new in _OLD_SUFFIXES.items() if key.endswith(old)), key)
+
+
+def _pair_names(own: dict[str, Tensor], keys: list[str], source: str) -> dict[str, str]:
+    """The stored key for each of the model's names that has one.
+
+    The model may wrap the one that was stored, or the other way round. So a prefix is taken off each side: the two
+    with which most tensors are found, those on the meta device first.
+    """
+    by_rest = defaultdict(list)
+    for key in keys:
+        for prefix, rest in _splits(key if key in own else _modern(key), _DEEPEST_STORED_PREFIX):
+            by_rest[rest].append((prefix, key))
+    candidates: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for name in own:
+        for prefix, rest in _splits(name):
+            for stored_prefix, key in by_rest.get(rest, ()):
+                candidates[prefix, stored_prefix][name] = key
+
+    def score(pairs: dict[str, str]) -> tuple[int, int]:
+        return sum(own[name].is_meta for name in pairs), len(pairs)
+
+    as_named = candidates["", ""]
+    top = max(map(score, candidates.values()))
+    if score(as_named) == top:
+        return as_named
+    best = [pairs for pairs in candidates.values() if score(pairs) == top]
+    rival = next((pairs for pairs in best if pairs != best[0]), None)
+    if rival is None:
+        return best[0]
+    if top[1] < min(len(own), len(keys)):  # neither side is found whole in the other, so the likeness is chance
+        return as_named
+    one, other = (" to ".join(reversed(min(a.items() - b.items()))) for a, b in ((best[0], rival), (rival, best[0])))
+    raise DistributedError(
+        f"{source} fits the model in more than one way: {one}, or {other}. Give a state dict with the model's own keys."
+    )

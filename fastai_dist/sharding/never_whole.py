@@ -1,0 +1,34 @@
+"""The placement of a model that was built on the meta device, and so stays sharded between runs."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from .fsdp import ShardedModel, mesh_of
+from .sharded import add_advice
+
+
+class NeverWhole(ShardedModel):
+    """Is entered for each run, and gathers nothing on leaving."""
+
+    def leave(self, final: bool = True) -> None:
+        self._run.close()
+
+    def abandon(self) -> None:
+        """An exception may have left FSDP2 in the middle of a pass, so it is applied afresh. No other rank is needed."""
+        add_advice(sys.exc_info()[1])
+        self._run.close()
+        if not self.is_unsharded:
+            self._undo.undo()
+            self._apply_fsdp(mesh_of(self.job))
+
+    def _add_hooks(self) -> None:
+        super()._add_hooks()
+        self.model.register_forward_pre_hook(self._before_forward, prepend=True)
+
+    @torch.compiler.disable
+    def _before_forward(self, module: nn.Module, args: Any) -> None:
+        if not self.job.in_run:
+            self.meet("a call of the sharded model outside learn.unsharded()")

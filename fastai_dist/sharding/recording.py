@@ -1,0 +1,186 @@
+"""Working out the value that a tensor on the meta device would have had.
+
+A constructor that runs inside `with torch.device("meta")` computes nothing, so its masks, tables and initial weights
+are lost. Its torch calls are recorded, by the storage that they write. `replay` runs, on the host, just those that
+lead to one tensor.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from ..compat.meta_internals import observe_meta_calls
+from ..compat.torch_internals import version_of
+from ..nested import map_tensors, tensors_in
+
+_UNINITIALIZED = ("empty", "empty_like", "empty_strided", "new_empty")
+_NAN_BYTE = 0xFF  # in every floating-point type
+
+
+@dataclass(eq=False)
+class _History:
+    """The calls that have written one storage."""
+
+    calls: list["_Call"] = field(default_factory=list)
+    nbytes: int = 0
+    version: int = 0  # the highest that one of its tensors has been seen with
+
+
+@dataclass(frozen=True)
+class _View:
+    """Stands for a meta tensor in a call."""
+
+    history: _History
+    dtype: torch.dtype
+    layout: tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, size and stride
+
+
+class _Call(NamedTuple):
+    number: int
+    func: Callable[..., Any]
+    arguments: Any  # args and kwargs
+    default_dtype: torch.dtype
+    inputs: list[_History]
+    outputs: dict[int, _View]  # the new tensors, by their place in the result
+
+
+class Replayed(NamedTuple):
+    """A tensor's value, and whether random numbers went into it."""
+
+    value: Tensor
+    is_random: bool
+
+
+_histories: WeakKeyDictionary[UntypedStorage, _History] = WeakKeyDictionary()
+_numbers = itertools.count()
+
+
+def start() -> None:
+    """Record what is built on the meta device from now on."""
+    observe_meta_calls(_record)
+
+
+def _is_tracked(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_meta and tensor.layout is torch.strided
+
+
+def _history(tensor: Tensor) -> _History:
+    return _histories.setdefault(tensor.untyped_storage(), _History())
+
+
+def _view(tensor: Tensor) -> _View:
+    history = _history(tensor)
+    history.nbytes = tensor.untyped_storage().nbytes()
+    return _View(history, tensor.dtype, (int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()))
+
+
+def _record(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+    if torch.is_inference_mode_enabled():  # which hides writes
+        return run()
+    if func is Tensor.__deepcopy__:  # its second argument is the memo
+        func = Tensor.clone
+        args = args[:1]
+    inputs = [tensor for tensor in tensors_in((args, kwargs)) if _is_tracked(tensor)]
+    views = {id(tensor): _view(tensor) for tensor in inputs}
+    versions = [version_of(tensor) for tensor in inputs]
+    result = run()
+    read = [view.history for view in views.values()]
+    is_initializer = getattr(func, "__module__", None) == "torch.nn.init"
+    written = {views[id(t)].history for t, old in zip(inputs, versions) if is_initializer or version_of(t) != old}
+    results = {place: tensor for place, tensor in enumerate(tensors_in(result)) if _is_tracked(tensor)}
+    outputs = {place: _view(t) for place, t in results.items() if t.untyped_storage() not in _histories}
+    written.update(view.history for view in outputs.values())
+    if written:
+        arguments = map_tensors(lambda tensor: views.get(id(tensor), tensor), (args, kwargs))
+        call = _Call(next(_numbers), func, arguments, torch.get_default_dtype(), read, outputs)
+        for history in written:
+            history.calls.append(call)
+    for tensor in filter(_is_tracked, (*inputs, *results.values())):
+        _history(tensor).version = max(_history(tensor).version, version_of(tensor))
+    return result
+
+
+def was_changed_unrecorded(tensor: Tensor) -> bool:
+    """Whether the tensor was built inside the context, and then written to outside it."""
+    return _is_tracked(tensor) and bool(_history(tensor).calls) and version_of(tensor) > _history(tensor).version
+
+
+def first_call(tensors: list[Tensor]) -> int:
+    """The number of the first call that wrote one of the tensors."""
+    return min((call.number for t in tensors if _is_tracked(t) for call in _history(t).calls[:1]), default=0)
+
+
+def _calls_behind(history: _History) -> list[_Call] | None:
+    """The calls that the storage's contents depend on, in order. None if one reads what nothing has written."""
+    found = {call.number: call for call in history.calls}
+    pending = list(history.calls)
+    while pending:
+        call = pending.pop()
+        for source in call.inputs:
+            if not source.calls or source.calls[0].number > call.number:
+                return None
+            earlier = [other for other in source.calls if other.number < call.number and other.number not in found]
+            found.update((other.number, other) for other in earlier)
+            pending.extend(earlier)
+    return [found[number] for number in sorted(found)] or None
+
+
+def replay(tensor: Tensor, seed: int) -> Replayed | None:
+    """The value of a meta tensor; None if some of it was never set inside the context.
+
+    Each call is seeded with `seed` plus its number. So a tensor's value does not depend on which others are replayed.
+    """
+    calls = _calls_behind(_history(tensor)) if _is_tracked(tensor) else None
+    if calls is None:
+        return None
+    memory = _Memory()
+    is_random = False
+    default_dtype = torch.get_default_dtype()
+    try:
+        with torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
+            for call in calls:
+                before = torch.default_generator.manual_seed(seed + call.number).get_state()
+                torch.set_default_dtype(call.default_dtype)
+                memory.run(call)
+                is_random |= not torch.equal(before, torch.default_generator.get_state())
+            value = memory.tensor(_view(tensor))
+    finally:
+        torch.set_default_dtype(default_dtype)
+    return None if value.isnan().any() else Replayed(value, is_random)
+
+
+class _Memory:
+    """Host storages in place of the meta ones. They start as NaN, which shows what no call has set."""
+
+    def __init__(self) -> None:
+        self._storages: dict[_History, UntypedStorage] = {}
+
+    def tensor(self, view: _View) -> Tensor:
+        if view.history not in self._storages:
+            filled = torch.full((view.history.nbytes,), _NAN_BYTE, dtype=torch.uint8)
+            self._storages[view.history] = filled.untyped_storage()
+        return torch.empty(0, dtype=view.dtype).set_(self._storages[view.history], *view.layout)
+
+    def run(self, call: _Call) -> None:
+        if getattr(call.func, "__name__", "") in _UNINITIALIZED:
+            return
+        args, kwargs = self._on_host(call.arguments)
+        results = tensors_in(call.func(*args, **kwargs))
+        for place, view in call.outputs.items():
+            self.tensor(view).copy_(results[place])
+
+    def _on_host(self, argument: Any) -> Any:
+        if isinstance(argument, _View):
+            return self.tensor(argument)
+        if type(argument) in (list, tuple):
+            return type(argument)(map(self._on_host, argument))
+        if type(argument) is dict:
+            return {name: self._on_host(value) for name, value in argument.items()}
+        if isinstance(argument, str | torch.device) and str(argument) == "meta":
+            return torch.device("cpu")
+        return None if isinstance(argument, torch.Generator) else argument  # the seeded one serves instead
