@@ -4,13 +4,14 @@ import os
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MPLBACKEND="Agg", PYTHONWARNINGS="ignore")
 
-from . import comparison, memory, speed, startup, throughput  # noqa: E402 - torch reads the number of threads at import
+from . import checkpoints, comparison, memory, speed, startup, throughput  # noqa: E402 - torch reads that at import
 
 parser = argparse.ArgumentParser("python -m benchmarks")
 parser.add_argument(
     "parts",
     nargs="*",
-    help="speed, losses, alone, startup, planning, predictions, sharding, throughput or comparison; default: all",
+    help="speed, losses, alone, startup, planning, predictions, sharding, checkpoints, throughput or comparison; "
+    "default: all",
 )
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--workloads", nargs="+", choices=speed.WORKLOADS, default=list(speed.WORKLOADS))
@@ -26,6 +27,7 @@ PARTS = {
     "planning": memory.planning,
     "predictions": memory.predictions,
     "sharding": memory.sharding,
+    "checkpoints": lambda: checkpoints.run(args.rounds),
     "throughput": lambda: throughput.run(args.rounds),
     "comparison": comparison.run,
 }

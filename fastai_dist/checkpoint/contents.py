@@ -1,8 +1,8 @@
 """Taking a Learner's state for a checkpoint, and putting it back."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from ..compat.fastai_internals import make_slow_weights
 from ..compat.torch_internals import local_shard, uncompiled_name
 from ..model import optimizers
+from ..model.placement import Placement
 from ..nested import map_tensors, tensors_in
 from .plain import from_plain, to_plain
+from .staging import is_dense
 
 StateDict = dict[str, Any]
 
@@ -30,13 +32,60 @@ _MEMORY = {
     "GANTrainer": ("gen_mode", "gen_loss", "crit_loss", "gen_losses", "crit_losses"),
     "FixedGANSwitcher": ("n_c", "n_g"),
 }
-_OF_LEARNER = ("train_iter", "pct_train", "smooth_loss", "final_record")
+_OF_LEARNER = ("train_iter", "pct_train", "smooth_loss", "final_record", "iter", "n_iter", "loss")
 _METRIC = ("total", "count", "val")
+
+
+def _key(name: str) -> str:
+    return f"model/{uncompiled_name(name)}"
+
+
+def model_state(model: nn.Module) -> StateDict:
+    """The model's state dict, under the names that it has in a checkpoint. Tied weights are one object."""
+    state = model.state_dict()
+    first_names: dict[int, str] = {}
+    for name, param in model.named_parameters(remove_duplicate=False):
+        if name in state:
+            state[name] = state[first_names.setdefault(id(param), name)]
+    return {_key(name): value for name, value in state.items()}
+
+
+def untrained(model: nn.Module, weights: StateDict) -> set[str]:
+    """The names of the model's frozen parameters and its buffers."""
+    trained = {_key(name) for name, param in model.named_parameters(remove_duplicate=False) if param.requires_grad}
+    tensors = (name for name, value in weights.items() if isinstance(value, Tensor) and is_dense(value))
+    return {name for name in tensors if name.startswith("model/")} - trained
+
+
+def has_dtensors(learn: Learner) -> bool:
+    """Whether the Learner's parameters are sharded."""
+    return any(map(optimizers.is_sharded, learn.model.parameters()))
+
+
+def receiving(learn: Learner, placement: Placement | None) -> AbstractContextManager[None]:
+    """A context in which weights can be put into the Learner. DTensors take their parts as they are."""
+    return nullcontext() if placement is None or has_dtensors(learn) else placement.whole()
+
+
+def layout(learn: Learner) -> Callable[[str], Tensor | None]:
+    """A function that gives the DTensor which a stored tensor belongs to, if there is one."""
+    of_model = model_state(learn.model)
+    params = optimizers.all_parameters(learn)
+
+    def like(name: str) -> Tensor | None:
+        kind, *path = name.split("/")
+        if kind == "model":
+            found = of_model.get(name)
+        else:
+            found = learn.opt.param_lists[int(path[0])][int(path[1])] if kind == "slow" else params[int(path[0])]
+        return found if optimizers.is_sharded(found) else None
+
+    return like
 
 
 def take_weights(learn: Learner) -> StateDict:
     """The model, the optimizer and the gradients, in one flat dict. Tensors stay where they are, sharded or not."""
-    state = {f"model/{uncompiled_name(name)}": value for name, value in learn.model.state_dict().items()}
+    state = model_state(learn.model)
     own, held = {id(p) for p in learn.model.parameters()}, optimizers.innermost(learn.opt).state
     for index, param in enumerate(optimizers.all_parameters(learn)):
         state[f"trainable/{index}"], state[f"has grad/{index}"] = param.requires_grad, param.grad is not None
@@ -54,9 +103,14 @@ def take_weights(learn: Learner) -> StateDict:
 
 def has_gradients(learn: Learner) -> bool:
     """Whether this rank has accumulated a gradient that no step has used yet."""
-    return any(
-        p.grad is not None and bool(local_shard(p.grad).to_dense().any()) for p in optimizers.all_parameters(learn)
-    )
+    grads = (local_shard(p.grad).to_dense() for p in optimizers.all_parameters(learn) if p.grad is not None)
+    return any(map(_has_nonzero, grads))
+
+
+def _has_nonzero(tensor: Tensor) -> bool:
+    if tensor.is_cpu and tensor.is_floating_point() and tensor.numel():
+        return any(torch.aminmax(tensor))  # several times as fast as Tensor.any
+    return bool(tensor.any())
 
 
 def take_gradients(learn: Learner) -> StateDict:
@@ -68,7 +122,22 @@ def take_gradients(learn: Learner) -> StateDict:
 
 def put_weights(learn: Learner, state: StateDict) -> None:
     """Restore what `take_weights` and `take_gradients` gave."""
-    learn.model.load_state_dict({name: state[f"model/{uncompiled_name(name)}"] for name in learn.model.state_dict()})
+    put_model(learn.model, state)
+    put_optimizer(learn, state)
+    for index, param in enumerate(optimizers.all_parameters(learn)):
+        param.requires_grad_(state[f"trainable/{index}"])
+        param.grad = torch.zeros_like(param) if state[f"has grad/{index}"] else None  # zeros still move Adam
+        if param.grad is not None and f"grad/{index}" in state:
+            param.grad.copy_(state[f"grad/{index}"])
+
+
+def put_model(model: nn.Module, state: StateDict) -> None:
+    """Restore the model's state dict."""
+    model.load_state_dict({name: state[_key(name)] for name in model.state_dict()})
+
+
+def put_optimizer(learn: Learner, state: StateDict) -> None:
+    """Restore the optimizer's state, and any parameters that it trains besides the model's."""
     params, held = optimizers.all_parameters(learn), optimizers.innermost(learn.opt).state
     for param in params:
         held.get(param, {}).clear()
@@ -79,10 +148,6 @@ def put_weights(learn: Learner, state: StateDict) -> None:
     for index, param in enumerate(params):
         if f"parameter/{index}" in state:
             param.detach().copy_(state[f"parameter/{index}"])
-        param.requires_grad_(state[f"trainable/{index}"])
-        param.grad = torch.zeros_like(param) if state[f"has grad/{index}"] else None  # zeros still move Adam
-        if param.grad is not None and f"grad/{index}" in state:
-            param.grad.copy_(state[f"grad/{index}"])
     if isinstance(learn.opt, Lookahead):
         learn.opt.count, learn.opt.slow_weights = state["lookahead"], None
         if any(key.startswith("slow/") for key in state):
@@ -94,7 +159,8 @@ def put_weights(learn: Learner, state: StateDict) -> None:
     optimizers.state_to_device(learn.opt)
 
 
-def _named_callbacks(learn: Learner) -> Iterator[tuple[str, Any]]:
+def named_callbacks(learn: Learner) -> Iterator[tuple[str, Any]]:
+    """Each callback, with its name in a checkpoint."""
     seen: Counter[str] = Counter()
     for callback in learn.cbs:
         seen[type(callback).__name__] += 1
@@ -126,7 +192,7 @@ def _running_totals(metric: Any) -> StateDict:
 def take_progress(learn: Learner) -> StateDict:
     """The place in the schedule, and what the callbacks remember."""
     callbacks: StateDict = {}
-    for name, callback in _named_callbacks(learn):
+    for name, callback in named_callbacks(learn):
         names = [name for kind in type(callback).__mro__ for name in _MEMORY.get(kind.__name__, ())]
         entry = callbacks[name] = {"attributes": _attributes(callback, names)}
         if hasattr(type(callback), "state_dict"):
@@ -135,6 +201,8 @@ def take_progress(learn: Learner) -> StateDict:
             except TypeError as error:
                 raise TypeError(f"{type(callback).__name__}.state_dict: {error}. Return plain data.") from None
         if isinstance(callback, CSVLogger):
+            if (file := vars(callback).get("file")) and not file.closed:
+                file.flush()  # the header waits in its buffer until the first epoch's end
             entry["text"] = {"log": (learn.path / callback.fname).read_text()}
     scaler, recorder = vars(learn).get("scaler"), vars(learn).get("recorder")
     return {
@@ -154,7 +222,7 @@ def put_progress(learn: Learner, state: StateDict) -> None:
         learn.scaler.load_state_dict(state["scaler"])
     for metric, totals in zip(learn.metrics, state["metrics"]):
         _set_attributes(metric, totals)
-    for name, callback in _named_callbacks(learn):
+    for name, callback in named_callbacks(learn):
         entry = state["callbacks"].get(name, {})
         _set_attributes(callback, entry.get("attributes", {}))
         if "own" in entry:

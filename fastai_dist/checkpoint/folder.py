@@ -1,83 +1,65 @@
-"""The files of one fit's checkpoints. docs/checkpoints.md describes the format."""
+"""The names of the files in a folder of checkpoints, and which of them to keep. docs/checkpoints.md has the format."""
 
 import re
-import shutil
-import warnings
-import zipfile
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import torch
+from ..process.files import DRAFT_SUFFIX
+from .storage import Storage
 
-from ..errors import DistributedError
-from ..process.files import DRAFT_SUFFIX, replacing
-from . import shards
-
-FORMAT = 1
+FORMAT = 2
+_FILE = r"fit(\d+)-(\d+)\.fastai_dist\.(pt|shards|frozen|frozen\.shards|best\d+)"
+_DRAFT = rf"\.{_FILE}\.\w+{re.escape(DRAFT_SUFFIX)}"
 
 
-class Folder:
-    """The checkpoints of fit number `fit` in the folder `path`, of which the last `keep` are kept."""
+class Entry(NamedTuple):
+    """A file of ours: a checkpoint, or a part that checkpoints refer to."""
 
-    def __init__(self, path: Path, fit: int, keep: int) -> None:
-        self.path = path
+    fit: int
+    serial: int
+    name: str
+
+    @property
+    def is_checkpoint(self) -> bool:
+        """Whether it is the file that makes a checkpoint count, which is written last."""
+        return self.name.endswith(".pt")
+
+
+def entries(storage: Storage) -> list[Entry]:
+    """The files of ours, drafts included, oldest first."""
+    matches = (re.fullmatch(_FILE, name) or re.fullmatch(_DRAFT, name) for name in storage.names())
+    return sorted(Entry(int(match[1]), int(match[2]), match[0]) for match in matches if match)
+
+
+def file_name(fit: int, serial: int, kind: str = "pt") -> str:
+    """The name of a checkpoint, or of one of its parts."""
+    return f"fit{fit}-{serial:06}.fastai_dist.{kind}"
+
+
+def shards_name(name: str) -> str:
+    """The folder that holds the sharded tensors of the file `name`."""
+    return name.removesuffix(".pt") + ".shards"
+
+
+class Pruner:
+    """Keeps the last `keep` checkpoints of a fit, and the parts that they need.
+
+    `needs` gives those parts by checkpoint. It is stored in each, so that a later run need not open them all.
+    """
+
+    def __init__(self, storage: Storage, fit: int, keep: int) -> None:
+        self.needs: dict[str, list[str]] = {}
+        self.damaged: set[str] = set()
+        self._storage = storage
         self.fit = fit
-        self.keep = keep
-        self._damaged: set[Path] = set()
+        self._keep = keep
 
-    def _numbered(self) -> dict[int, Path]:
-        """This fit's files, oldest first."""
-        matches = (re.fullmatch(rf"fit{self.fit}-(\d+)\.fastai_dist\.pt", file.name) for file in self.path.glob("*"))
-        return dict(sorted((int(match[1]), self.path / match[0]) for match in matches if match))
-
-    def next_file(self) -> Path:
-        """The name of the next checkpoint."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        file = self.path / f"fit{self.fit}-{max(self._numbered(), default=0) + 1:06}.fastai_dist.pt"
-        shutil.rmtree(shards.folder_of(file), ignore_errors=True)  # of a save that was cut short
-        return file
-
-    def write(self, file: Path, state: dict[str, Any]) -> None:
-        """Write a checkpoint, and then delete the oldest and any damaged ones."""
-        with replacing(file) as draft:
-            torch.save({"format": FORMAT, **state}, draft)
-        intact = [file for file in self._numbered().values() if file not in self._damaged]
-        for old in (*intact[: -self.keep], *self._damaged):
-            old.unlink(missing_ok=True)
-            shutil.rmtree(shards.folder_of(old), ignore_errors=True)
-        self._damaged.clear()
-        for draft in self.path.glob(f".fit{self.fit}-*.fastai_dist.pt.*{DRAFT_SUFFIX}"):
-            draft.unlink(missing_ok=True)
-
-    def read_newest(self) -> dict[str, Any] | None:
-        """The newest checkpoint that is not damaged; None if there is no checkpoint."""
-        for file in reversed(self._numbered().values()):
-            try:
-                return {**_read(file), "file": str(file)}
-            except (DistributedError, PermissionError, MemoryError):
-                raise
-            except Exception as error:
-                self._damaged.add(file)
-                reason = (str(error).splitlines() or [type(error).__name__])[0]
-                warnings.warn(f"The checkpoint {file} is damaged ({reason}), and is skipped.", stacklevel=1)
-        if self._damaged:
-            raise DistributedError(
-                f"Every checkpoint of fit {self.fit} in {self.path} is damaged. Restore one, or delete them to train "
-                "from the start."
-            )
-        return None
-
-
-def _read(file: Path) -> dict[str, Any]:
-    with zipfile.ZipFile(file) as archive:
-        if (member := archive.testzip()) is not None:  # torch.load does not check, and would take a flipped bit
-            raise ValueError(f"wrong checksum in {member}")
-    state: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
-    if state["format"] > FORMAT:
-        raise DistributedError(
-            f"The checkpoint {file} has format {state['format']}, and this fastai_dist reads up to {FORMAT}. "
-            "Upgrade it."
-        )
-    if state["shards"]:
-        state["weights"].update(shards.read(file, state["shards"]))
-    return state
+    def prune(self) -> None:
+        """Delete the fit's old and damaged checkpoints, and what saves that were cut short have left."""
+        own = [entry for entry in entries(self._storage) if entry.fit == self.fit]
+        kept = [entry.name for entry in own if entry.is_checkpoint and entry.name not in self.damaged][-self._keep :]
+        self.needs = {name: self.needs.get(name, []) for name in kept}
+        needed = {file for name in kept for file in (name, *self.needs[name])}
+        needed.update(list(map(shards_name, needed)))
+        for entry in sorted(own, key=lambda entry: not entry.is_checkpoint):  # so none is ever without its parts
+            if entry.name not in needed:
+                self._storage.delete(entry.name)

@@ -20,7 +20,9 @@ from fastcore.basics import patch
 from fastcore.imports import noop
 
 from .. import saving, settings, sharding
+from ..checkpoint import identity
 from ..checkpoint.callback import checkpoints_for
+from ..checkpoint.loading import load_checkpoint
 from ..evaluation import metrics, predictions
 from ..model import fused_optimizers
 from ..model.optimizers import innermost
@@ -158,7 +160,12 @@ def parallel_ctx(self: Learner, device_ids: list[int] | None = None) -> Iterator
         self.detach_parallel()
 
 
+Learner.load_checkpoint = load_checkpoint
+
+
 # The loop. A callback is told of neither an exception nor another callback's cancel, so these two are wrapped.
+
+_around(Learner, "_with_events")(time_stage)  # a callback cannot time the others
 
 
 @hook("_with_events")
@@ -180,9 +187,6 @@ def _with_events(
         original(learn, body, stage, cancel, final)
     else:
         session.run_stage(stage, lambda inner: original(learn, inner, stage, cancel, final), body)
-
-
-_around(Learner, "_with_events")(time_stage)  # nor can a callback time the others
 
 
 @hook("_call_one")
@@ -208,6 +212,7 @@ def _add_cbs(original: Function, learn: Learner, cbs: Any) -> Any:
 for _name in ("validate", "get_preds", "tta"):
     _around(Learner, _name)(entry_points.evaluate)
 _around(Learner, "predict")(entry_points.on_this_rank)  # one item is not worth sharing out
+_around(Learner, "lr_find")(identity.lr_find)  # a checkpoint is not refused because it suggests another rate
 hook("lr_find")(entry_points.lr_find)  # it reads the loader's length before the fit begins
 
 

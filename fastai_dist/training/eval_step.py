@@ -60,7 +60,10 @@ class EvalStep:
             or self.batch_norm is not None
             or setup.placement.owns_gradients
         )
-        self.lockstep = Lockstep(self.collectives, setup.feed, training=False) if needs_global_batch else None
+        self.lockstep = None
+        if needs_global_batch:
+            stop_request = setup.checkpoints.request if setup.checkpoints else None
+            self.lockstep = Lockstep(self.collectives, setup.feed, training=False, stop_request=stop_request)
 
         # The state of the current batch:
         self.in_batch = False
@@ -80,6 +83,8 @@ class EvalStep:
                 all_batches()
             except CANCELS as raised:
                 cancel = raised
+        if self.setup.checkpoints:
+            self.setup.checkpoints.after_evaluation()
         stop = None if cancel is None else _Stop(feed.index, scope_of(cancel))
         posts: list[tuple[_Stop | None, Notes]]
         posts = self.job.all_gather_user_object("the end of the evaluation", (stop, self.metrics.take_notes()))
@@ -95,6 +100,8 @@ class EvalStep:
         feed = self.setup.feed
         feed.prefetch(1)
         while feed.prefetched:
+            if self.setup.checkpoints and self.setup.checkpoints.has_signal():
+                return
             is_loaded = feed.prefetched[0].batch is not None
             local = feed.pop()
             self._rows = local.rows

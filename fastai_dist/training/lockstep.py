@@ -37,7 +37,8 @@ class Lockstep:
     """Yields a feed's batches, with a dummy where another rank still has one.
 
     `measure` gives a slice's rows and the denominator of its loss. `lookahead` is how many batches one record
-    announces, and so how many can be run without a word from the other ranks.
+    announces, and so how many can be run without a word from the other ranks. With `stop_request`, the batches
+    end once that gives a signal on any rank.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Lockstep:
         feed: Feed,
         training: bool,
         measure: Callable[[LocalBatch], tuple[int, float | None]] = lambda local: (local.rows, None),
+        stop_request: Callable[[], CheckpointRequest] | None = None,
     ) -> None:
         self.lookahead = 1
         self.current = GlobalBatch([], None)
@@ -55,6 +57,7 @@ class Lockstep:
         self._feed = feed
         self._training = training
         self._measure = measure
+        self._stop_request = stop_request
         self._own: deque[SliceInfo] = deque()  # for the batches that the feed has prefetched
         self._announced: deque[tuple[SliceInfo, ...]] = deque()  # for each coming batch, by rank
         self._loading_cancel: int | None = None
@@ -82,7 +85,7 @@ class Lockstep:
     def announce(self) -> list[int]:
         """Exchange records, outside a step. Returns the ranks' rows in the next batch."""
         self._prefetch()
-        vector = torch.from_numpy(self.record(CheckpointRequest()))
+        vector = torch.from_numpy(self.record(self._stop_request() if self._stop_request else CheckpointRequest()))
         self.read(self._collectives.all_reduce("the next batch", vector).numpy())
         return [info.rows for info in self._announced[0]]
 
@@ -107,6 +110,8 @@ class Lockstep:
         while True:
             if not self._announced:
                 self.announce()
+            if self._stop_request and self.request.signal:
+                return
             slices = self._announced.popleft()
             if scopes := [info.cancel for info in slices if info.cancel is not None]:
                 raise widest(scopes)

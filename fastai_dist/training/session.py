@@ -240,6 +240,7 @@ class Session:
         if stage in ("train", "validate"):
             self._run_pass(with_events, body, training=stage == "train")
         elif stage == "fit" and self._checkpoints:
+            self._checkpoints.before_fit()
             with_events(partial(self._resume_and_fit, self._checkpoints, body))
             self._checkpoints.after_fit()
         elif stage == "epoch" and self._checkpoints:
@@ -283,13 +284,14 @@ class Session:
                 with_events(all_batches)
             return
         learn.dl = self.loaders.wrap(learn.dl, training, self.job)  # a progress bar asks for its length first
+        batches = partial(self._run_batches, all_batches, training)
         with self._noting_errors():
-            with_events(partial(self._run_batches, all_batches, training))
+            with_events(partial(self._checkpoints.run_training, batches) if training and self._checkpoints else batches)
 
     def _run_batches(self, all_batches: Call, training: bool) -> None:
         learn = self.learn
         job = self.job
-        checkpoints = self._checkpoints if training else None
+        checkpoints = self._checkpoints if training or getattr(self._checkpoints, "can_stop_evaluation", 0) else None
         dl = learn.dl = self.loaders.wrap(learn.dl, training, job)  # a callback may have replaced it by now
         feed = self._open_feed(dl, training, checkpoints.resumed_plan() if checkpoints else None)
         try:
@@ -300,7 +302,7 @@ class Session:
             )
             step: Step
             if job is None:
-                step = SoloStep(setup, self.backend)
+                step = SoloStep(setup, self.backend, training)
             else:
                 step = TrainStep(setup, job, self._reducers, self._replicas) if training else EvalStep(setup, job)
             with self._stepping_with(step):

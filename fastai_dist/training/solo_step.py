@@ -16,11 +16,12 @@ from .step import PassSetup, WithEvents
 class SoloStep:
     """Runs the batches of one pass, of training or of evaluation."""
 
-    def __init__(self, setup: PassSetup, backend: Backend) -> None:
+    def __init__(self, setup: PassSetup, backend: Backend, training: bool) -> None:
         self.setup = setup
         self.backend = backend
         self.in_batch = False
         self._has_stepped = False
+        self._evaluation_checkpoints = None if training else setup.checkpoints
 
     def run(self, all_batches: Call) -> None:
         """Run the pass. `all_batches` is fastai's loop over `learn.dl`."""
@@ -31,11 +32,15 @@ class SoloStep:
                 batch_norm.begin([1])
             stack.enter_context(self.setup.dl.serving(self.setup.feed, self._batches()))
             all_batches()
+        if self._evaluation_checkpoints:
+            self._evaluation_checkpoints.after_evaluation()
 
     def _batches(self) -> Iterator[Any]:
         feed = self.setup.feed
         feed.prefetch(1)
         while feed.prefetched:
+            if self._evaluation_checkpoints and self._evaluation_checkpoints.has_signal():
+                return
             if feed.prefetched[0].short:
                 feed.refill(lambda loaded: [loaded])
             elif (local := feed.pop()).rows:
@@ -52,7 +57,7 @@ class SoloStep:
             with_events(body)
         finally:
             self.in_batch = False
-        if self._has_stepped and (checkpoints := self.setup.checkpoints):
+        if self._has_stepped and not self._evaluation_checkpoints and (checkpoints := self.setup.checkpoints):
             checkpoints.after_step(self.setup.feed, checkpoints.request(), settle=lambda: None)
 
     def event(self, name: str) -> None:

@@ -19,10 +19,16 @@ WithEvents = Callable[[Call], None]  # fastai's `_with_events` for one stage, la
 
 
 class CheckpointHooks(Protocol):
-    """Keeps the checkpoints of a fit. All ranks call each method together, except `request` and `close`."""
+    """Keeps the checkpoints of a fit. All ranks call each method together, unless it says otherwise."""
+
+    def before_fit(self) -> None:
+        """Refuse a fit that must not begin, before any callback has overwritten a file."""
 
     def before_epochs(self) -> int:
         """Resume, if there is a checkpoint. Returns the first epoch to run."""
+
+    def run_training(self, batches: Call) -> None:
+        """Run the batches of a training pass, unless an earlier run has."""
 
     def resumed_plan(self) -> Plan | None:
         """The plan of the training pass that is being resumed, if this is one."""
@@ -31,10 +37,20 @@ class CheckpointHooks(Protocol):
         """A training pass is about to run its first batch."""
 
     def request(self) -> CheckpointRequest:
-        """This rank's reasons to save."""
+        """This rank's reasons to save. A rank calls this alone."""
 
     def after_step(self, feed: Feed, request: CheckpointRequest, settle: Call) -> None:
         """A batch that stepped the optimizer is over. Call `settle` before saving."""
+
+    @property
+    def can_stop_evaluation(self) -> bool:
+        """Whether the state from before an evaluation that begins now can be saved, so that a signal may end it."""
+
+    def has_signal(self) -> bool:
+        """Whether some rank has had a signal. A rank calls this alone."""
+
+    def after_evaluation(self) -> None:
+        """Such an evaluation is over, or was cut short. If there has been a signal, save and exit."""
 
     def after_epoch(self) -> None:
         """An epoch is over."""
@@ -43,7 +59,7 @@ class CheckpointHooks(Protocol):
         """The fit is over."""
 
     def close(self) -> None:
-        """The fit is over, or has failed."""
+        """The fit is over, or has failed. A rank calls this alone."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +73,7 @@ class PassSetup:
     callbacks: CallbackCaller
     placement: Placement
     loss_memory: LossMemory
-    checkpoints: CheckpointHooks | None  # in a training pass only
+    checkpoints: CheckpointHooks | None  # in an evaluation, only if a signal may end it
 
 
 class Step(Protocol):

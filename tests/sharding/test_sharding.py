@@ -244,6 +244,7 @@ def test_a_sharded_checkpoint_resumes_on_the_same_and_on_other_numbers_of_ranks(
 
 def test_a_stored_sharded_checkpoint_resumes_and_its_index_runs_no_code(tmp_path):
     from fastai_dist.checkpoint import shards
+    from fastai_dist.checkpoint.storage import Storage
 
     shutil.copytree(Path(__file__).parent / "fixtures" / "format-1", tmp_path / "checkpoints")
     outcomes = job(partial(resumable, shard="model"), 3, folder=tmp_path)
@@ -254,8 +255,8 @@ def test_a_stored_sharded_checkpoint_resumes_and_its_index_runs_no_code(tmp_path
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "sprung"),)
 
-    [file] = (tmp_path / "checkpoints").glob("*.pt")
-    (shards.folder_of(file) / ".metadata").write_bytes(pickle.dumps(Trap()))
+    [folder] = (tmp_path / "checkpoints").glob("*.shards")
+    (folder / ".metadata").write_bytes(pickle.dumps(Trap()))
     with pytest.raises(pickle.UnpicklingError, match="mkdir"):
-        shards.read(file, {})
+        shards.Reader(Storage(folder.parent), folder.name)
     assert not (tmp_path / "sprung").exists()

@@ -1,0 +1,95 @@
+"""One live job at a time has a folder, and a dead one's lock blocks nobody."""
+
+import os
+import signal
+import threading
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from tests.harness import Processes, job, values
+from tests.learners import at, fitted, learner
+
+
+def test_a_live_job_is_not_disturbed_and_a_killed_one_blocks_nothing(tmp_path):
+    def scenario(w, holds=False):
+        from fastai_dist.checkpoint import lock
+
+        lock.RENEW_SECONDS, lock.EXPIRE_SECONDS = 0.1, 600  # so only the dead process's id can free it
+        wait = at("before_epoch", lambda _: (Path("holding").touch(), time.sleep(100)), lambda x: holds and x.epoch)
+        fitted(w, learner(w), cbs=[w.fd.CheckpointCallback("checkpoints"), wait])
+
+    first = Processes(partial(scenario, holds=True), 1, tmp_path)
+    try:
+        deadline = time.monotonic() + 60
+        while not ((tmp_path / "holding").exists() and list(tmp_path.glob("checkpoints/fit*.pt"))):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        before = sorted(os.listdir(tmp_path / "checkpoints"))
+        second = job(scenario, folder=tmp_path)
+        assert all(o.code for o in second) and f"in use by another job: process {first.members[0].pid}" in second[0].err
+        assert sorted(os.listdir(tmp_path / "checkpoints")) == before
+    finally:
+        first.kill()
+    assert first.wait()[0].code == -signal.SIGKILL
+    third = job(scenario, 1, folder=tmp_path)
+    values(third)
+    assert "resuming" in third[0].out and not list(tmp_path.glob("checkpoints/.*"))
+
+
+@pytest.fixture
+def lock_on(tmp_path, monkeypatch):
+    """Makes locks on one folder, each as if on a machine of its own."""
+    from fastai_dist.checkpoint import lock
+    from fastai_dist.checkpoint.storage import Storage
+
+    made = []
+
+    def make(expiry=1.0):
+        monkeypatch.setattr(lock, "RENEW_SECONDS", 0.05)
+        monkeypatch.setattr(lock, "EXPIRE_SECONDS", expiry)
+        monkeypatch.setattr(lock, "_machine", lambda: f"{len(made):08x}")
+        made.append(lock.FolderLock(Storage(tmp_path)))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.release()
+
+
+def test_the_lock_of_a_machine_that_has_gone_expires_and_its_holder_writes_no_more(lock_on, tmp_path):
+    frozen = lock_on()
+    frozen.acquire()
+    frozen._released.set()  # it renews no more
+    lock_on().acquire()
+    with pytest.raises(RuntimeError, match="no longer holds"):
+        frozen.check()
+
+
+def test_a_lock_that_has_expired_costs_no_wait(lock_on, tmp_path, monkeypatch):
+    old = tmp_path / lock_on().name
+    old.touch()
+    os.utime(old, (time.time() - 60,) * 2)
+    monkeypatch.setattr(time, "sleep", pytest.fail)
+    lock_on(expiry=30).acquire()
+    assert not old.exists()
+
+
+def test_of_jobs_that_start_together_on_several_machines_one_gets_the_folder(lock_on):
+    results = []
+
+    def start(lock):
+        try:
+            lock.acquire()
+            results.append("held")
+        except RuntimeError as error:
+            results.append("refused" if "in use" in str(error) else error)
+
+    threads = [threading.Thread(target=start, args=(lock_on(expiry=2),)) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert sorted(results) == ["held", "refused", "refused"]
