@@ -35,6 +35,7 @@ from ..training.cancels import CANCELS
 from ..training.session import Session, open_sessions, session_of
 from ..training.train_step import TrainStep
 from ..training.trainer import DistributedTrainer, ParallelTrainer
+from ..verification.verify import verify
 from .loop_hooks import call_through, hook, restore_hooks, subclass_as_written
 from .patching import rebind
 
@@ -120,6 +121,24 @@ def unsharded(self: Learner) -> AbstractContextManager[None]:
                     self.weights = deepcopy(self.model.state_dict())
     """
     return sharding.unsharded(self.model)
+
+
+@patch
+def verify_distributed(
+    self: Learner,
+    **options: Any,  # Those of `distrib_ctx`. With none, those of the context that the Learner is in
+) -> None:
+    """Run a few small batches on the ranks and as one process, print how they compare, and raise if they differ.
+
+    The error names the first thing that differs, and the fix. The Learner and the random state are left as they were.
+    Every rank must call this.
+
+    Example:
+        learn.verify_distributed()
+        with learn.distrib_ctx():
+            learn.fit(1)
+    """
+    verify(self, options)
 
 
 @patch

@@ -16,7 +16,9 @@ from .source import Source, Start
 
 
 def source_for(dl: Any, rank: int, world_size: int, split_batches: bool, training: bool) -> Source:
-    """The source that suits a loader."""
+    """The source that suits a loader. A loader of our own names it, in `source_class`."""
+    if (own := getattr(type(dl), "source_class", None)) is not None:
+        return own(dl, rank, world_size, split_batches)
     kind: type[Source] = StreamSource
     marked = any(
         getattr(o, "__dict__", {}).get("presharded", getattr(type(o), "presharded", False)) for o in _parts(dl)

@@ -1,0 +1,136 @@
+"""Comparing a rank's run with that of one process, up to what rounding explains.
+
+A fixed tolerance would be too wide for a small model and too narrow for a deep one, whose gradients magnify rounding
+a thousandfold. So where a narrow one is exceeded, it is widened by what runs with imitated rounding show.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from .probe import BatchNotes, Notes
+from .sketches import Sketch, distance, norm, relative_distance
+
+PREDICTIONS, LOSS, GRADIENTS, BUFFERS, WEIGHTS, METRICS = (
+    *("predictions", "training loss", "gradients", "buffers", "weights after a step", "metrics"),
+)
+_NARROWEST = 1e-4  # relative
+_NOISE_MARGIN = 4
+_SMALL_GRADIENT = 1e-2  # of the largest. A gradient that should be zero is all rounding, and has no scale of its own.
+_LAYER_JUMP = 5  # by how much a layer must widen a difference to be named as its cause
+
+Place = tuple[bool, int]  # of a batch: whether it is one of training, and its index
+
+
+class Measurement(NamedTuple):
+    """How far one value is from that of one process."""
+
+    order: tuple[int, ...]  # in which the values are computed
+    kind: str
+    name: str
+    place: Place | None
+    distance: float
+    size: float  # of the value in one process
+    values: tuple[float, float] | None = None  # of a single number: in one process, and on the ranks
+    allowed: float = 0.0  # the largest distance that rounding explains
+
+    @property
+    def differs(self) -> bool:
+        """Whether rounding does not explain the distance."""
+        return self.distance > self.allowed
+
+
+class Comparison:
+    """Compares runs with the `reference` run of one process.
+
+    With `partial_gradients` a rank's optimizer sees only some of them. With `may_skip_steps` it is not always stepped.
+    """
+
+    def __init__(self, reference: Notes, partial_gradients: bool, may_skip_steps: bool) -> None:
+        self._reference = reference
+        self._partial_gradients = partial_gradients
+        self._may_skip_steps = may_skip_steps
+        self._tolerance = max(_NARROWEST, reference.precision / 2)
+        self._noise: dict[tuple[str, str], float] = defaultdict(float)
+
+    def allow_for(self, disturbed: Notes) -> None:
+        """Widen the tolerances by the differences of a run with imitated rounding."""
+        for found in self._measure(disturbed):
+            if math.isfinite(found.distance):
+                key = found.kind, found.name
+                self._noise[key] = max(self._noise[key], found.distance)
+
+    def measure(self, notes: Notes) -> list[Measurement]:
+        """All that a run has in common with the reference."""
+        return [
+            found._replace(allowed=self._tolerance * found.size + _NOISE_MARGIN * self._noise[found.kind, found.name])
+            for found in self._measure(notes)
+        ]
+
+    def _measure(self, notes: Notes) -> Iterator[Measurement]:
+        for position, (place, expected) in enumerate(self._reference.batches.items()):
+            if (got := notes.batches.get(place)) is None:
+                continue
+            smallest = _SMALL_GRADIENT * max(map(norm, (expected.gradients or {}).values()), default=0.0)
+            for kind, index, name, one, other in self._pairs(expected, got):
+                size = max(norm(one), smallest) if kind == GRADIENTS else norm(one)
+                yield _measurement((position, *index), kind, name, place, one, other)._replace(size=size)
+        for index, (name, one) in enumerate(self._reference.metrics.items()):
+            other = notes.metrics.get(name, Sketch((), np.zeros(0)))
+            yield _measurement((len(self._reference.batches), index), METRICS, name, None, one, other)
+
+    def _pairs(
+        self, expected: BatchNotes, got: BatchNotes
+    ) -> Iterator[tuple[str, tuple[int, int], str, Sketch, Sketch]]:
+        for index, (key, whole) in enumerate(expected.predictions.items()):
+            # A model may pad its output to the longest row that it sees. The loss shows whether that matters.
+            if key in got.predictions and got.predictions[key].row_shape == whole.row_shape:
+                yield PREDICTIONS, (0, index), str(key), whole.take(got.rows), got.predictions[key]
+        if expected.loss is not None and got.loss is not None and math.isfinite(expected.loss):
+            yield LOSS, (1, 0), "", _number(expected.loss), _number(got.loss)
+        both_stepped = expected.gradients is not None and got.gradients is not None
+        if both_stepped or not self._may_skip_steps:
+            theirs, own = expected.gradients or {}, got.gradients or {}
+            for index, name in enumerate(reversed({**theirs, **own})):  # in the order of the backward pass
+                if name in own or not (self._partial_gradients and both_stepped):
+                    like = theirs.get(name) or own[name]
+                    zeros = Sketch(like.row_shape, np.zeros_like(like.values))
+                    yield GRADIENTS, (2, index), name, theirs.get(name, zeros), own.get(name, zeros)
+        for index, (name, whole) in enumerate(expected.buffers.items()):
+            if (
+                name in got.buffers and got.buffers[name].row_shape == whole.row_shape
+            ):  # else it has a state for each row
+                yield BUFFERS, (3, index), name, whole, got.buffers[name]
+
+    def mixing_layer(self, expected: BatchNotes, got: BatchNotes) -> tuple[int, str] | None:
+        """The first module whose output differs though its input does not, with its position among the calls."""
+        for position, (key, call) in enumerate(expected.layers.items()):
+            if key in got.layers:
+                before = relative_distance(call.inputs, got.layers[key].inputs, got.rows)
+                after = relative_distance(call.outputs, got.layers[key].outputs, got.rows)
+                if before is not None and after is not None and after > _LAYER_JUMP * max(before, self._tolerance):
+                    return position, key[0]
+        return None
+
+
+def _number(value: float) -> Sketch:
+    return Sketch((), np.array([[value]]))
+
+
+def _measurement(
+    order: tuple[int, ...], kind: str, name: str, place: Place | None, one: Sketch, other: Sketch
+) -> Measurement:
+    apart = distance(one, other)
+    values = (one.values.item(), other.values.item()) if one.values.size == other.values.size == 1 else None
+    return Measurement(order, kind, name, place, math.inf if math.isnan(apart) else apart, norm(one), values)
+
+
+def compare_weights(notes: Notes, checksums_by_rank: list[dict[Place, dict[str, int]]]) -> Iterator[Measurement]:
+    """Whether the ranks' copies of each parameter are still the same, bit for bit."""
+    for position, (place, batch) in enumerate(notes.batches.items()):
+        for index, name in enumerate(batch.checksums):
+            differs = len({checksums.get(place, {}).get(name) for checksums in checksums_by_rank}) > 1
+            yield Measurement((position, 4, index), WEIGHTS, name, place, math.inf if differs else 0.0, 1.0)

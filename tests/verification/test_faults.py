@@ -1,0 +1,140 @@
+"""`verify_distributed` raises on every rank if they differ from one process, and names the first thing that does."""
+
+import pytest
+import torch.distributed as dist
+from fastai.vision.all import *
+
+from tests.harness import ranks
+from tests.learners import at, learner, loaders, mlp, points
+from tests.verification.checking import lines, verdict
+
+
+class Block(Module):
+    """Applies `mix` between two layers."""
+
+    def __init__(self, mix):
+        self.first, self.second, self.mix = nn.Linear(5, 8), nn.Linear(8, 3), mix
+
+    def forward(self, x):
+        return self.second(self.mix(self.first(x)).tanh())
+
+
+class MinibatchStd(Module):
+    def forward(self, x):
+        return x + x.std(0)
+
+
+class Centres(Module):
+    def __init__(self):
+        self.register_buffer("centre", torch.zeros(8))
+
+    def forward(self, x):
+        if self.training:
+            self.centre.lerp_(x.detach().mean(0), 0.1)
+        return x
+
+
+class BatchStandardise(Transform):
+    def encodes(self, x: Tensor):
+        return (x - x.mean()) / x.std() if x.is_floating_point() else x
+
+
+class ByRank(list):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + int(os.environ["RANK"]), y
+
+
+def declared(func, reduction):
+    def own(pred, y):
+        return func(pred, y)
+
+    own.batch_reduction = reduction
+    return own
+
+
+def worst(pred, y):
+    return F.cross_entropy(pred, y, reduction="none").max()
+
+
+def centre_gradient(x):
+    if x.requires_grad:
+        x.register_hook(lambda grad: grad - grad.mean(0))
+    return x
+
+
+def summed_over_ranks(x):
+    dist.all_reduce(torch.ones(1))
+    return x
+
+
+def cases(w):
+    """By name: a function that gives the Learner, the options, and what the message must say."""
+    block = lambda mix: lambda: learner(w, model=lambda: nn.Sequential(OrderedDict(block=Block(mix))))
+    by_rank = lambda: DataLoaders(*(TfmdDL(ByRank(points(30)), bs=4, num_workers=0) for _ in range(2)))
+    other_items = lambda: DataLoaders(*(TfmdDL(points(30, w.rank), bs=4, num_workers=0) for _ in range(2)))
+    standardised = lambda: loaders(4, after_batch=[RandomErasing(), BatchStandardise()])
+    nudge = lambda learn: learn.model[0].bias.data.add_(learn.x.mean())
+    summed = partial(F.cross_entropy, reduction="sum")
+    in_validation = Lambda(lambda x: x if torch.is_grad_enabled() else x.roll(1, 0))
+    return {
+        "mixing layer": (block(MinibatchStd()), {}, "the layer block.mix (MinibatchStd) mixes the rows"),
+        "sync_bn": (lambda: learner(w, norm=True), {"sync_bn": False}, "the layer 1 (BatchNorm1d) normalises each"),
+        "buffer": (block(Centres()), {}, "the buffer block.mix.centre differs"),
+        "transform": (lambda: learner(w, dls=standardised), {}, "after the batch transform BatchStandardise"),
+        "loss": (lambda: learner(w, loss_func=declared(summed, "mean")), {}, "own is declared to be a mean over rows"),
+        "metric": (lambda: learner(w, metrics=[accuracy, declared(worst, "mean")]), {}, "the metric own differs"),
+        "items by rank": (lambda: learner(w, dls=by_rank), {}, "rank 1's slice of the training batches differs"),
+        "other items": (lambda: learner(w, dls=other_items), {}, "The ranks disagree on the items"),
+        "mixing function": (block(lambda x: x - 0.01 * x.mean(0)), {}, "the layer block (Block), in its own forward,"),
+        "in validation": (block(in_validation), {}, "the layer block.mix (Lambda) mixes"),
+        "backward": (block(centre_gradient), {}, "the gradient of block.first.weight differs"),
+        "weights": (lambda: learner(w, cbs=at("before_step", nudge)), {}, "the ranks' copies of 0.bias differ"),
+        "collective": (block(summed_over_ranks), {}, "calls a collective of torch.distributed"),
+        "fixed size": (block(lambda x: x.view(4, 8)), {}, "could not run this Learner as one process"),
+        "meta": (lambda: learner(w, model=lambda: mlp().to("meta")), {}, "has to hold the whole model"),
+    }
+
+
+def run(names, n):
+    def scenario(w):
+        chosen = {name: case for name, case in cases(w).items() if names is None or name in names}
+        return {name: (*verdict(make(), **options), said) for name, (make, options, said) in chosen.items()}
+
+    results = ranks(scenario, n, limit=200)
+    wrong = [
+        f"--- {name}, rank {rank}\n{table}{error}"
+        for rank, own in enumerate(results)
+        for name, (table, error, said) in own.items()
+        if said not in (error or "") or error != results[0][name][1]
+    ]
+    assert not wrong, "\n".join(wrong)
+    return {name: lines(table) for name, (table, _, _) in results[0].items()}
+
+
+def test_a_layer_a_transform_and_a_metric_are_named():
+    tables = run(["mixing layer", "transform", "metric"], 2)
+    assert tables["transform"] == {"training batches": "DIFFERENT"}
+    assert [name for name, said in tables["metric"].items() if "DIFFERENT" in said] == ["own"]
+
+
+@pytest.mark.slow
+def test_each_kind_of_fault_is_named(n):
+    run(None, n)
+
+
+def test_the_options_are_those_of_the_context_and_a_fit_refuses_the_call():
+    def scenario(w):
+        learn = learner(w, norm=True)
+        inside_a_fit = []
+        with learn.distrib_ctx(sync_bn=False):
+            errors = [verdict(learn)[1], verdict(learn, sync_bn=True)[1]]
+        learn.fit(
+            1, cbs=[w.fd.DistributedTrainer(), at("before_fit", lambda _: inside_a_fit.append(verdict(learn)[1]))]
+        )
+        return errors + inside_a_fit
+
+    for of_context, given, inside_a_fit in ranks(scenario, 2):
+        assert "sync_bn=False" in of_context
+        assert given is None
+        assert "cannot run inside a fit" in inside_a_fit
