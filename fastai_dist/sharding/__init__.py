@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from fastai.learner import Learner
 from torch import nn
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 def placement_of(model: nn.Module) -> "ShardedModel | None":
     """The placement that has the model's weights sharded now, if any. The model may have been wrapped since."""
     modules = model.modules() if sharded_models else ()
-    return next((sharded_models[id(module)] for module in modules if id(module) in sharded_models), None)
+    found = (sharded_models[id(module)] for module in modules if id(module) in sharded_models)
+    return cast("ShardedModel | None", next(found, None))
 
 
 def unsharded(model: nn.Module) -> AbstractContextManager[None]:

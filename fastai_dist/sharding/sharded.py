@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 import torch
@@ -12,11 +11,8 @@ from fastai.learner import Learner
 from ..model.placement import Placement
 from ..process.job import Job
 
-if TYPE_CHECKING:
-    from .fsdp import ShardedModel
-
 # The models that FSDP2 has now, by their id. A model's hooks keep its placement alive.
-sharded_models: "WeakValueDictionary[int, ShardedModel]" = WeakValueDictionary()
+sharded_models: "WeakValueDictionary[int, Sharded]" = WeakValueDictionary()
 
 _WAIT_FOR_OTHER_FAILURES = 1.5  # seconds; short, because an exception on one rank has to end the job soon
 _MEMORY_MARGIN = 1.1
