@@ -54,15 +54,17 @@ class PassRng:
 
     What orders the data draws from a shared state, which moves on as one process's would. What is random per item
     is seeded anew for each step, from that state and the rank. So it differs between ranks, and a resumed run
-    needs only the shared state to repeat it.
+    needs only the shared state to repeat it. A loader with a generator of its own, or with none, leaves the shared
+    state the same in each epoch. Then `salt` tells the epochs apart.
     """
 
-    def __init__(self, backend: Backend, rank: int, shared: State) -> None:
+    def __init__(self, backend: Backend, rank: int, shared: State, salt: str = "") -> None:
         self._backend = backend
         self._rank = rank
         self._own = get_state(backend)
         self._first = shared
         self._shared = shared
+        self._salt = salt
         self.seed = hashlib.blake2b(repr(shared["python"]).encode() + shared["torch"] + shared["numpy"][1]).hexdigest()
 
     @contextmanager
@@ -76,6 +78,9 @@ class PassRng:
 
     def private(self, purpose: str, position: int, device: bool = False) -> None:
         """Seed the host's generators, and with `device` the device's, for this rank and this place in the epoch."""
+        if self._salt and self._shared == self._first:
+            self.seed += self._salt
+        self._salt = ""
         seed = seed_host(self.seed, self._rank, purpose, position)
         if device:
             self._backend.seed(seed)

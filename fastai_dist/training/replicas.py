@@ -15,7 +15,7 @@ from ..process.timing import profiled
 from . import agreement
 from .options import Options
 
-_EARLY_STEP = 3  # after which the replicas are compared, so that nobody waits an epoch to hear of a difference
+_EARLY_BATCHES = 3  # after which the replicas are compared, so that nobody waits an epoch to hear of a difference
 _MOST_NAMES = 3
 
 
@@ -34,16 +34,17 @@ class ReplicaChecks:
         self._learn = learn
         self._options = options
         self._steps = 0
+        self._has_compared = False
 
-    def before_step(self, job: Job) -> None:
-        """The optimizer is about to step. Only now has every schedule set its values."""
+    def before_step(self, job: Job, batch: int) -> None:
+        """The optimizer is about to step, in this `batch` of the epoch. Only now has every schedule set its values."""
         self._steps += 1
         if not self._options.checks:
             return
         if self._steps == 1:
             self._agree_on_hyperparameters(job)
             self._report_scripted_batch_norm(job)
-        elif self._steps == _EARLY_STEP + 1:
+        elif batch >= _EARLY_BATCHES and not self._has_compared:
             self._find_drifted(job)
 
     def after_pass(self, job: Job) -> None:
@@ -59,6 +60,7 @@ class ReplicaChecks:
     @profiled("comparing the weights")
     def _find_drifted(self, job: Job) -> list[Tensor]:
         """The parameters and buffers that differ between the ranks. Warns of them."""
+        self._has_compared = True
         parameters = replicated_parameters(self._learn)
         buffers = self._buffers()
         own = _Checksums(weights.checksum(parameters, job), weights.checksum(list(buffers.values()), job))

@@ -322,9 +322,8 @@ class Session:
                 source.agree_on_stream = partial(data_agreement.agree_on_stream, job)
         source.set_state(plan.loader)
         rng.set_state(plan.random, self.backend)
-        pass_rng = (rng.PassRng if job else rng.UntouchedRng)(self.backend, source.rank, plan.random)
-        # A loader with a generator of its own, or with none, leaves the global ones the same in each epoch.
-        pass_rng.seed += repr((vars(self.learn).get("epoch"), [*map(zlib.crc32, plan.loader.get("generators", ()))]))
+        salt = repr((vars(self.learn).get("epoch"), [*map(zlib.crc32, plan.loader.get("generators", ()))]))
+        pass_rng = (rng.PassRng if job else rng.UntouchedRng)(self.backend, source.rank, plan.random, salt)
         feed = Feed(source, plan, pass_rng, training, None if self.placement.device is None else self.backend.put)
         if resumed and length(source) is not None:
             feed.index = max(0, len(dl) - source.remaining(resumed.start)) - 1

@@ -204,7 +204,7 @@ class TrainStep:
         self._stop_computing()
         if self._has_unreduced_gradients():
             self._meet(reduce_gradients=True)
-        self.replicas.before_step(self.job)
+        self.replicas.before_step(self.job, self.setup.feed.index)
         self.setup.placement.step(body)
         self._has_stepped = True
 

@@ -31,7 +31,7 @@ def test_a_generator_that_differs_between_ranks_gives_rank_0s_order(kind):
 
     outcomes = job(scenario)
     assert_close(values(outcomes), [oracle(scenario, 2)] * 2)
-    assert [outcome.err.count("follow rank 0's order") for outcome in outcomes] == [1, 0]
+    assert [outcome.err for outcome in outcomes] == ["", ""]  # the result is exact, so there is nothing to say
 
 
 class Short(td.DataLoader):
