@@ -18,6 +18,7 @@ from fastai.optimizer import Optimizer
 from fastai.text import learner as text_learner
 from fastcore.basics import patch
 from fastcore.imports import noop
+from fastcore.meta import delegates
 
 from .. import saving, settings, sharding
 from ..checkpoint import identity
@@ -65,7 +66,12 @@ def _around(owner: Any, name: str) -> Callable[[Function], Function]:
 
 
 @patch
-def to_distributed(self: Learner, sync_bn: bool = True, **kwargs: Any) -> Learner:
+@delegates(DistributedTrainer)
+def to_distributed(
+    self: Learner,
+    sync_bn: bool = True,  # Batch norm uses the statistics of the global batch
+    **kwargs: Any,
+) -> Learner:
     """Add a `DistributedTrainer` with these options, in place of any that the Learner has.
 
     Example:
@@ -90,10 +96,14 @@ def detach_distributed(self: Learner) -> Learner:
 
 @patch
 @contextmanager
-def distrib_ctx(self: Learner, sync_bn: bool = True, in_notebook: bool = False, **kwargs: Any) -> Iterator[Learner]:
-    """Train and evaluate on all the ranks inside this context. Takes the options of `DistributedTrainer`.
-
-    `in_notebook` is accepted and not needed: ranks that a notebook starts join by themselves.
+@delegates(DistributedTrainer)
+def distrib_ctx(
+    self: Learner,
+    sync_bn: bool = True,  # Batch norm uses the statistics of the global batch
+    in_notebook: bool = False,  # Not needed: ranks that a notebook starts join by themselves
+    **kwargs: Any,
+) -> Iterator[Learner]:
+    """Train and evaluate on all the ranks inside this context, with the result that one process would give.
 
     Example:
         with learn.distrib_ctx():

@@ -1,11 +1,13 @@
 """The callbacks with which a user asks for several processes, or for several GPUs in one."""
 
+from inspect import signature
 from typing import Any
 
 from fastai.callback.core import Callback
 from torch import nn
 
-from .options import read_options
+from ..sharding import PendingWeights
+from .options import Options, from_handlers, refuse
 
 
 class DistributedTrainer(Callback):
@@ -29,9 +31,29 @@ class DistributedTrainer(Callback):
         shard: str | None = None,  # Each rank keeps only its part of the 'optimizer' state, or of the 'model' too
         shard_units: Any = None,  # With shard='model': the submodules that are gathered one at a time
         weights: Any = None,  # A file, a Hugging Face folder or a state dict to load, also into a model built on meta
-        **kwargs: Any,  # DDP's options, `comm_hook`, or accelerate's `kwargs_handlers`
+        checks: bool = True,  # Compare the ranks' data, hyperparameters and weights, and say if they differ
+        bucket_cap_mb: float | None = None,  # The size of a bucket of gradients, in MiB; 25 by default
+        comm_hook: Any = None,  # A DDP communication hook, or `(state, hook)`
+        kwargs_handlers: Any = None,  # A list with accelerate's `DistributedDataParallelKwargs`
+        find_unused_parameters: bool = False,  # Not needed: unused parameters are always found
+        static_graph: bool = False,  # Not needed: no step walks the graph
+        gradient_as_bucket_view: bool = False,  # Not needed: gradients are always views of the buckets
+        broadcast_buffers: bool = True,  # No effect: buffers that differ take rank 0's values after each epoch
+        **kwargs: Any,  # Keywords of accelerate's `Accelerator`, each of which gets a warning with what to use instead
     ) -> None:
-        self.distrib_options = read_options(sync_bn, split_batches, shard, shard_units, weights, kwargs)
+        for name in kwargs:
+            refuse(name, known=[*signature(DistributedTrainer).parameters][:-1])
+        bucket_cap_mb, comm_hook = from_handlers(kwargs_handlers or (), bucket_cap_mb, comm_hook)
+        self.distrib_options = Options(
+            sync_bn=sync_bn,
+            split_batches=split_batches,
+            shard=shard,
+            shard_units=shard_units,
+            weights=PendingWeights(weights),
+            checks=checks,
+            bucket_cap_mb=bucket_cap_mb,
+            comm_hook=(None, comm_hook) if callable(comm_hook) else comm_hook,
+        )
 
 
 class _Parallel(nn.DataParallel):

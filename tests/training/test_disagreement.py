@@ -82,12 +82,14 @@ def test_options_are_checked_and_accelerates_keywords_name_the_fastai_way():
             pass
         with pytest.raises(ValueError, match="shard='optimizer'"):
             trainer(shard=True)
-        handler = DistributedDataParallelKwargs(find_unused_parameters=True, comm_hook=DDPCommunicationHookType.FP16)
+        handler = DistributedDataParallelKwargs(
+            find_unused_parameters=True, bucket_cap_mb=3, comm_hook=DDPCommunicationHookType.FP16
+        )
         options = trainer(kwargs_handlers=[handler]).distrib_options
         fitted(w, learner(w), options={"kwargs_handlers": [handler]})
-        return options.ddp, options.comm_hook[1].__name__
+        return options.bucket_bytes, options.comm_hook[1].__name__
 
-    assert ranks(scenario)[1] == [{"find_unused_parameters": True}, "fp16_compress_hook"]
+    assert ranks(scenario)[1] == [3 * 2**20, "fp16_compress_hook"]
 
 
 def test_lazy_layers_are_refused_until_they_have_weights():
