@@ -5,7 +5,6 @@ and until that has its name the checkpoint does not exist. The threads make no c
 checkpoint, each tells rank 0's through the job's store what it has written.
 """
 
-import pickle
 import threading
 import time
 from collections.abc import Callable
@@ -183,7 +182,7 @@ class Writer:
             }
         finally:
             if job.rank:
-                job.store.set(f"{key}/{job.rank}", pickle.dumps(own))  # type: ignore[arg-type]
+                job.signed_store.set(f"{key}/{job.rank}", own)
         if job.rank:
             return {}
         by_rank = [own, *(_receive(job, f"{key}/{rank}", rank) for rank in range(1, job.world_size))]
@@ -222,6 +221,6 @@ def _receive(job: Job, key: str, rank: int) -> Any:
         if is_over:
             return None
         time.sleep(0.02)
-    posted = pickle.loads(job.store.get(key))
+    (posted,) = job.signed_store.get(key)
     job.store.delete_key(key)
     return posted
