@@ -11,6 +11,10 @@ import torch.distributed as dist
 
 from .errors import DistributedError
 
+TRUST_NOTICE = (
+    "this job spans machines and has no secret, so it trusts its network: anyone who can reach its ports can run "
+    "code in it. Give every machine the same FASTAI_DIST_SECRET."
+)
 _STORE_TIMEOUT = timedelta(days=30)  # time limits are the watchdog's business
 
 
