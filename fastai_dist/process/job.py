@@ -17,7 +17,7 @@ from .. import settings
 from ..backends.base import Backend, DeviceRequest
 from ..compat import c10d_internals
 from ..errors import OutOfStepError, PeerError
-from ..network import interface_of, is_loopback
+from ..network import TRUST_NOTICE, interface_of, is_loopback
 from ..signing import Signer
 from . import pickling, rng, runs
 from .groups import DefaultGroup
@@ -100,12 +100,9 @@ class Job:
         c10d_internals.wrap_object_pickles(  # sharded checkpoints use torch's object collectives
             partial(self.signer.sign, context="torch"), partial(self.signer.verified, context="torch")
         )
-        is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        if spans_machines and not self.signer.has_secret and self.rank == 0 and not is_restart:
-            say(
-                "this job spans machines and has no secret, so it trusts its network: anyone who can reach its ports "
-                f"can run code in it. Give every machine the same {settings.SECRET}."
-            )
+        was_said = self.info.launcher == "fastai-dist" or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        if spans_machines and not self.signer.has_secret and self.rank == 0 and not was_said:
+            say(TRUST_NOTICE)
 
     def _count_calls(self) -> dict[str, int]:
         """How many collectives this rank has begun, on each channel. The watchdog's thread calls this."""
