@@ -126,6 +126,8 @@ class Monitor:
 
     def _tick(self) -> None:
         interval = min(_SAMPLE_SECONDS, warn_after(self.timeout) / 2)  # so that the first warning has a stack
+        if self.status.failed_run and self.others_in_run():  # fatal in a moment, unless it is in a post-mortem
+            interval = _HEARTBEAT_SECONDS
         status = self.observer.observe(self.status, self.device_work, self._clock, interval)
         heartbeat = self._heartbeat(status)
         for connection in self._connections.values():

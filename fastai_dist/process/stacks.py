@@ -63,6 +63,7 @@ class Sample(NamedTuple):
     stack: str = ""
     in_user_code: bool = False  # its innermost frame is not in a package that waits for other ranks
     collective: str = ""  # the function of torch.distributed that it is blocked in
+    at_prompt: bool = False  # of pdb, on a terminal. Without one, nobody may be there to continue.
 
 
 def sample(thread: int) -> Sample:
@@ -74,10 +75,17 @@ def sample(thread: int) -> Sample:
     name = frame.f_code.co_name
     is_collective = module == "torch.distributed.distributed_c10d" and _COLLECTIVE.match(name)
     walked = [(outer.f_code.co_filename, line, outer.f_code.co_name) for outer, line in traceback.walk_stack(frame)]
-    frames = without_ours([traceback.FrameSummary(*place, lookup_line=False) for place in reversed(walked)])[-12:]
+    frames = [traceback.FrameSummary(*place, lookup_line=False) for place in reversed(walked)]
     return Sample(
-        _format_stack(frames), module.partition(".")[0] not in _WAITING_PACKAGES, name if is_collective else ""
+        stack=_format_stack(without_ours(frames)[-12:]),
+        in_user_code=module.partition(".")[0] not in _WAITING_PACKAGES,
+        collective=name if is_collective else "",
+        at_prompt=any(map(_is_pdb_prompt, frames)) and os.isatty(0),
     )
+
+
+def _is_pdb_prompt(frame: traceback.FrameSummary) -> bool:
+    return frame.name == "interaction" and frame.filename == f"{_STANDARD_LIBRARY}pdb.py"
 
 
 def _format_stack(frames: list[traceback.FrameSummary]) -> str:

@@ -76,7 +76,7 @@ class StallDetector:
     def update(self, statuses: Mapping[int, Status], now: float) -> Stall | None:
         """Take in the latest statuses, by rank, and return the stall that they show, if any."""
         if any(status.paused and not (status.silent or status.ended) for status in statuses.values()):
-            self.reset()  # a stopped launcher holds up its ranks' output, and may host the store
+            self.reset()  # the user holds up the job: a stopped launcher blocks its ranks' output, and maybe the store
             return None
         waits = {rank: s.wait for rank, s in statuses.items() if s.wait and not s.silent and not s.ended}
         waited = self._waits.update({rank: (statuses[rank].position, wait.what) for rank, wait in waits.items()}, now)
@@ -101,7 +101,7 @@ class StallDetector:
 
 def _idle(statuses: Mapping[int, Status], still: Mapping[int, float]) -> Stall | None:
     """The stall of a run in which no rank waits for another. It lasts for as long as none makes progress."""
-    running = [rank for rank, status in sorted(statuses.items()) if status.open_runs and not status.ended]
+    running = [rank for rank, s in sorted(statuses.items()) if s.open_runs and not (s.ended or s.alone)]
     return Stall(running, [], min(still[rank] for rank in running), is_idle=True) if running else None
 
 

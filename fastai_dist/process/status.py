@@ -50,15 +50,15 @@ class Status:
     # Set by its watchdog, while it stands still:
     calls: dict[str, int] = field(default_factory=dict)  # how many collectives it has begun, on each channel
     stack: str = ""
-    paused: bool = False  # its launcher is stopped, as by Ctrl-Z
+    paused: bool = False  # it is at a debugger's prompt, or its launcher is stopped, as by Ctrl-Z
     # Set by the receiver:
     silent: bool = False  # no heartbeat: stopped, cut off, or in a long C call that holds the GIL
     stopped: bool = False  # by SIGSTOP or a debugger
 
     @property
     def position(self) -> object:
-        """A value that changes whenever the rank makes progress."""
-        return self.doing, self.wait_count, self.calls, self.ended
+        """A value that changes whenever the rank makes progress, or comes under other time limits."""
+        return self.doing, self.wait_count, self.calls, self.ended, self.alone, self.stopped
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Status":
@@ -116,7 +116,7 @@ class Observer:
             with suppress(Exception):
                 self._sample = stacks.sample(self._main_thread)
         status.stack = self._sample.stack
-        status.paused = any(map(stacks.is_stopped, self._launchers))
+        status.paused = self._sample.at_prompt or any(map(stacks.is_stopped, self._launchers))
         if not status.ended:
             status.wait = _device_wait(device_work) or self._host_wait(status)
         return status

@@ -9,7 +9,7 @@ from fastai.vision.all import *
 
 from tests.harness import Processes, job, values
 from tests.learners import at, fitted, learner
-from tests.process.faults import LIMIT, own_job, set_timeout, until
+from tests.process.faults import LIMIT, fault_in_fit, nap, own_job, set_timeout, until
 
 
 def assert_quiet(outcomes):
@@ -79,6 +79,26 @@ def test_ranks_whose_launcher_is_stopped_wait_for_it():
         fitted(w, learner(w), 1, cbs=at("before_batch", held_up_by_ctrl_z, lambda learn: learn.train_iter == 2))
 
     assert_quiet(job(scenario, imports=False, limit=LIMIT))
+
+
+@pytest.mark.slow
+def test_a_post_mortem_on_a_terminal_holds_the_job_until_it_is_left():
+    def scenario(w):
+        import pdb
+
+        keyboard, terminal = os.openpty()
+        os.dup2(terminal, 0)
+        try:
+            fault_in_fit(1, lambda: 1 / 0)(w)
+        except ZeroDivisionError:
+            sys.stdin = os.fdopen(0)
+            threading.Timer(5, os.write, (keyboard, b"continue\n")).start()
+            pdb.post_mortem()
+            print("continued", flush=True)
+            nap()
+
+    first, second = job(scenario, limit=LIMIT)
+    assert "continued" in second.out and first.code and "rank 1 raised" in first.err
 
 
 def test_a_huge_timeout_means_never():

@@ -52,6 +52,26 @@ def test_nothing_is_timed_while_a_launcher_is_stopped():
     assert after(9999, in_fit(GRADIENTS), in_fit(paused=True)) is None
 
 
+@pytest.mark.parametrize(
+    "untimed, timed, waiter",
+    [
+        (Status(alone=True), Status(), Wait("barrier()")),
+        (Status(silent=True), Status(silent=True, stopped=True), Wait("rank0_first", no_timeout=True)),
+    ],
+    ids=["leaves run_alone", "is stopped in rank0_first"],
+)
+def test_hours_without_a_limit_do_not_count_once_a_limit_applies(untimed, timed, waiter):
+    detector = StallDetector()
+    for now in (0.0, 9000.0):
+        assert detector.update({0: Status(wait=waiter), 1: untimed}, now) is None
+    assert [detector.update({0: Status(wait=waiter), 1: timed}, now).seconds for now in (9001.0, 9006.0)] == [0, 5]
+
+
+def test_run_alone_in_a_callback_is_not_timed():
+    assert after(9999, in_fit(alone=True), in_fit(alone=True)) is None
+    assert after(9999, in_fit(alone=True), in_fit()).awaited == [1]
+
+
 def test_the_rank_that_does_not_wait_is_reported_with_its_stack():
     statuses = [in_fit(GRADIENTS, stack="not shown"), in_fit(stack="in nap\n"), in_fit(GRADIENTS)]
     stall = after(70, *statuses)
