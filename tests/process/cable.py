@@ -2,7 +2,10 @@
 
 import ctypes
 import subprocess
+import sys
 import uuid
+
+import cloudpickle
 
 from tests.harness import Processes
 
@@ -33,14 +36,16 @@ class Cable:
     def machine_of(rank, n):
         return rank // -(-n // 2)
 
-    def start(self, scenario, n, folder=None, env=None):
+    def start(self, scenario, n, folder=None, env=None, imports=True):
         """Start `n` ranks, the first half of them on machine 0."""
         paths = [f"/run/netns/{self.names[self.machine_of(rank, n)]}" for rank in range(n)]
+        cloudpickle.register_pickle_by_value(sys.modules[scenario.__module__])  # its import might join the job
 
         def on_own_machine(w):
             with open(paths[w.rank]) as namespace:
                 assert ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) == 0
-            __import__("fastai_dist")
+            if imports:
+                __import__("fastai_dist")
             return scenario(w)
 
         variables = {"MASTER_ADDR": ADDRESSES[0], "GLOO_SOCKET_IFNAME": "", **(env or {})}

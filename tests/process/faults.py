@@ -1,7 +1,11 @@
 """Faults to put into a rank."""
 
+import atexit
+import multiprocessing.util
 import sys
+import tempfile
 import time
+import weakref
 from pathlib import Path
 
 from tests.learners import at, fitted, learner
@@ -11,6 +15,14 @@ LIMIT = 90  # seconds for a job: less than a nap, so a job that only outlasts on
 
 def nap():
     time.sleep(100)
+
+
+def tidy_up_as_python_does():
+    """Have a forked rank use TMPDIR, and remove its files at exit, as a new interpreter would. Call it first."""
+    tempfile.tempdir = None
+    multiprocessing.current_process()._config.pop("tempdir", None)  # the fork server's
+    atexit.register(multiprocessing.util._exit_function)
+    atexit.register(weakref.finalize._exitfunc)
 
 
 def own_job():

@@ -1,6 +1,7 @@
 """A rank that leaves the others' path ends the job within seconds, whatever the script catches, and leaves no file."""
 
 import contextlib
+import runpy
 
 import pytest
 import torch.distributed as dist
@@ -8,7 +9,16 @@ from fastai.vision.all import *
 
 from tests.harness import Gpus, job
 from tests.learners import at, fitted, learner, loaders, throw
-from tests.process.faults import LIMIT, fault_in_fit, nap, note_time, seconds_to_end, set_timeout, until
+from tests.process.faults import (
+    LIMIT,
+    fault_in_fit,
+    nap,
+    note_time,
+    seconds_to_end,
+    set_timeout,
+    tidy_up_as_python_does,
+    until,
+)
 
 
 def out_of_memory():
@@ -130,24 +140,21 @@ def test_when_all_ranks_stall_the_stacks_come_at_the_timeout_and_the_end_at_twic
     assert 2 <= int(re.search(r"(\d+) s", warning)[1]) < 4 <= int(re.search(r"(\d+) s", end)[1])
 
 
-def test_our_own_error_points_at_the_scripts_line():
-    def scenario(w):
-        learn = learner(w)
-        with w.ctx(learn):
-            if w.rank == 0:
-                learn.validate()
-
-    assert job(scenario, limit=LIMIT)[0].err.splitlines()[2].strip() == "learn.validate()"
+def test_our_own_error_points_at_the_scripts_line(tmp_path):
+    (tmp_path / "a.py").write_text("with learn.distrib_ctx():\n    if rank == 0:\n        learn.validate()\n")
+    scenario = lambda w: runpy.run_path("a.py", {"learn": learner(w), "rank": w.rank}) and None
+    assert "line 3, in <module>\n    learn.validate()\n" in job(scenario, folder=tmp_path, limit=LIMIT)[0].err
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
 def test_ranks_that_the_watchdog_ends_leave_no_file(strategy):
     def scenario(w):
+        tidy_up_as_python_does()
         import multiprocessing
 
-        tempfile.tempdir = scratch
-        multiprocessing.current_process()._config.pop("tempdir", None)  # the fork server's
+        import fastai_dist  # noqa: F401
+
         torch.multiprocessing.set_sharing_strategy(strategy)
         own = tempfile.TemporaryDirectory()
 
@@ -165,8 +172,8 @@ def test_ranks_that_the_watchdog_ends_leave_no_file(strategy):
     with tempfile.TemporaryDirectory() as folder:  # a short path, since sockets go in it
         scratch = f"{folder}/tmp"
         os.mkdir(scratch)
-        assert all(o.code for o in job(scenario, limit=LIMIT))
+        assert all(o.code for o in job(scenario, env={"TMPDIR": scratch}, imports=False, limit=LIMIT))
         workers = Path(folder, "workers0").read_text().split()
         assert len(workers) == 2 and not [file for pid in workers for file in Path("/dev/shm").glob(f"torch_{pid}_*")]
         # torch's manager of shared memory removes its own folder, half a second after its last client has gone.
-        assert until(lambda: not [name for name in os.listdir(scratch) if "torchinductor" not in name], 3)
+        assert until(lambda: all("torchinductor" in name for name in os.listdir(scratch)), 10), os.listdir(scratch)

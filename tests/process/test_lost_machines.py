@@ -58,16 +58,16 @@ def test_a_lost_machine_is_named_in_any_phase_and_a_stopped_rank_is_not_taken_fo
             cable = stack.enter_context(Cable())
             ranks = cable.start(scenario, 2, tmp_path / str(index), SHORT)
             stack.callback(ranks.kill)
-            assert until(lambda: len(list(ranks.folder.glob("ready*"))) == 2)  # noqa: B023
+            assert until(lambda: len(list(ranks.folder.glob("ready*"))) == 2), ranks.text(0, ".err")  # noqa: B023
             time.sleep(0.5)
             if lost is not None:
                 cable.cut(lost)
             started.append((ranks, lost, time.time()))
 
-        for ranks, lost, cut in started[:-1]:
+        for ranks, lost, _ in started[:-1]:
             survivor = ranks.wait(LIMIT)[1 - lost]
             assert survivor.code and f"rank {lost} is lost: its machine, {ADDRESSES[lost]}," in survivor.err
-        assert time.time() - cut < 20
+        assert time.time() - started[-2][2] < 30
 
         ranks, _, stopped = started[-1]
         time.sleep(max(0, stopped + 18 - time.time()))

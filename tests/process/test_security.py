@@ -42,6 +42,14 @@ def test_a_signature_holds_for_one_secret_scope_and_context(monkeypatch):
     assert Signer("job").verified(signed, "key") == b"message"
 
 
+def test_no_module_but_the_signed_store_both_reads_the_store_and_unpickles():
+    package = Path(__file__).parents[2] / "fastai_dist"
+    sources = {file.relative_to(package).as_posix(): file.read_text() for file in package.rglob("*.py")}
+    readers = {name for name, text in sources.items() if re.search(r"(?<!signed_)store\.(multi_)?get\(", text)}
+    unpicklers = {name for name, text in sources.items() if re.search(r"(pickle|pickling|torch)\.loads?\(", text)}
+    assert readers & unpicklers == {"process/signed_store.py"}
+
+
 def test_no_forged_or_replayed_message_is_unpickled(tmp_path):
     def scenario(w):
         from fastai_dist.process.collectives import collectives_of
@@ -122,11 +130,19 @@ def test_the_file_server_reads_no_forged_request_and_a_forged_chunk_is_not_loade
 def test_a_rank_with_another_secret_is_refused_with_one_line():
     secrets = ["the first secret", "the second secret"]
     env = lambda rank: {"FASTAI_DIST_SECRET": secrets[rank], "FASTAI_DIST_TIMEOUT": 1}
-    outcomes = job(lambda w: print("joined"), env=env, limit=LIMIT)
+
+    def scenario(w):
+        try:
+            import fastai_dist  # noqa: F401
+        except SystemExit as stop:
+            print(stop.code, file=sys.stderr)  # as the interpreter does
+            sys.exit(1)
+        print("joined")
+
+    outcomes = job(scenario, env=env, imports=False, limit=LIMIT)
     assert all(o.code and not o.out for o in outcomes)
     assert not any(secret in o.err for o in outcomes for secret in secrets)
-    (line,) = outcomes[1].err.splitlines()
-    assert "FASTAI_DIST_SECRET" in line
+    assert outcomes[1].err.count("\n") == 1 and "FASTAI_DIST_SECRET" in outcomes[1].err, outcomes[1].err
 
 
 def test_stray_and_silent_clients_on_a_ranks_ports_block_nothing():
