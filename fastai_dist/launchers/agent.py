@@ -165,11 +165,14 @@ class Agent:
         cause = min(failures, key=lambda result: result.code == settings.FOLLOWER_EXIT_CODE, default=NodeResult(0))
         report = cause.report
         leavers = [node for node, result in results.items() if result.leaving]
-        stopped = self._signals or 0 in leavers or (leavers and not self._options.machines.elastic)
+        stopped = 0 in leavers or (leavers and not self._options.machines.elastic)
         planned = cause.code in _SAVED_CODES and bool(leavers or results[0].making_room)
-        again = bool(cause.code) and not stopped and (planned or roster.restarts < roster.max_restarts)
+        goes_on = bool(cause.code) and not stopped and (planned or roster.restarts < roster.max_restarts)
+        again = goes_on and not self._signals
         self._restarts = roster.restarts
-        if again and planned:
+        if goes_on and planned and self._signals:
+            report = f"fastai_dist: this machine has left the job on {_signal_name(self._signals[0])}.\n"
+        elif again and planned:
             change = f"without machine {', '.join(map(str, leavers))}" if leavers else "with a new machine"
             report = f"fastai_dist: starting again, {change}.\n"
         elif again:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..errors import DistributedError
 from ..process.rank_info import Environment, first_host, is_srun_task, port_for, slurm_step
+from .devices import threads_per_rank
 from .launch_options import Machines
 
 _RENDEZVOUS_PORT = 29400  # torchrun's defaults
@@ -25,7 +26,9 @@ def count(least: int) -> Callable[[str], int]:
 
 
 def ranks(text: str) -> int | None:
-    """Parse `--nproc-per-node`. None stands for the default, which torchrun has two words for."""
+    """Parse `--nproc-per-node`, with torchrun's words too. None stands for the default."""
+    if text == "cpu":
+        return threads_per_rank(1)
     return None if text in ("auto", "gpu") else count(1)(text)
 
 

@@ -51,6 +51,7 @@ def test_ranks_and_restarts_have_defaults_too(options):
     env = {"PET_NPROC_PER_NODE": "5", "PET_MAX_RESTARTS": "4"}
     both = options("", env), options("-n 1 --max-restarts 0", env)
     assert [(found.ranks, found.max_restarts) for found in both] == [(5, 4), (1, 0)]
+    assert options("", {"PET_NPROC_PER_NODE": "cpu"}).ranks == len(os.sched_getaffinity(0))
 
 
 @pytest.mark.parametrize(
