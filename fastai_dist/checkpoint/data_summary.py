@@ -1,6 +1,6 @@
 """A summary of a loader's data that is stored in checkpoints, so later releases must compute the same.
 
-No item is loaded: that is slow, and may be random. Numbers are summarised by sums, which can be compared with a
+No item is loaded: that is slow, and may be random. Floats are summarised by sums, which can be compared with a
 tolerance, since another machine may round their preprocessing differently.
 """
 
@@ -27,6 +27,7 @@ _MAX_NAMES = 1 << 21
 _MAX_OBJECTS = 1 << 12
 _MAX_DEPTH = 4
 _USUAL_ATTRIBUTES = {"items", "tls", "samples", "data", "targets", "labels", "tensors"}
+_NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _Rows = np.ndarray  # a number for each row: floats, or integers that must be equal
 
 
@@ -40,15 +41,19 @@ def _weights(count: int) -> np.ndarray:
 
 
 def _of_array(array: Any) -> _Rows:
+    """A weighted sum of each row. That of integers is exact, so that one label among millions counts."""
     width = max(1, int(np.prod(array.shape[1:])))
     array = _spaced(array if array.ndim else array[None], _MAX_NUMBERS // width)
-    weights = _weights(width)
+    is_exact = not (array.is_floating_point() if isinstance(array, Tensor) else array.dtype.kind == "f")
+    weights = (_weights(width) * (1 << 24)).astype(np.int64) if is_exact else _weights(width)
     step = max(1, (1 << 20) // width)
-    sums = [np.zeros(0)]
+    sums = [np.zeros(0, weights.dtype)]
     for start in range(0, len(array), step):
         block = array[start : start + step]
-        block = block.detach().cpu().double().numpy() if isinstance(block, Tensor) else block.astype(float)
-        sums.append(np.nan_to_num(block, posinf=0, neginf=0).reshape(len(block), -1) @ weights[: block[0].size])
+        if isinstance(block, Tensor):
+            block = block.detach().cpu().to(torch.int64 if is_exact else torch.float64).numpy()
+        block = np.nan_to_num(block.astype(weights.dtype, copy=False), posinf=0, neginf=0)
+        sums.append(block.reshape(len(block), -1) @ weights[: block[0].size])
     return np.concatenate(sums)
 
 
@@ -88,17 +93,14 @@ def _columns_of_items(items: Any, name: str, depth: int) -> Iterator[tuple[str, 
     if isinstance(first, str | PurePath):
         yield name, _of_names(items)
         return
-    if isinstance(first, int | float | np.number | np.bool_):
-        numbers = _spaced(items, _MAX_NAMES)
-        yield (
-            name,
-            _of_array(np.array([n if isinstance(n, int | float | np.number | np.bool_) else 0 for n in numbers])),
-        )
+    if isinstance(first, _NUMBERS):
+        numbers = [item if isinstance(item, _NUMBERS) else 0 for item in _spaced(items, _MAX_NAMES)]
+        yield name, _of_array(np.array(numbers))
         return
     some = _spaced(items, _MAX_OBJECTS)
     if any(type(item) is not type(first) for item in some):  # a cache that is partly filled, say
         return
-    if isinstance(items, tuple) and len(items) <= 8 or (_is_dataset(first) and len(items) <= 8):  # of datasets
+    if len(items) <= 8 and (isinstance(items, tuple) or _is_dataset(first)):  # the parts of a dataset
         for index, item in enumerate(items):
             yield from _columns(item, f"{name}[{index}]", depth + 1)
     elif _is_numeric(first):
@@ -189,5 +191,9 @@ def summarise_loader(dl: Any, name: str) -> Description:
             found[f"the size of the {name}"] = "no length"
         for part, rows in _columns(dataset, "dataset"):
             items = f"the items of the {name} ({part})"
-            found[items], found[ORDER + items] = _summarise(rows)
+            found[items], order = _summarise(rows)
+            if len(rows) and rows.min() != rows.max():  # a constant column cannot follow the others into a new order
+                found[ORDER + items] = order
+        if read_class(class_of(dataset)).methods:  # the user's own __getitem__
+            found.update(describe(dataset, f"the {name}"))
     return {**found, f"the vocab of the {name}": _vocab(dl), **_transforms(dl, name)}

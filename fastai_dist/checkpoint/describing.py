@@ -30,7 +30,7 @@ _MAX_DEPTH = 6
 _MAX_LENGTH = 64  # of a list that counts as a setting
 _NOT_A_SETTING = re.compile(
     r"(^|_)(rank|world|world_size|nprocs|gpus?|is_main|device|cuda|seed|pid|port|host|url|path|dir|folder|root|file|"
-    r"fname|name|id|time|start|t0|verbose|debug|log|logger|workers|cache|inplace|training)(_|$)",
+    r"fname|name|id|time|start|t0|verbose|debug|log(?!_input|_target)|logger|workers|cache|inplace|training)(_|$)",
     re.IGNORECASE,
 )
 _ENTRY_POINTS = ("forward", "__call__", "encodes", "step", "__getitem__")

@@ -7,6 +7,7 @@ an experiment is therefore listed under a name that is always there.
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ _SCHEDULE = "the schedule of "
 _LEARNING_RATES = (f"{_HYPER}lr", f"{_SCHEDULE}lr")
 _BATCH_SIZES = ("the global batch size", "n_acc of GradientAccumulation, over all ranks")
 _POSITIONS = [step / 40 for step in range(40)] + [0.9999]
+_PEAK_SLACK = 1.02  # those positions can miss the peak of a schedule by this factor
 _KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")
 # fastai's callbacks that change what is learnt, by class name, and their settings.
 _CALLBACKS = {
@@ -120,20 +122,34 @@ def _of_callbacks(learn: Learner, scale: int) -> Description:
     return {"the callbacks that change what is learnt": ", ".join(sorted(names)) or "none", **found}
 
 
-def describe_fit(learn: Learner, world_size: int, split_batches: bool) -> Description:
-    """The experiment that the Learner is set up for."""
-    found = {_EPOCHS: int(learn.n_epoch), **_of_model(learn.model), **_of_training(learn)}
-    found.update(describe(learn.loss_func, "the loss function", with_tensors=True))
-    found.update(_of_callbacks(learn, 1 if split_batches else world_size))
+def _of_batches(dl: Any, world_size: int, split_batches: bool) -> Description:
+    held = getattr(dl, "__dict__", {})
+    size = source_for(dl, 0, world_size, split_batches, True).size
+    settings = {f"{setting} of the training loader": str(held.get(setting)) for setting in ("shuffle", "drop_last")}
+    return {_BATCH_SIZES[0]: int(size), **settings} if size else settings
+
+
+def describe_fit(learn: Learner, world_size: int, split_batches: bool) -> tuple[Description, dict[str, Exception]]:
+    """The experiment that the Learner is set up for, and the parts of it that could not be described."""
+    parts = {
+        "the model": partial(_of_model, learn.model),
+        "the optimizer": partial(_of_training, learn),
+        "the loss function": partial(describe, learn.loss_func, "the loss function", with_tensors=True),
+        "the callbacks": partial(_of_callbacks, learn, 1 if split_batches else world_size),
+    }
     loaders = getattr(learn.dls, "loaders", ())
     for dl, name in zip(loaders, ("training set", "validation set")):
-        found.update(summarise_loader(dl, name))
-    for dl in map(unwrap, loaders[:1]):
-        if size := source_for(dl, 0, world_size, split_batches, True).size:
-            found[_BATCH_SIZES[0]] = int(size)
-        for setting in ("shuffle", "drop_last"):
-            found[f"{setting} of the training loader"] = str(getattr(dl, "__dict__", {}).get(setting))
-    return found
+        parts[f"the {name}"] = partial(summarise_loader, dl, name)
+    if loaders:
+        parts["the batches"] = partial(_of_batches, unwrap(loaders[0]), world_size, split_batches)
+    found = {_EPOCHS: int(learn.n_epoch)}
+    failures = {}
+    for name, part in parts.items():
+        try:
+            found.update(part())
+        except Exception as error:  # the user's objects may be of any kind, and that must not cost the checkpoints
+            failures[name] = error
+    return found, failures
 
 
 def is_hyperparameter(name: str) -> bool:
@@ -189,36 +205,40 @@ class Verdict(NamedTuple):
 
 def compare(saved: Description, now: Description, then: Circumstances, today: Circumstances) -> Verdict:
     """Sort the differences between a checkpoint's experiment and this run's."""
-    found = list(differences(saved, now))
     growth = today.world_size / then.world_size
-    by_ranks = [1, growth, math.sqrt(growth)]
-    by_search = [new / old for old, new in zip(then.suggested_lrs, today.suggested_lrs) if old and new != old]
-    lr_factors = [a * b for a in by_ranks for b in by_search] + (by_ranks if growth != 1 else [])
-    reordered = {d.name for d in found if d.name.startswith(ORDER)}
+    found = {d.name: d for d in differences(saved, now) if growth == 1 or d.name not in _BATCH_SIZES}
     verdict = Verdict([], [])
-    for difference in found:
-        name = difference.name
-        if name in _BATCH_SIZES and growth != 1:
+    for name, difference in found.items():
+        if name.startswith(ORDER) and name.removeprefix(ORDER) in found:  # other items are in another order too
             continue
         if name.startswith(ORDER):  # files are listed in another order on another disk, but each keeps its label
-            same_set = (other for other in now if other.startswith(name.partition("(")[0]))
-            is_tolerated = reordered.issuperset(same_set)
+            is_tolerated = all(other in found for other in now if other.startswith(name.partition("(")[0]))
         elif name in _LEARNING_RATES:
-            is_tolerated = _is_scaled(max(difference.saved), max(difference.now), lr_factors, 0.02)
-        elif name.startswith(_SCHEDULE):  # it may count steps
-            is_tolerated = growth != 1 and _is_scaled(max(difference.saved), max(difference.now), [1], 0.02)
+            is_tolerated = _is_derived_lr(max(difference.saved), max(difference.now), then, today)
         else:
-            is_setting = growth != 1 and " of the loss function" in name
-            is_tolerated = name.startswith(MEASURED) or (
-                is_setting and _is_scaled(difference.saved, difference.now, [growth, 1 / growth], 1e-5)
-            )
+            is_tolerated = name.startswith(MEASURED) or (growth != 1 and _follows_from_ranks(difference, growth))
         (verdict.tolerated if is_tolerated else verdict.refused).append(difference)
-    changed = {difference.name for difference in verdict.refused}
-    return verdict._replace(
-        refused=[d for d in verdict.refused if d.name.removeprefix(ORDER) not in changed - {d.name}]
-    )
+    return verdict
 
 
-def _is_scaled(saved: Any, now: Any, factors: list[float], tolerance: float) -> bool:
-    are_numbers = isinstance(saved, int | float) and isinstance(now, int | float)
-    return are_numbers and any(math.isclose(saved * factor, now, rel_tol=tolerance) for factor in factors)
+def _is_derived_lr(saved: float, now: float, then: Circumstances, today: Circumstances) -> bool:
+    """Whether the rate has changed as the number of ranks has, or its root, or as the suggestions of lr_find have."""
+    growth = today.world_size / then.world_size
+    ratios = [new / old for old, new in zip(then.suggested_lrs, today.suggested_lrs) if old]
+    ranges = [(1.0, 1.0)] if growth != 1 else []
+    if any(ratio != 1 for ratio in ratios):
+        ranges.append((min(ratios), max(ratios)))  # a script may take any mean of them
+    scaled = (saved, saved * growth, saved * math.sqrt(growth))
+    return any(lr * low / _PEAK_SLACK <= now <= lr * high * _PEAK_SLACK for lr in scaled for low, high in ranges)
+
+
+def _follows_from_ranks(difference: Difference, growth: float) -> bool:
+    """Whether a script may have computed it from the number of ranks, which has been multiplied by `growth`."""
+    name, saved, now = difference
+    if name.startswith(_SCHEDULE):  # it may count steps
+        return math.isclose(max(saved), max(now), rel_tol=_PEAK_SLACK - 1)
+    if not (isinstance(saved, int | float) and isinstance(now, int | float)):
+        return False
+    is_count = isinstance(saved, int) and (" of the model" in name or " of transform " in name)  # a batch size, say
+    is_scaled = any(math.isclose(saved * factor, now, rel_tol=1e-5) for factor in (growth, 1 / growth))
+    return is_scaled and (is_count or " of the loss function" in name)

@@ -18,7 +18,7 @@ _ROW = 1 << 13  # bytes
 
 
 def digest(tensor: Tensor) -> bytes:
-    """Of a tensor's bits. Sums by row and by column reduce it on its own device, about as fast as it can be read."""
+    """Of a tensor's bits. It is first reduced by row and by column on its own device, which is quicker than a hash."""
     if tensor.device.type == "xla":
         tensor = tensor.cpu()
     data = tensor.contiguous().view(-1).view(torch.uint8)
@@ -28,7 +28,8 @@ def digest(tensor: Tensor) -> bytes:
     parts = [data[end:]]
     if end:
         words = data[:end].view(torch.int64).view(-1, _ROW // 8)
-        parts += [words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8)]
+        reductions = (words.sum(0), words.sum(1), words.amax(1))  # in a sum, flips of the top bit cancel in pairs
+        parts += [reduced.view(torch.uint8) for reduced in reductions]
     layout = f"{tensor.dtype} {tuple(tensor.shape)}".encode()
     return hashlib.blake2b(layout + torch.cat(parts).cpu().numpy().tobytes(), digest_size=16).digest()
 

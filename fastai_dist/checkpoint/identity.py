@@ -36,9 +36,15 @@ class Identity:
         self._session = session
         self._volatile = volatile
         self._circumstances = Circumstances(session.job.world_size if session.job else 1, list(_suggested_lrs))
-        self._description = self._describe()
+        self._description, failures = self._describe()
+        for part, error in failures.items():
+            warnings.warn(
+                f"CheckpointCallback cannot inspect {part} ({type(error).__name__}: {error}), so it will not notice "
+                "a change there. If you make one, give it another folder.",
+                stacklevel=1,
+            )
 
-    def _describe(self) -> Description:
+    def _describe(self) -> tuple[Description, dict[str, Exception]]:
         session = self._session
         random_state = rng.get_state(session.backend)  # a schedule may draw numbers
         try:
@@ -48,7 +54,8 @@ class Identity:
 
     def note_changes(self) -> None:
         """Find out what the fit has changed."""
-        before, now = self._description, self._describe()
+        before = self._description
+        now, _ = self._describe()
         changed = {d.name for d in experiment.differences(before, now)} | (before.keys() ^ now.keys())
         self._volatile.update(name for name in changed if not experiment.is_hyperparameter(name))
 
@@ -85,12 +92,13 @@ class Identity:
             )
 
     def _compare_format_1(self, saved: dict[str, Any]) -> experiment.Verdict:
-        """Format 1 holds the digests by which the ranks compare their data, which a later release may compute anew."""
-        digests = {
-            name: saved.pop(name) for name in list(saved) if name.startswith(("the items", "the vocab", "the No"))
-        }
-        doubts = experiment.differences(digests, agreement.of_data(self._session.learn))
-        return experiment.Verdict(list(experiment.differences(saved, self._description)), list(doubts))
+        """Format 1 holds the layers, the epochs, the groups, and the digests by which ranks compare their data."""
+        now = {**self._description, **agreement.of_data(self._session.learn)}
+        verdict = experiment.Verdict([], [])
+        for difference in experiment.differences(saved, now):
+            may_be_measured = difference.name.startswith("the Normalize statistics")
+            (verdict.tolerated if may_be_measured else verdict.refused).append(difference)
+        return verdict
 
 
 def _listed(found: list[Difference]) -> str:

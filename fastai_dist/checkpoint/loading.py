@@ -57,22 +57,22 @@ def _open(location: Path | str, options: dict[str, Any] | None, team: Team, in_p
     if name.endswith(".pt") and not (isinstance(location, Path) and location.is_dir()):
         storage = Storage(location.parent if isinstance(location, Path) else parent, options)
         if not team.on_first("rank 0 to find a checkpoint", lambda: storage.exists(name)):
-            raise FileNotFoundError(f"There is no checkpoint {location}.")
+            raise FileNotFoundError(f"There is no checkpoint {storage}/{name}.")
         try:
             return Checkpoint(storage, name, team, in_parts)
         except Damaged as reason:
-            raise DistributedError(f"The checkpoint {location} cannot be read: {reason}.") from None
+            raise DistributedError(f"The checkpoint {storage}/{name} cannot be read: {reason}.") from None
     storage = Storage(location, options)
     entries = team.on_first("rank 0 to find a checkpoint", lambda: folder.entries(storage))
     names = [entry.name for entry in entries if entry.is_checkpoint]
     if not names:
         raise FileNotFoundError(
-            f"There is no checkpoint in {location}. Name the folder that CheckpointCallback was given, or a "
+            f"There is no checkpoint in {storage}. Name the folder that CheckpointCallback was given, or a "
             "fit*.fastai_dist.pt in it. For a file of learn.save, use learn.load."
         )
     checkpoint = open_newest(storage, names, team, in_parts)
     if checkpoint is None:
-        raise DistributedError(f"Every checkpoint in {location} is damaged. Restore one.")
+        raise DistributedError(f"Every checkpoint in {storage} is damaged. Restore one.")
     return checkpoint
 
 

@@ -1,10 +1,11 @@
 """`FolderLock`: one job at a time writes to a folder of checkpoints.
 
-Object stores have no locks, and those of shared disks cannot be relied on, so this is a lease. A job writes a file of
-its own, and holds the lock if it then finds no other job's. It renews the file while it lives. Ages are taken from the
-storage's clock, so the machines' clocks need not agree.
+Object stores have no locks, and those of shared disks cannot be relied on, so this is a lease. A job writes a claim, a
+file of its own, and holds the lock if it then finds no other job's. While it lives, it counts up in that file. A claim
+is dead if its count stands still, so no two clocks are ever compared.
 """
 
+import itertools
 import os
 import random
 import re
@@ -14,15 +15,16 @@ import time
 import uuid
 import zlib
 from contextlib import suppress
+from typing import NamedTuple
 
 import psutil
 
 from ..errors import DistributedError
 from .storage import Storage
 
-RENEW_SECONDS = 2.0
+RENEW_SECONDS = 1.5
 EXPIRE_SECONDS = 8.0
-_NAME = re.compile(r"\.fastai_dist-lock\.(?P<host>.*)\.(?P<machine>[0-9a-f]{8})\.(?P<pid>\d+)\.[0-9a-f]{8}")
+_CLAIM = re.compile(r"\.fastai_dist-lock\.(?P<host>.*)\.(?P<machine>[0-9a-f]{8})\.(?P<pid>\d+)\.[0-9a-f]{8}")
 
 
 def _machine() -> str:
@@ -38,59 +40,76 @@ def _has_ended(pid: int) -> bool:
         return True
 
 
+class _Sighting(NamedTuple):
+    """What another job's claim holds, and since when by this process's clock."""
+
+    content: bytes
+    since: float
+
+
 class FolderLock:
-    """This process's claim on a folder."""
+    """This process's claim on a folder. `name` is its file."""
 
     def __init__(self, storage: Storage) -> None:
+        self.name = ""
         self._storage = storage
         self._machine = _machine()
-        self.name = f".fastai_dist-lock.{socket.gethostname()}.{self._machine}.{os.getpid()}.{uuid.uuid4().hex[:8]}"
+        self._sightings: dict[str, _Sighting] = {}
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._renew, name="fastai_dist checkpoint lock", daemon=True)
 
     def acquire(self) -> None:
         """Take the lock, after waiting for a dead job's to expire. Raises if another job is alive."""
-        deadline = time.monotonic() + EXPIRE_SECONDS + RENEW_SECONDS
-        first_seen: dict[str, float] = {}
         self._storage.make_folder()
-        while True:
-            is_last_try = time.monotonic() > deadline
-            self._storage.touch(self.name)
-            others = self._other_claims()
-            if not others:
-                break
-            self._storage.delete(self.name)  # two jobs that start together both step back, for random times
-            for claim, renewed in others.items():
-                was_renewed = first_seen.setdefault(claim[0], renewed) != renewed
-                # A job on another machine may be this one's last attempt, which is about to end.
-                if is_last_try or (was_renewed and claim["machine"] == self._machine):
-                    raise DistributedError(
-                        f"The checkpoint folder {self._storage} is in use by another job: process {claim['pid']} on "
-                        f"{claim['host']}. Give each job a folder of its own, or end that one."
-                    )
-            time.sleep(random.SystemRandom().uniform(0.1, 0.5))
+        began = time.monotonic()
+        while not self._try_to_claim(began):
+            time.sleep(random.SystemRandom().uniform(0.05, 0.3))
         self._renewer.start()
 
-    def _other_claims(self) -> dict[re.Match[str], float]:
-        """When each was last renewed. Those of dead jobs are deleted."""
-        claims = {}
-        for claim in filter(None, map(_NAME.fullmatch, self._storage.names())):
-            if claim[0] == self.name:
-                continue
-            with suppress(FileNotFoundError):
-                renewed = self._storage.modified(claim[0])
-                has_expired = self._storage.modified(self.name) - renewed > EXPIRE_SECONDS
-                if has_expired or (claim["machine"] == self._machine and _has_ended(int(claim["pid"]))):
-                    self._storage.delete(claim[0])
-                else:
-                    claims[claim] = renewed
-        return claims
+    def _try_to_claim(self, began: float) -> bool:
+        if not all([self._clear_if_dead(claim, began) for claim in self._claims()]):
+            return False
+        self.name = f".fastai_dist-lock.{socket.gethostname()}.{self._machine}.{os.getpid()}.{uuid.uuid4().hex[:8]}"
+        self._storage.write(self.name, b"0")
+        if all(claim[0] == self.name for claim in self._claims()):
+            return True
+        self._storage.delete(self.name)  # two jobs that start together both step back, for random times
+        return False
+
+    def _claims(self) -> list[re.Match[str]]:
+        return list(filter(None, map(_CLAIM.fullmatch, self._storage.names())))
+
+    def _clear_if_dead(self, claim: re.Match[str], began: float) -> bool:
+        """Whether the claim is gone now. Raises if its job is alive."""
+        name = claim[0]
+        is_local = claim["machine"] == self._machine
+        asked_at = time.monotonic()
+        try:
+            now = _Sighting(self._storage.read(name), time.monotonic())
+        except FileNotFoundError:
+            return True
+        last = self._sightings.setdefault(name, now)
+        if now.content != last.content:
+            # A job on another machine may be this one's previous attempt, which is about to end.
+            if is_local or last.since - began > EXPIRE_SECONDS:
+                raise DistributedError(
+                    f"The checkpoint folder {self._storage} is in use by another job: process {claim['pid']} on "
+                    f"{claim['host']}. Give each job a folder of its own, or end that one."
+                )
+            self._sightings[name] = now
+            return False
+        is_dead = asked_at - last.since > EXPIRE_SECONDS or (is_local and _has_ended(int(claim["pid"])))
+        if is_dead:
+            self._storage.delete(name)
+        return is_dead
 
     def _renew(self) -> None:
-        while not self._released.wait(RENEW_SECONDS):
+        for count in itertools.count(1):
+            if self._released.wait(RENEW_SECONDS):
+                return
             with suppress(Exception):  # a storage that stays out of reach fails the next save, which says so
                 if self._storage.exists(self.name):
-                    self._storage.touch(self.name)
+                    self._storage.write(self.name, str(count).encode())
 
     def check(self) -> None:
         """Raise unless the lock is still held. A job that was frozen must not write into its successor's folder."""
@@ -105,5 +124,6 @@ class FolderLock:
         self._released.set()
         if self._renewer.is_alive():
             self._renewer.join()
+        if self.name:
             with suppress(Exception):  # then it expires
                 self._storage.delete(self.name)

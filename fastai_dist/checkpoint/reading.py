@@ -3,6 +3,8 @@
 Only if the Learner's parameters are DTensors does each rank read shards, and then just its own part of them.
 """
 
+import errno
+import pickle
 import warnings
 import zipfile
 from collections.abc import Callable
@@ -20,6 +22,7 @@ from .storage import Damaged, Storage
 from .team import Team
 
 Layout = Callable[[str], Tensor | None]  # by the name of a stored tensor, the DTensor that it is to be sharded like
+_FOREIGN = "CheckpointCallback did not write it"
 _SMALL_BYTES = 1 << 16  # up to this size, tensors go to the other ranks in one message
 
 
@@ -40,12 +43,14 @@ def _load_archive(storage: Storage, name: str) -> dict[str, Any]:
                 if (member := archive.testzip()) is not None:  # torch.load would take a flipped bit
                     raise ValueError(f"wrong checksum in {member}")
             state: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-        except (PermissionError, MemoryError):
-            raise
+        except pickle.UnpicklingError:
+            raise Damaged(_FOREIGN) from None
         except Exception as error:
+            if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (None, errno.EINVAL):
+                raise  # the disk or the machine is at fault, and a damaged file would be deleted
             raise Damaged((str(error).splitlines() or [type(error).__name__])[0]) from error
     if not isinstance(state, dict) or not isinstance(state.get("format"), int):
-        raise Damaged("CheckpointCallback did not write it")
+        raise Damaged(_FOREIGN)
     if state["format"] > FORMAT:
         raise DistributedError(
             f"The checkpoint {storage}/{name} has format {state['format']}, and this fastai_dist reads up to {FORMAT}. "

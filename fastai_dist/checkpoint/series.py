@@ -172,7 +172,8 @@ class Series:
         if self._identity and self.is_first:
             state = {**state, **self._identity.to_state(), "layers": layers(self.learn.model), "weights": rest}
             best_models = self._run.best.open(self.learn)
-        return Snapshot(state, self.own_tensors(weights), contents.untrained(self.learn.model, weights), best_models)
+        untrained = contents.untrained(self.learn.model, weights)
+        return Snapshot(state, list(weights), self.own_tensors(weights), untrained, best_models)
 
     def write(self, snapshot: Snapshot) -> None:
         """Begin to write a checkpoint."""

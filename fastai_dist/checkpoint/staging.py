@@ -3,9 +3,10 @@
 import mmap
 from collections.abc import Iterable
 
-import psutil
 import torch
 from torch import Tensor
+
+from .free_memory import free_bytes
 
 _SMALL_BYTES = 1 << 20  # below this, a tensor gets new memory each time
 
@@ -58,7 +59,7 @@ class Staging:
     def has_room(self, tensors: dict[str, Tensor]) -> bool:
         """Whether a copy would leave at least half of the memory that is free now."""
         needed = nbytes(tensors.values()) - nbytes(self._buffers.values())
-        return bool(2 * needed * self._sharers < psutil.virtual_memory().available)
+        return needed <= 0 or 2 * needed * self._sharers < free_bytes()
 
     def reserve(self, tensors: dict[str, Tensor]) -> None:
         """Make buffers for what `outlines` gave, and touch their pages."""

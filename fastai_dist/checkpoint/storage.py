@@ -85,7 +85,8 @@ class Storage:
             self._fs, self._root = fsspec.url_to_fs(location, **(options or {}))
 
     def __str__(self) -> str:
-        return str(self.location)
+        """For messages, so without a password that the URL may hold."""
+        return re.sub(r"(://[^/:@]*):[^/]*@", r"\1:***@", str(self.location))
 
     def _path(self, name: str) -> str:
         self._fs.invalidate_cache()  # other processes write here too
@@ -111,15 +112,13 @@ class Storage:
         if not self._fs.async_impl:
             self._fs.makedirs(self._path(name), exist_ok=True)
 
-    def touch(self, name: str) -> None:
-        """Write an empty file."""
-        self._fs.pipe_file(self._path(name), b"")
+    def write(self, name: str, data: bytes) -> None:
+        """Write a small file in place."""
+        self._fs.pipe_file(self._path(name), data)
 
-    def modified(self, name: str) -> float:
-        """When a file was written, by the storage's own clock."""
-        if self.is_local:
-            self.open(name).close()  # makes NFS ask its server
-        return float(self._fs.modified(self._path(name)).timestamp())
+    def read(self, name: str) -> bytes:
+        """The contents of a small file."""
+        return bytes(self._fs.cat_file(self._path(name)))
 
     def delete(self, name: str) -> None:
         """Delete a file, or a folder of shards, if it is there."""
@@ -194,6 +193,5 @@ class Storage:
         else:
             cause = f"{type(error).__name__}: {error}"
             fix = "Check the folder and the right to write to it, or choose another."
-        failure = OSError(f"No checkpoint can be written to {self} ({cause}). Earlier ones are intact. {fix}")
-        failure.errno = number
-        return failure
+        message = f"No checkpoint can be written to {self} ({cause}). Earlier ones are intact. {fix}"
+        return OSError(number, message) if number else OSError(message)

@@ -37,6 +37,7 @@ class Snapshot:
     """What one rank writes of a checkpoint."""
 
     state: dict[str, Any]  # on rank 0: plain data, with those `weights` that are no tensors
+    order: list[str]  # of the names of all the weights
     tensors: dict[str, Tensor]  # the Learner's own, unless `is_copied`
     untrained: set[str]  # the names of those that may be frozen weights
     best_models: dict[str, IO[bytes]]
@@ -197,17 +198,20 @@ class Writer:
         assert self.lock is not None
         self.lock.check()
         if True in names:
-            self._save(names[True], {"weights": {}, "shards": checksums[True]}, snapshot.part(frozen=True))
+            self._save(names[True], {"weights": {}, "shards": checksums[True]}, snapshot, frozen=True)
         best = self._best.store(self._storage, snapshot.best_models, best_stem)
         frozen = {"file": snapshot.frozen.file, "names": snapshot.frozen.names} if snapshot.frozen else None
         self._pruner.needs[names[False]] = [part["file"] for part in (*best.values(), frozen) if part]
         parts = {"shards": checksums[False], "frozen": frozen, "best": best, "needs": self._pruner.needs}
-        self._save(names[False], {**snapshot.state, **parts}, snapshot.part(frozen=False))
+        self._save(names[False], {**snapshot.state, **parts}, snapshot, frozen=False)
         self.lock.check()
         self._pruner.prune()
 
-    def _save(self, name: str, state: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-        weights = state["weights"] if self._sharded else {**state["weights"], **tensors}
+    def _save(self, name: str, state: dict[str, Any], snapshot: Snapshot, frozen: bool) -> None:
+        weights = state["weights"]
+        if not self._sharded:
+            merged = {**weights, **snapshot.part(frozen)}
+            weights = {key: merged[key] for key in snapshot.order if key in merged}
         with self._storage.creating(name) as file:
             torch.save({"format": FORMAT, **state, "weights": weights}, file)  # type: ignore[arg-type]
 
