@@ -6,8 +6,8 @@ import textwrap
 import pytest
 from fastai.vision.all import *
 
-from tests.harness import job, ranks, values
-from tests.learners import at, learner, throw
+from tests.harness import assert_close, job, ranks, values
+from tests.learners import at, fitted, learner, throw
 
 SCRIPT = """
 ALPHA = 0.5
@@ -137,7 +137,10 @@ def test_settings_that_follow_from_the_number_of_ranks_or_from_lr_find_resume_wi
     def searching(w):
         for suggested, factor in ((0.01, 0.5), (0.02, 0.5), (0.02, 0.1)):
             learn = learner(w)
-            suggest = lambda *_, lr=suggested: (lr, (lr, 0))
+
+            def suggest(*_, lr=suggested):
+                return lr, (lr, 0)
+
             [lr] = learn.lr_find(num_it=20, stop_div=False, show_plot=False, suggest_funcs=suggest)
             learn.fit(1, lr * factor, cbs=w.fd.CheckpointCallback("searched"))
 
@@ -147,6 +150,97 @@ def test_settings_that_follow_from_the_number_of_ranks_or_from_lr_find_resume_wi
     assert outcome.code == 0 and "resuming" in outcome.out and "differs in the schedule of lr" in outcome.err
     [outcome] = job(searching, 1)
     assert outcome.out.count("skipping") == 1 and re.search("(?s)so it is used.*another experiment", outcome.err)
+
+
+def test_one_label_of_many_counts_and_a_table_in_another_order_is_the_same_data():
+    from fastai_dist.checkpoint.data_summary import summarise_loader
+    from fastai_dist.checkpoint.experiment import Circumstances, compare
+
+    class Scaled:
+        def __init__(self, labels, scale=1):
+            self.labels, self.scale = labels, scale
+
+        def __len__(self):
+            return len(self.labels)
+
+        def __getitem__(self, index):
+            return self.labels[index] * self.scale
+
+    def verdict(one, other):
+        summaries = (summarise_loader(DataLoader(data, bs=2), "data") for data in (one, other))
+        return [[d.name for d in found] for found in compare(*summaries, *[Circumstances(1, [])] * 2)]
+
+    labels = torch.arange(1_000_000) % 1000
+    corrected = labels.index_fill(0, torch.tensor(123_456), 457)
+    assert verdict(Scaled(labels), Scaled(labels.int().numpy())) == [[], []]
+    assert verdict(Scaled(labels), Scaled(corrected)) == [["the items of the data (dataset.labels)"], []]
+    assert verdict(Scaled(labels), Scaled(labels, 2)) == [["scale of the data"], []]
+    table = pd.DataFrame({"file": list("abcd"), "label": [0, 1, 1, 1], "is_valid": False})
+    refused, tolerated = verdict(table, table[::-1])
+    assert not refused and len(tolerated) == 2
+    assert verdict(table, table.assign(label=[1, 1, 1, 0]))[0]
+
+
+@pytest.mark.parametrize(
+    "name, saved, now, ranks_now, suggested, resumes",
+    [
+        ("the hyperparameter lr", [0.1], [0.2], 4, [1, 4], True),
+        ("the hyperparameter lr", [0.1], [0.2], 2, [1, 4], False),
+        ("the hyperparameter lr", [0.25], [0.45], 2, [1, 8], True),  # the mean of two suggestions
+        ("the hyperparameter lr", [0.25], [0.9], 2, [1, 8], False),
+        ("bs of the model", 32, 16, 4, [1, 4], True),
+        ("p of the model's layer 2", 0.1, 0.2, 4, [1, 4], False),
+        ("the number of epochs", 2, 4, 4, [1, 4], False),
+        ("the size of the training set", 50, 100, 4, [1, 4], False),
+    ],
+)
+def test_only_what_a_script_may_derive_is_tolerated(name, saved, now, ranks_now, suggested, resumes):
+    from fastai_dist.checkpoint.experiment import Circumstances, compare
+
+    verdict = compare({name: saved}, {name: now}, Circumstances(2, [1, 4]), Circumstances(ranks_now, suggested))
+    assert [len(found) for found in verdict] == ([0, 1] if resumes else [1, 0])
+
+
+def test_an_object_that_cannot_be_inspected_costs_a_warning_and_no_checkpoint():
+    class Odd:
+        def __call__(self, pred, y):
+            return F.cross_entropy(pred, y)
+
+        @property
+        def __dict__(self):
+            raise OSError("not now")
+
+    def scenario(w):
+        for _ in range(2):
+            learner(w, loss_func=partial(lambda pred, y, odd: odd(pred, y), odd=Odd())).fit(
+                1, cbs=w.fd.CheckpointCallback("checkpoints")
+            )
+
+    [outcome] = job(scenario, 1)
+    assert "skipping fit 1" in outcome.out and "cannot inspect the loss function (OSError: not now)" in outcome.err
+
+
+@pytest.mark.slow
+def test_verifying_timing_and_sweeps_beside_checkpoints_refuse_nothing():
+    def scenario(w):
+        def script(has_extras, stop=None):
+            learn = learner(w, norm=True, dropout=0.1, cbs=w.fd.CheckpointCallback("checkpoints", 2))
+            if has_extras:
+                with w.fd.run_alone():
+                    learner(w).fit(1, 0.01 * (1 + w.rank), cbs=w.fd.CheckpointCallback(f"trial{w.rank}"))
+                learn.verify_distributed()
+                learn.add_cb(w.fd.ThroughputCallback())
+            fitted(w, learn, 1)
+            return fitted(w, learn, 1, cbs=at("before_batch", throw(KeyError(0)), lambda x: x.train_iter == stop))
+
+        with pytest.raises(KeyError):
+            script(has_extras=True, stop=3)
+        return script(has_extras=True), script(has_extras=False)
+
+    outcomes = job(scenario)
+    assert_close(*values(outcomes)[1], 0)
+    assert [o.err for o in outcomes] == ["", ""] and "resuming fit 2 in epoch 0, after step 2" in outcomes[0].out
+    assert re.search("skipping fit 1.*trial1", outcomes[1].out)
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import pytest
 from fastai.vision.all import *
 
 from tests.harness import assert_close, job, oracle, ranks, values
-from tests.learners import at, fitted, learner, throw
+from tests.learners import at, fitted, learner, points, throw
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -36,7 +36,7 @@ def unbroken():
 
 def test_a_checkpoint_of_format_1_resumes(stopped, unbroken):
     outcomes = job(fit, folder=stopped)
-    assert "resuming fit 1 in epoch 1, after step 8" in outcomes[0].out
+    assert "resuming fit 1 in epoch 1, after step 8" in outcomes[0].out and outcomes[0].err == ""
     assert_close(values(outcomes)[1], unbroken)
 
 
@@ -74,6 +74,7 @@ def test_one_from_another_run_is_refused_with_the_difference_and_kept(stopped):
         for changes, message in [
             ({"norm": True}, "the model's layers"),
             ({"train": 50}, "the size of the training set: it has 49, and this run has 50"),
+            ({"dls": lambda: DataLoaders.from_dsets(points(49, 7), points(13, 1))}, "the items of the training set"),
             ({"epochs": 3}, "the number of epochs"),
         ]:
             with pytest.raises(RuntimeError, match=message):

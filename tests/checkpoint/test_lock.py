@@ -41,16 +41,16 @@ def test_a_live_job_is_not_disturbed_and_a_killed_one_blocks_nothing(tmp_path):
 
 @pytest.fixture
 def lock_on(tmp_path, monkeypatch):
-    """Makes locks on one folder, each as if on a machine of its own."""
+    """Makes locks on one folder, as if on machines with these numbers."""
     from fastai_dist.checkpoint import lock
     from fastai_dist.checkpoint.storage import Storage
 
     made = []
 
-    def make(expiry=1.0):
+    def make(machine, expiry=0.3):
         monkeypatch.setattr(lock, "RENEW_SECONDS", 0.05)
         monkeypatch.setattr(lock, "EXPIRE_SECONDS", expiry)
-        monkeypatch.setattr(lock, "_machine", lambda: f"{len(made):08x}")
+        monkeypatch.setattr(lock, "_machine", lambda: f"{machine:08x}")
         made.append(lock.FolderLock(Storage(tmp_path)))
         return made[-1]
 
@@ -59,25 +59,39 @@ def lock_on(tmp_path, monkeypatch):
         each.release()
 
 
-def test_the_lock_of_a_machine_that_has_gone_expires_and_its_holder_writes_no_more(lock_on, tmp_path):
-    frozen = lock_on()
-    frozen.acquire()
-    frozen._released.set()  # it renews no more
-    lock_on().acquire()
+def stopped(lock):
+    """It holds the folder, and renews no more."""
+    lock.acquire()
+    lock._released.set()
+    lock._renewer.join()
+    return lock
+
+
+@pytest.mark.parametrize("machine", [1, 2])
+def test_the_lock_of_a_silent_job_expires_whatever_its_date_and_that_job_writes_no_more(lock_on, tmp_path, machine):
+    frozen = stopped(lock_on(1))
+    os.utime(tmp_path / frozen.name, (time.time() + 3600,) * 2)
+    successor = lock_on(machine)
+    successor.acquire()
+    assert os.listdir(tmp_path) == [successor.name]
     with pytest.raises(RuntimeError, match="no longer holds"):
         frozen.check()
 
 
-def test_a_lock_that_has_expired_costs_no_wait(lock_on, tmp_path, monkeypatch):
-    old = tmp_path / lock_on().name
-    old.touch()
-    os.utime(old, (time.time() - 60,) * 2)
-    monkeypatch.setattr(time, "sleep", pytest.fail)
-    lock_on(expiry=30).acquire()
-    assert not old.exists()
+def test_a_job_on_another_machine_is_waited_for_only_if_it_is_ending(lock_on, monkeypatch):
+    holder, waiting = stopped(lock_on(1)), lock_on(2)
+    monkeypatch.setattr(waiting._storage, "read", lambda name: os.urandom(8))  # renewed between any two looks
+    with pytest.raises(RuntimeError, match=f"in use by another job: process {os.getpid()}"):
+        waiting.acquire()
+    holder.check()
+
+    restarted, counts = lock_on(2), iter([b"1", b"2"])
+    monkeypatch.setattr(restarted._storage, "read", lambda name: next(counts, b"2"))
+    restarted.acquire()
+    restarted.check()
 
 
-def test_of_jobs_that_start_together_on_several_machines_one_gets_the_folder(lock_on):
+def test_of_jobs_that_start_together_one_gets_the_folder(lock_on):
     results = []
 
     def start(lock):
@@ -87,9 +101,9 @@ def test_of_jobs_that_start_together_on_several_machines_one_gets_the_folder(loc
         except RuntimeError as error:
             results.append("refused" if "in use" in str(error) else error)
 
-    threads = [threading.Thread(target=start, args=(lock_on(expiry=2),)) for _ in range(3)]
+    threads = [threading.Thread(target=start, args=(lock_on(1, expiry=600),)) for _ in range(4)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    assert sorted(results) == ["held", "refused", "refused"]
+    assert sorted(results) == ["held", "refused", "refused", "refused"]

@@ -178,7 +178,7 @@ def test_skipped_batches_are_not_loaded_and_one_line_says_what_happened():
 
     outcomes = job(scenario)
     assert values(outcomes) == [[32, 33, 34, 35, 40, 41, 42, 43], [36, 37, 38, 39, 44, 45, 46, 47]]
-    said = re.findall("fastai_dist: (.*?)(?:;|, from)", outcomes[0].out + outcomes[1].out)
+    said = re.findall("fastai_dist: (.*? fit .*?)(?:;|, from)", outcomes[0].out + outcomes[1].out)
     assert said == ["skipping fit 1, which had finished", "resuming fit 2 in epoch 0, after step 4"]
 
 

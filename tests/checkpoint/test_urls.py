@@ -43,6 +43,12 @@ def test_a_bad_url_is_refused_at_once_in_one_line(monkeypatch):
         CheckpointCallback(Path("s3://bucket/run"))
 
 
+def test_messages_leave_out_the_password_of_a_url():
+    from fastai_dist.checkpoint.storage import Storage
+
+    assert str(Storage("memory://me:s3cr@t@host:22/run")) == "memory://me:***@host:22/run"
+
+
 @pytest.fixture
 def s3(tmp_path):
     """The options for moto's server, and the variables that keep a client from looking for other credentials."""

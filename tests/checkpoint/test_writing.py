@@ -78,11 +78,31 @@ def test_a_digest_sees_any_changed_bit_and_any_swap():
 
     tensor = torch.randn(5001, generator=torch.Generator().manual_seed(0))
     variants = [tensor, -tensor, tensor[1:], tensor.view(3, -1), tensor.half()]
+    variants += [tensor[:2048].double(), -tensor[:2048].double()]
     for one, other in [(0, 1), (0, 2), (0, 2048), (7, 5000), (4999, 5000)]:
         variants += [tensor.clone(), tensor.clone()]
         variants[-1][[one, other]] = tensor[[other, one]]
         variants[-2].view(torch.int32)[other] ^= 1 << one % 31
     assert len(set(map(digest, variants))) == len(variants) and digest(tensor) == digest(tensor.clone())
+
+
+@pytest.mark.parametrize(
+    "listing, folder, limit, stat",
+    [
+        ("0::/job/step", "job", "memory.max", "anon 300\nfile 600\nshmem 100"),
+        ("4:memory:/job/step\n3:cpu:/", "memory/job", "memory.limit_in_bytes", "total_rss 400\ntotal_cache 600"),
+    ],
+)
+def test_the_copy_must_fit_under_the_limit_of_a_container(tmp_path, listing, folder, limit, stat):
+    from fastai_dist.checkpoint.free_memory import free_bytes
+
+    assert free_bytes(tmp_path) > 1e6
+    group = tmp_path / "sys/fs/cgroup" / folder
+    files = {tmp_path / "proc/self/cgroup": listing, group / limit: "1000", group / "memory.stat": stat}
+    for file, text in {**files, group / "step" / limit: "max\n"}.items():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    assert free_bytes(tmp_path) == 600
 
 
 def test_load_checkpoint_trains_on_as_if_the_fit_had_been_longer(tmp_path):
@@ -148,6 +168,41 @@ def test_a_sharded_model_takes_its_part_of_any_checkpoint_and_is_never_gathered(
 
     for results in ranks(scenario, 3):
         assert_close(results[1::2], results[::2], 0)
+
+
+@pytest.mark.slow
+def test_a_model_built_on_meta_resumes_its_second_fit_and_loads_a_checkpoint_without_being_whole(tmp_path):
+    def script(w, stop=None):
+        def on_meta():
+            with torch.device("meta"):
+                return with_frozen_body()
+
+        learn = learner(w, bs=12, train=37, model=with_frozen_body if w.is_oracle else on_meta)
+        if w.is_oracle:
+            learn.model.load_state_dict(weights)
+        cbs = [] if w.is_oracle else [w.fd.CheckpointCallback("checkpoints", 2)]
+        with w.ctx(learn, shard="model", weights="weights.pt", split_batches=True):
+            learn.fit_one_cycle(1, cbs=cbs)
+            learn.fit(2, cbs=[*cbs, at("before_batch", throw(SystemExit(0)), lambda learn: learn.train_iter == stop)])
+        if w.is_oracle:
+            return [learn.model.state_dict(), learn.validate()]
+        other = learner(w, bs=12, model=on_meta, seed=1)
+        with pytest.raises(RuntimeError, match="Call load_checkpoint inside"):
+            other.load_checkpoint("checkpoints")
+        with other.distrib_ctx(shard="model", split_batches=True):
+            scores = other.load_checkpoint("checkpoints").validate()
+            assert all(hasattr(param, "placements") for param in other.model.parameters())
+            with other.unsharded():
+                return [deepcopy(other.model.state_dict()), scores]
+
+    set_seed(0)
+    weights = wide().state_dict()
+    torch.save(weights, tmp_path / "weights.pt")
+    ranks(partial(script, stop=7), 2, folder=tmp_path)
+    outcomes = job(script, 3, folder=tmp_path)
+    assert re.search("(?s)skipping fit 1.*resuming fit 2 in epoch 1, after step 6", outcomes[0].out)
+    assert_close(values(outcomes)[2], oracle(script), 1e-4)
+    assert outcomes[0].err == "" and len(list(tmp_path.glob("checkpoints/*.frozen"))) == 1
 
 
 def test_load_checkpoint_skips_a_damaged_one_of_a_folder(tmp_path):
