@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from ..compat.torch_patches import process_group_hidden
 from . import rng
+from .hiding import as_one_process
 from .job import Job
-from .state import alone, backend, current_job
+from .state import backend, current_job
 
 _left: Job | None = None
 
@@ -42,7 +42,7 @@ def _away_from(job: Job) -> Iterator[None]:
     _left = job
     job.monitor.status.alone = True
     try:
-        with alone(), process_group_hidden():  # torchmetrics and many losses gather if there is a group
+        with as_one_process():
             yield
     finally:
         job.monitor.status.alone = False

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 from ..errors import Raised
 from . import pickling, rng
+from .hiding import as_one_process
 from .job import Job
 from .stalls import name_ranks
-from .state import alone, current_job
+from .state import current_job
 
 T = TypeVar("T")
 
@@ -113,7 +114,7 @@ def _once(caller: str, call: Callable[[], T], func: Callable[..., T], local: boo
     outcome = _CallResult()
     try:
         if is_leader:
-            with alone():
+            with as_one_process():
                 result = call()
             _pack(outcome, result)
     except BaseException as error:
@@ -140,7 +141,7 @@ def _once(caller: str, call: Callable[[], T], func: Callable[..., T], local: boo
         _warn(caller, getattr(func, "__name__", repr(func)), pickle_errors, lacking, result)
     if pickle_error and not is_leader:
         rng.set_state(before, job.backend)  # so that the second call draws what the first did
-        with alone():
+        with as_one_process():
             result = call()
     rng.set_state(after, job.backend)
     return result

@@ -16,6 +16,8 @@ def exportable():
 def fold(w, number):
     """Fits with callbacks that write and read files, and loads what was saved."""
     cbs = [SaveModelCallback(fname=f"best{number}"), CSVLogger(f"log{number}.csv")]
+    if not w.is_oracle:
+        cbs.append(w.fd.CheckpointCallback(f"checkpoints{number}"))
     learn = learner(w, dls=exportable, seed=number, norm=True, dropout=0.2, cbs=cbs)
     learn.fit(2)
     learn.remove_cbs(cbs)
@@ -43,6 +45,7 @@ def test_each_rank_trains_and_saves_its_folds_as_a_plain_process_would(count, gp
                 mine.append(fold(w, number))
         folds = sum(w.fd.gather_objects(mine), [])
         assert len(list(Path().glob("fold*.pkl"))) == 4 and rank_distrib() == w.rank
+        assert len({file.parent for file in Path().glob("checkpoints*/fit1-*.pt")}) == 4
         return folds, saved(4)
 
     expected = oracle(scenario, gpus=gpus)
@@ -55,17 +58,14 @@ def test_each_rank_trains_and_saves_its_folds_as_a_plain_process_would(count, gp
 @pytest.mark.slow
 def test_the_ranks_agree_again_afterwards_and_no_library_sees_a_group():
     def scenario(w):
-        import torchmetrics
-
         for _ in range(w.rank):
             with pytest.raises(ZeroDivisionError), w.fd.run_alone(), w.fd.run_alone():
                 learn = learner(w, seed=None)
                 with learn.distrib_ctx():
                     learn.fit(1)
-                total = torchmetrics.SumMetric()
-                total.update(5)
-                assert total.compute() == 5 and len(learn.recorder.losses) == 13
+                assert not torch.distributed.is_initialized() and len(learn.recorder.losses) == 13
                 raise ZeroDivisionError
+        assert not w.fd.rank0_first(lambda: torch.distributed.is_initialized()) and torch.distributed.is_initialized()
         return random.random(), np.random.rand(), torch.rand(1), fitted(w, learner(w, seed=None), 1)
 
     first, second = ranks(scenario)
@@ -79,6 +79,7 @@ def test_ranks_may_stay_for_longer_than_the_timeout_but_not_hang_afterwards():
             if w.rank == rank:
                 with w.fd.run_alone():
                     time.sleep(6)
+                time.sleep(1.5)  # as between two folds: the timeout starts anew
             return meet()
 
         print(wait_for(0, lambda: w.fd.gather_tensors(torch.ones(1)).tolist()), flush=True)
@@ -88,7 +89,7 @@ def test_ranks_may_stay_for_longer_than_the_timeout_but_not_hang_afterwards():
         w.fd.process_state().barrier()
 
     outcomes = job(scenario, 3, machines=2, env={"FASTAI_DIST_TIMEOUT": 4})
-    assert all(o.code and o.out == "[1.0, 1.0, 1.0]\n" and o.err.startswith("[0, 1, 2]\n") for o in outcomes)
+    assert all(o.code and o.out == "[1.0, 1.0, 1.0]\n" and "[0, 1, 2]\n" in o.err for o in outcomes)
     assert "for rank 2" in outcomes[0].err
 
 
