@@ -134,9 +134,11 @@ def _result(contender, task, w=None):
     return contender(nn.Linear(5, 3), nn.CrossEntropyLoss(class_weights), items(count), items(13))._asdict()
 
 
-def _is_same(got, expected):
+def _cell(got, expected):
     got, expected = torch.as_tensor(got), torch.as_tensor(expected)
-    return got.shape == expected.shape and torch.allclose(got, expected, atol=1e-5)
+    if got.shape != expected.shape:
+        return f"no: {len(got)} rows"
+    return "yes" if torch.allclose(got, expected, atol=1e-5) else f"no: off by {(got - expected).abs().max():.2g}"
 
 
 def run():
@@ -149,5 +151,5 @@ def run():
     print(f"\n| The same as in one process | {' | '.join(CONTENDERS)} |\n|---|{'---|' * len(CONTENDERS)}")
     for row, (task, field) in ROWS.items():
         expected = _result(one_process, task)[field]
-        cells = ("yes" if _is_same(results[name, task][field], expected) else "no" for name in CONTENDERS)
+        cells = (_cell(results[name, task][field], expected) for name in CONTENDERS)
         print(f"| {row} | {' | '.join(cells)} |")
