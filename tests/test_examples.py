@@ -3,6 +3,7 @@
 An example may use fastai's and our star imports, `learn`, `dls` and `make_learner()`. It starts in an empty folder.
 """
 
+import ast
 import inspect
 import runpy
 import textwrap
@@ -14,7 +15,8 @@ import fastai_dist
 from tests.harness import assert_close, job, values
 from tests.learners import mlp, points
 
-README = Path(__file__).parent.parent / "README.md"
+ROOT = Path(__file__).parent.parent
+PAGES = ["sweeps", "throughput"]  # of docs/, whose snippets run as examples do
 IMPORTS = "from fastai.vision.all import *\nfrom fastai_dist import *\n"
 PUBLIC = {name: getattr(fastai_dist, name) for name in fastai_dist.__all__} | {
     f"Learner.{name}": method
@@ -29,9 +31,22 @@ def example_of(name):
     return textwrap.dedent(found[1]) if found else ""
 
 
-def make_learner():
+def snippets(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def names_called(node):
+    """By the code itself, and not in a function that it only defines."""
+    if isinstance(node, ast.Call):
+        yield ast.unparse(node.func).rpartition(".")[2]
+    if not isinstance(node, ast.FunctionDef | ast.Lambda):
+        for child in ast.iter_child_nodes(node):
+            yield from names_called(child)
+
+
+def make_learner(fold=0):
     items = [{"x": x, "y": y} for x, y in points(61)]
-    datasets = Datasets(items, [[itemgetter("x")], [itemgetter("y")]], splits=RandomSplitter()(items))
+    datasets = Datasets(items, [[itemgetter("x")], [itemgetter("y")]], splits=RandomSplitter(seed=fold)(items))
     dls = datasets.dataloaders(bs=4, num_workers=0)
     return Learner(dls, mlp(), loss_func=CrossEntropyLossFlat(), metrics=accuracy)
 
@@ -66,13 +81,15 @@ def test_the_methods_of_learner_are_found():
 
 
 @pytest.mark.parametrize("name", PUBLIC)
-def test_a_public_name_has_an_example_that_uses_it(name):
-    assert name.rpartition(".")[2] in example_of(name), f"Give {name} a docstring with an indented `Example:` block."
+def test_a_public_name_has_an_example_that_calls_it(name):
+    called = set(names_called(ast.parse(example_of(name))))
+    assert name.rpartition(".")[2] in called, f"Give {name} a docstring with an `Example:` block that calls it."
 
 
 @pytest.mark.slow
 def test_the_examples_run():
     examples = {name: example_of(name) for name in PUBLIC}
+    examples |= {page: "\n".join(snippets(f"docs/{page}.md")) for page in PAGES}
 
     def scenario(w):
         replace_downloads()
@@ -91,7 +108,7 @@ def test_the_examples_run():
 
 @pytest.mark.slow
 def test_the_first_snippet_of_the_readme_runs():
-    snippet = re.search(r"```python\n(.*?)```", README.read_text(encoding="utf-8"), re.DOTALL)[1]
+    snippet = snippets("README.md")[0]
 
     def scenario(w):
         replace_downloads()

@@ -31,7 +31,7 @@ from ..process.hiding import as_one_process
 from ..process.state import ProcessState, backend, current_job, process_state
 from ..sharding import recording
 from ..throughput.callback import time_stage
-from ..training import entry_points, lost_saves, outside
+from ..training import entry_points, outside
 from ..training.cancels import CANCELS
 from ..training.session import Session, open_sessions, session_of
 from ..training.train_step import TrainStep
@@ -125,10 +125,10 @@ def unsharded(self: Learner) -> AbstractContextManager[None]:
     Changes to the weights' values are kept. It does nothing if the model is not sharded.
 
     Example:
-        class Snapshot(Callback):
-            def after_epoch(self):
-                with self.learn.unsharded():
-                    self.weights = deepcopy(self.model.state_dict())
+        with learn.distrib_ctx(shard="model"):
+            learn.fit(1)
+            with learn.unsharded():
+                weights = deepcopy(learn.model.state_dict())
     """
     return sharding.unsharded(self.model)
 
@@ -194,23 +194,22 @@ Learner.load_checkpoint = load_checkpoint
 
 # The loop. A callback is told of neither an exception nor another callback's cancel, so these two are wrapped.
 
-_around(Learner, "_with_events")(time_stage)  # a callback cannot time the others
-
 
 @hook("_with_events")
-def _with_events(
-    original: Function, learn: Learner, body: Function, stage: str, cancel: Any, final: Any = noop
-) -> None:
+def _with_events(original: Function, learn: Learner, *args: Any, **kwargs: Any) -> None:
+    time_stage(partial(_run_stage, original), learn, *args, **kwargs)
+
+
+def _run_stage(original: Function, learn: Learner, body: Function, stage: str, cancel: Any, final: Any = noop) -> None:
     session = session_of(learn)
     if session is None and stage == "fit":
-        lost_saves.note_fit(learn)
         options = entry_points.options_of(learn)
         sharding.check_fit(learn, is_distributed=options is not None)
         make_checkpoints = checkpoints_for(learn)
         outside.note_fit(learn, is_distributed=options is not None)
         if options or make_checkpoints:
             with Session(learn, options, make_checkpoints).open("fit"):
-                _with_events(original, learn, body, stage, cancel, final)
+                _run_stage(original, learn, body, stage, cancel, final)
             return
     if session is None:
         original(learn, body, stage, cancel, final)
@@ -331,10 +330,10 @@ _around(text_learner.TextLearner, "load_pretrained")(saving.load_pretrained)
 
 # Ranks above 0 save nothing, even a model that they have trained by themselves. They are to say so.
 
-_around(Learner, "save")(lost_saves.save)
-_around(Learner, "export")(lost_saves.save)
-_around(text_learner.TextLearner, "save_encoder")(lost_saves.save)
-_around(Learner, "load")(lost_saves.load)
+_around(Learner, "save")(outside.save)
+_around(Learner, "export")(outside.save)
+_around(text_learner.TextLearner, "save_encoder")(outside.save)
+_around(Learner, "load")(outside.load)
 
 
 @_around(Learner, "export")

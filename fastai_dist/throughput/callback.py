@@ -136,7 +136,10 @@ class _TimedFit:
 def time_stage(
     original: Callable[..., None], learn: Learner, body: Call, stage: str, *args: Any, **kwargs: Any
 ) -> None:
-    """Wraps `Learner._with_events`, and times the stages of a fit that has a ThroughputCallback."""
+    """Wraps `Learner._with_events`, and times the stages of a fit that has a ThroughputCallback.
+
+    It goes around the Session's work too. Otherwise a checkpoint after a batch would count as waiting for data.
+    """
     fit = _fits.get(id(learn))
     if fit is None and stage == "fit" and _is_timed(learn):
         fit = _fits[id(learn)] = _TimedFit(learn)

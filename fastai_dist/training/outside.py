@@ -1,26 +1,64 @@
-"""Noticing a job whose ranks all train outside `distrib_ctx`, and so each do all the work."""
+"""Warnings about fits outside `distrib_ctx`: every rank does all the work, and only rank 0's model is saved.
+
+`load` and `save` wrap methods of Learner, which they are given as `original`.
+"""
 
 import warnings
+from collections.abc import Callable
+from typing import Any
 from weakref import WeakSet
 
+from fastai.callback.schedule import LRFinder
 from fastai.learner import Learner
+from fastai.torch_core import rank_distrib
 
+from ..process.alone import job_left
 from ..process.job import Job
 from ..process.state import current_job
 
 _settled: WeakSet[Job] = WeakSet()  # jobs in which this rank has made its first fit
+_trained_separately: WeakSet[Learner] = WeakSet()
 
 
 def note_fit(learn: Learner, is_distributed: bool) -> None:
-    """Warn on the last of the ranks to begin its first fit outside the context. No rank waits: one may fit alone."""
+    """A fit begins. Note whether it leaves this rank with weights of its own."""
     job = current_job()
-    if job is None or job in _settled or (hasattr(learn, "lr_finder") and not is_distributed):
-        return
-    _settled.add(job)
-    if not is_distributed and job.store.add("ranks that fit outside distrib_ctx", 1) == job.world_size:
+    if job and is_distributed:
+        _trained_separately.discard(learn)
+        _settled.add(job)
+    elif (job or job_left()) and not any(isinstance(cb, LRFinder) for cb in learn.cbs):
+        _trained_separately.add(learn)
+        if job and job not in _settled:
+            _settled.add(job)
+            _warn_if_all_are_outside(job)
+
+
+def _warn_if_all_are_outside(job: Job) -> None:
+    """Warn on the last of the ranks to begin its first fit outside the context. No rank waits: one may fit alone."""
+    if job.store.add("ranks that fit outside distrib_ctx", 1) == job.world_size:
         warnings.warn(
             f"All {job.world_size} ranks are each training alone, on all the data, because the fit is outside "
             "distrib_ctx. Put it inside `with learn.distrib_ctx():`, or, to train one model on each rank, inside "
             "`with run_alone():`.",
             stacklevel=1,
         )
+
+
+def load(original: Callable[..., Any], learn: Learner, *args: Any, **kwargs: Any) -> Any:
+    """After a `load` outside `run_alone`, the weights are no longer this rank's own."""
+    if current_job():
+        _trained_separately.discard(learn)
+    return original(learn, *args, **kwargs)
+
+
+def save(original: Callable[..., Any], learn: Learner, *args: Any, **kwargs: Any) -> Any:
+    """Warn of a `save` or an `export` that drops this rank's own weights."""
+    if learn in _trained_separately and rank_distrib():
+        call = f"{original.__name__}({repr(str(args[0])) if args else ''})"
+        warnings.warn(
+            f"{call} writes nothing on rank {rank_distrib()}, which has trained this model by itself: only rank 0 "
+            "saves. For a model on each rank, fit and save inside `with run_alone():`. For one model, fit inside "
+            "`with learn.distrib_ctx():`.",
+            stacklevel=3,
+        )
+    return original(learn, *args, **kwargs)

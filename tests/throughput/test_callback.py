@@ -1,5 +1,7 @@
 """ThroughputCallback finds what was planted, and costs a step no wait and no collective."""
 
+import inspect
+
 import pytest
 from fastai.vision.all import *
 
@@ -39,6 +41,12 @@ def test_a_slow_rank_a_slow_loader_and_a_slow_link_are_named():
             time.sleep(DELAY)
             return batch
 
+        def with_slow_checkpoints():
+            from fastai_dist.checkpoint.fit import FitCheckpoints
+
+            FitCheckpoints.after_step = lambda *_: time.sleep(DELAY)
+            return short_learner(w, cbs=w.fd.CheckpointCallback("checkpoints"))
+
         measured(w, learner(w, train=12))  # a process's first step is slow
         with_slow_rank = short_learner(w)
         if w.rank == 2:
@@ -48,11 +56,12 @@ def test_a_slow_rank_a_slow_loader_and_a_slow_link_are_named():
             measured(w, with_slow_rank),
             measured(w, learner(w, dls=dls)),
             measured(w, short_learner(w), comm_hook=slow_link),
+            measured(w, with_slow_checkpoints()),
         ]
 
     first, *others = ranks(scenario, 3, machines=2)
     assert others == [first, first]
-    rank, loader, link = first
+    rank, loader, link, checkpoints = first
     assert re.match(r"rank 2 is [\d.]+ times slower than the others, in computing", rank["sentence"])
     assert [*map(is_planted, rank["computing"])] == [False, False, True]
     assert [*map(is_planted, rank["waiting"])] == [True, True, False]
@@ -60,6 +69,7 @@ def test_a_slow_rank_a_slow_loader_and_a_slow_link_are_named():
     assert all(map(is_planted, loader["data"])) and not any(map(is_planted, loader["computing"]))
     assert "goes to communication" in link["sentence"]
     assert all(map(is_planted, link["waiting"])) and not any(map(is_planted, link["computing"]))
+    assert all(map(is_planted, checkpoints["computing"])) and not any(map(is_planted, checkpoints["data"]))
 
 
 @pytest.mark.slow
@@ -126,8 +136,11 @@ def test_the_report_is_logged_once_for_each_fit_and_changes_nothing():
     assert outcomes[0].out.count("items/s in training") == 1 and outcomes[1].out == ""
 
 
-def test_one_rank_by_itself_and_a_fit_that_is_cancelled():
+def test_one_rank_by_itself_a_cancelled_fit_and_a_learner_with_its_own_loop():
     def scenario(w):
+        class OwnLoop(Learner):
+            _with_events = inspect.unwrap(Learner._with_events)
+
         def report(learn, *cbs):
             lines = []
             learn.logger = lines.append
@@ -138,7 +151,7 @@ def test_one_rank_by_itself_and_a_fit_that_is_cancelled():
         together = report(learner(w).to_distributed(), *on_rank0)
         alone = w.fd.ThroughputCallback()
         with w.fd.run_alone():
-            report(learner(w), alone)
+            report(OwnLoop(loaders(4), mlp(), CrossEntropyLossFlat()), alone)
         return together, alone.df[["items", "waiting"]].to_dict("list")
 
     (together, alone), (quiet, _) = ranks(scenario)
