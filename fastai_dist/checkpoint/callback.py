@@ -22,7 +22,8 @@ class CheckpointCallback(Callback):
     process too.
 
     Example:
-        learn.fit(10, cbs=CheckpointCallback("checkpoints"))
+        with learn.distrib_ctx():
+            learn.fit(3, cbs=CheckpointCallback("checkpoints"))
     """
 
     def __init__(

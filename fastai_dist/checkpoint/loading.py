@@ -29,8 +29,9 @@ def load_checkpoint(
     The data, the hyperparameters and the number of ranks may be any. Inside `distrib_ctx`, call it on every rank.
 
     Example:
-        learn.fit(1, cbs=CheckpointCallback("checkpoints"))
-        learn.load_checkpoint("checkpoints").fit(2, cbs=CheckpointCallback("checkpoints-longer"))
+        with learn.distrib_ctx():
+            learn.fit(1, cbs=CheckpointCallback("checkpoints"))
+            learn.load_checkpoint("checkpoints").fit(2, cbs=CheckpointCallback("checkpoints-longer"))
     """
     if any(param.is_meta for param in self.model.parameters()):
         raise DistributedError(
