@@ -78,7 +78,7 @@ def layout(learn: Learner) -> Callable[[str], Tensor | None]:
             found = of_model.get(name)
         else:
             found = learn.opt.param_lists[int(path[0])][int(path[1])] if kind == "slow" else params[int(path[0])]
-        return found if optimizers.is_sharded(found) else None
+        return found if found is not None and optimizers.is_sharded(found) else None
 
     return like
 

@@ -81,7 +81,7 @@ def read_code(code: CodeType) -> Code:
     steps: list[Any] = []
     local_names: dict[str, int] = {}
     attributes, assigned, keys = set(), set(), set()
-    variables = {}
+    variables: dict[str, None] = {}  # an ordered set
     changes_containers = False
     for instruction in _instructions(code):
         operation, value = instruction.opname, instruction.argval

@@ -200,7 +200,9 @@ class Writer:
         if True in names:
             self._save(names[True], {"weights": {}, "shards": checksums[True]}, snapshot, frozen=True)
         best = self._best.store(self._storage, snapshot.best_models, best_stem)
-        frozen = {"file": snapshot.frozen.file, "names": snapshot.frozen.names} if snapshot.frozen else None
+        frozen: dict[str, Any] | None = None
+        if snapshot.frozen:
+            frozen = {"file": snapshot.frozen.file, "names": snapshot.frozen.names}
         self._pruner.needs[names[False]] = [part["file"] for part in (*best.values(), frozen) if part]
         parts = {"shards": checksums[False], "frozen": frozen, "best": best, "needs": self._pruner.needs}
         self._save(names[False], {**snapshot.state, **parts}, snapshot, frozen=False)
