@@ -1,5 +1,6 @@
-"""The private names behind building a model on the meta device: torch's device context, and Hugging Face's models."""
+"""The private names behind building a model on the meta device: torch's device context, transformers and peft."""
 
+import re
 import sys
 from collections.abc import Callable
 from functools import partial, wraps
@@ -14,6 +15,7 @@ Kwargs = dict[str, Any]
 Observer = Callable[[Callable[..., Any], tuple[Any, ...], Kwargs, Callable[[], Any]], Any]
 
 _FRAMES_TO_THE_CALLER = 4  # other torch function modes may lie between
+_PEFT_WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 
 
 def observe_meta_calls(observer: Observer) -> None:
@@ -58,3 +60,14 @@ def is_hugging_face_model(module: nn.Module) -> bool:
 def keys_to_ignore(module: nn.Module) -> list[str]:
     """Patterns for the keys that a Hugging Face model knows to be in its files, and has no use for."""
     return list(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())
+
+
+def name_before_peft(name: str) -> str:
+    """The name that a tensor had before peft wrapped its layer."""
+    return _PEFT_WRAPPER.sub("", name)
+
+
+def lora_parameters(model: nn.Module) -> set[Tensor]:
+    """The parameters that peft's LoRA has added to the model."""
+    adapters = (module for name, module in model.named_modules() if name.rpartition(".")[2].startswith("lora_"))
+    return {param for adapter in adapters for param in adapter.parameters()}

@@ -50,6 +50,7 @@ class Filling:
         self._mesh = mesh
         self._device = device
         self._stored: dict[Tensor, Tensor] = {}  # by the model's tensor
+        self._new_adapters: set[Tensor] = set()
         if weights is not None:
             self._find_stored(weights)
         names = _meta_tensors(model)
@@ -61,6 +62,7 @@ class Filling:
         stored = open_weights(weights)
         found = match(self.model, stored, source)
         self.notices += found.notices
+        self._new_adapters = found.new_adapters
         for tensor, (first, *others) in found.keys.items():
             self._stored[tensor] = stored[first]
             for other in others:
@@ -116,7 +118,7 @@ class Filling:
                 if replayed := recording.replay(tensor, seed):
                     self._new[tensor] = self._keep(tensor, replayed.value)
                     done.append(pending.pop(tensor))
-                    if replayed.is_random:
+                    if replayed.is_random and tensor not in self._new_adapters:
                         random.append(done[-1])
             return done
 

@@ -7,19 +7,25 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ..compat.meta_internals import keys_to_ignore
+from ..compat.meta_internals import keys_to_ignore, lora_parameters, name_before_peft
 from ..compat.torch_internals import uncompiled_name
 from ..errors import DistributedError
+from . import recording
 
 _MOST_NAMED = 8
 _DEEPEST_STORED_PREFIX = 2
 _OLD_SUFFIXES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}  # BERT's files have them
+_FOR_ADAPTERS = (
+    " Call get_peft_model inside `with torch.device('meta'):`. An adapter that starts from the stored weights, as "
+    "DoRA and PiSSA do, needs an ordinary model."
+)
 
 
 class Match(NamedTuple):
     """Which stored tensors belong to which of the model's."""
 
     keys: dict[Tensor, list[str]]  # a tied weight may be stored under several
+    new_adapters: set[Tensor]  # not stored, and not expected to be
     notices: list[str]
 
 
@@ -38,7 +44,10 @@ def match(model: nn.Module, stored: dict[str, Tensor], source: str) -> Match:
     keys = defaultdict(list)
     for name, key in pairs.items():
         keys[own[name]].append(key)
-    absent = [name for name, tensor in own.items() if tensor not in keys and not name.endswith("num_batches_tracked")]
+    adapters = lora_parameters(model)
+    new_adapters = set(filter(recording.is_self_contained, adapters)) if adapters.isdisjoint(keys) else set()
+    found = {*keys, *new_adapters}
+    absent = [name for name, tensor in own.items() if tensor not in found and not name.endswith("num_batches_tracked")]
     ignored = [pattern for module in model.modules() for pattern in keys_to_ignore(module)]
     used = set(pairs.values())
     unused = [key for key in stored if key not in used and not any(re.search(pattern, key) for pattern in ignored)]
@@ -54,7 +63,11 @@ def match(model: nn.Module, stored: dict[str, Tensor], source: str) -> Match:
         problems.append(f"Of another shape: {some(misshapen)}.")
     if problems:
         not_used = f" Not used: {some(unused)}." if unused else ""
-        advice = " Build a new layer, such as a head, outside the meta device." if missing and pairs else ""
+        advice = ""
+        if any(own[name] in adapters for name in missing):
+            advice = _FOR_ADAPTERS
+        elif missing and pairs:
+            advice = " Build a new layer, such as a head, outside the meta device."
         raise DistributedError(f"{source} does not fit the model. {' '.join(problems)}{not_used}{advice}")
 
     notices = []
@@ -62,7 +75,7 @@ def match(model: nn.Module, stored: dict[str, Tensor], source: str) -> Match:
         notices.append(f"{source} does not have {some(absent)}, which the model keeps as they are.")
     if unused:
         notices.append(f"The model has no use for {some(unused)} of {source}.")
-    return Match(dict(keys), notices)
+    return Match(dict(keys), new_adapters, notices)
 
 
 def _splits(name: str, deepest: int | None = None) -> Iterator[tuple[str, str]]:
@@ -88,7 +101,7 @@ def _pair_names(own: dict[str, Tensor], keys: list[str], source: str) -> dict[st
             by_rest[rest].append((prefix, key))
     candidates: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for name in own:
-        for prefix, rest in _splits(name):
+        for prefix, rest in (*_splits(name_before_peft(name)), *_splits(name)):
             for stored_prefix, key in by_rest.get(rest, ()):
                 candidates[prefix, stored_prefix][name] = key
 

@@ -110,6 +110,14 @@ def was_changed_unrecorded(tensor: Tensor) -> bool:
     return _is_tracked(tensor) and bool(_history(tensor).calls) and version_of(tensor) > _history(tensor).version
 
 
+def is_self_contained(tensor: Tensor) -> bool:
+    """Whether the tensor was built inside the context, and from no other tensor there."""
+    if not _is_tracked(tensor):
+        return False
+    history = _history(tensor)
+    return bool(history.calls) and all(source is history for call in history.calls for source in call.inputs)
+
+
 def first_call(tensors: list[Tensor]) -> int:
     """The number of the first call that wrote one of the tensors."""
     return min((call.number for t in tensors if _is_tracked(t) for call in _history(t).calls[:1]), default=0)

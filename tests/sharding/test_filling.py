@@ -42,7 +42,7 @@ def write_with_index(state, folder):
 
 
 def test_every_kind_of_file_gives_the_same_weights(state, tmp_path):
-    learn = Learner(loaders(4), mlp(norm=True), CrossEntropyLossFlat(), path=tmp_path)
+    learn = Learner(loaders(4, train=8), mlp(norm=True), CrossEntropyLossFlat(), path=tmp_path)
     learn.fit_one_cycle(1)
     learn.model.load_state_dict(state)
     save_file(state, tmp_path / "blob")

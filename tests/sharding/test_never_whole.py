@@ -92,6 +92,7 @@ def whole_story(folder, w):
     return seen, weights_of(w, learn), saved["model"], [dict(sorted(held.items())) for held in saved["opt"]["state"]]
 
 
+@pytest.mark.slow
 def test_it_is_loaded_tuned_saved_and_loaded_again_without_being_gathered(folder):
     same_as_one(partial(whole_story, folder), 3)
 
@@ -131,7 +132,7 @@ def test_any_optimizer_is_saved_and_loaded_in_parts_and_a_callback_may_bring_the
 @pytest.mark.slow
 def test_a_checkpoint_resumes_on_another_number_of_ranks(folder):
     def script(stop, w):
-        learn = net_learner(w, bs=6)
+        learn = net_learner(w, bs=6, train=35)
         cbs = [] if w.is_oracle else [w.fd.CheckpointCallback("checkpoints", 4)]
         cbs.append(at("before_batch", throw(SystemExit(0)), lambda learn: learn.train_iter == stop))
         with w.ctx(learn, shard="model", weights=folder, split_batches=True):
@@ -228,3 +229,49 @@ def test_a_hugging_face_model_has_its_rotary_tables_its_tied_head_and_its_own_in
                     assert 0.25 < llama.model.layers[1].self_attn.q_proj.weight.std() < 0.35
 
     ranks(scenario)
+
+
+@pytest.mark.neighbours
+def test_lora_starts_from_the_stored_model_and_trains_only_its_adapter(tmp_path):
+    def scenario(w):
+        import peft
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        class Last(Module):
+            def __init__(self, gpt, **lora):
+                config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, **lora)
+                self.gpt = peft.get_peft_model(gpt, config)
+
+            def forward(self, x):
+                return self.gpt((x > 0).long(), use_cache=False).logits[:, -1, :3]
+
+        def on_meta(**lora):
+            with torch.device("meta"):
+                return Last(GPT2LMHeadModel(config), **lora)
+
+        config = GPT2Config(vocab_size=41, n_embd=16, n_layer=2, n_head=2, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+        set_seed(0)
+        stored = GPT2LMHeadModel(config)
+        if w.rank == 0:
+            stored.save_pretrained(tmp_path)
+        ordinary = learner(w, model=lambda: Last(stored, modules_to_save=["ln_f"]), opt_func=SGD)
+        learn = learner(w, model=partial(on_meta, modules_to_save=["ln_f"]), opt_func=SGD)
+        with warnings.catch_warnings(record=True) as caught:
+            learn.to_distributed(shard="model", weights=tmp_path)
+        assert not [warning for warning in caught if "lora" in str(warning.message)]
+        assert_close(learn.get_preds(), ordinary.to_distributed().get_preds())
+        ordinary.model.load_state_dict(weights_of(w, learn))
+        for each in (learn, ordinary):
+            set_seed(1)
+            each.fit(1, 0.5)
+        trained = weights_of(w, learn)
+        assert_close(trained, ordinary.model.state_dict())
+        assert all(tensor.any() for name, tensor in trained.items() if "lora_B" in name)
+
+        with torch.device("meta"):
+            bare = GPT2LMHeadModel(config)
+        for model in (Last(bare), on_meta(use_dora=True)):
+            with pytest.raises(RuntimeError, match="Missing: .*lora_.*Call get_peft_model inside"):
+                learner(w, model=lambda model=model: model).to_distributed(shard="model", weights=tmp_path)
+
+    ranks(scenario, 3, limit=200)
