@@ -1,13 +1,16 @@
 """Memory: of sharded training, of planning an epoch, and of get_preds."""
 
 import re
+import tempfile
 import time
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 import torch
 from fastai.vision.all import Callback, CrossEntropyLossFlat, DataLoader, DataLoaders, Learner
+from safetensors.torch import save_file
 
 from tests.harness import ranks
 
@@ -60,6 +63,55 @@ def sharding():
             whole = whole or (kept, peak)
             cells = f"{kept:.0f} ({kept / whole[0]:.1%}) | {peak:.0f} ({peak / whole[1]:.0%}) | {seconds:.2f}"
             print(f"| {n} | {shard} | {cells} |", flush=True)
+
+
+def _never_whole(weights, w):
+    """The peak of each stage. The stages follow each other with no gap, from before the model is built."""
+    base, peaks = resident(), {}
+
+    @contextmanager
+    def stage(name):
+        peak = peak_since_now()
+        yield
+        peaks[name] = peak() - base
+
+    with ExitStack() as context:
+        with stage("build on meta, and fill"):
+            dls = DataLoaders(*(DataLoader(noise(2048)(8 * batches * w.size), bs=8) for batches in (3, 1)))
+            with torch.device("meta"):
+                model = mlp(2048, 24)
+            learn = Learner(dls, model, CrossEntropyLossFlat())
+            context.enter_context(learn.distrib_ctx(shard="model", weights=weights))
+        with stage("fit"):
+            learn.fit(1)
+        with stage("fit again, with checkpoints"):
+            learn.fit(1, cbs=w.fd.CheckpointCallback("checkpoints", every=2))
+        with stage("get_preds, and leave the context"):
+            learn.get_preds()
+            context.close()
+    with stage("load_checkpoint"), learn.distrib_ctx(shard="model"):
+        learn.load_checkpoint("checkpoints")
+    with stage("save"):
+        learn.save("whole")
+    with stage("load"):
+        learn.load("whole")
+    return peaks
+
+
+def never_whole(n=4):
+    state = mlp(2048, 24).state_dict()
+    whole = 4 * sum(tensor.nbytes for tensor in state.values()) / 2**20
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "model.safetensors")
+        save_file(state, file)
+        del state
+        for weights in (file, None):
+            first, *others = ranks(partial(_never_whole, weights), n, limit=900)
+            print(f"\nNever whole on {n} ranks, weights={weights and weights.name}. Whole state: {whole:.0f} MiB")
+            print("\n| stage | peak resident growth of rank 0, MiB | of any other rank |\n|---|---|---|")
+            for name in first:
+                peaks = first[name], max(other[name] for other in others)
+                print(f"| {name} |", *(f"{peak:.0f} ({peak / whole:.0%}) |" for peak in peaks), flush=True)
 
 
 def _plan(count, world_size, w):
