@@ -5,6 +5,7 @@ import sys
 import torch
 from torch import Tensor, UntypedStorage
 from torch._C import TensorBase
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import _disable_current_modes
 
 from . import cards
@@ -124,6 +125,7 @@ def _factory(original):
 
 
 def _install_factories():
+    _device_constructors()  # cached now, so that `with torch.device(...)` knows the original functions
     for name in _FACTORIES + _LIKE_FACTORIES:
         original = getattr(torch, name)
         replacement = _factory(original)
