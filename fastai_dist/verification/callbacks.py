@@ -1,5 +1,6 @@
 """Which of a Learner's callbacks take part in the check. What a logger or a saver has done could not be undone."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,7 +12,7 @@ from fastcore.imports import noop
 
 from ..code_search import mentions
 from ..compat.fastai_internals import handles
-from ..training.callbacks import is_fastai_handler
+from ..training.callbacks import BATCH_EVENTS, is_fastai_handler
 
 # fastai's callbacks that report, save, schedule or cut a fit short, by their modules and by class.
 _BYSTANDER_MODULES = (
@@ -21,25 +22,13 @@ _BYSTANDER_MODULES = (
 )
 _BYSTANDERS = (FetchPredsCallback, GatherPredsCallback, ActivationStats, ShortEpochCallback, SkipToEpoch)
 
-_COMPUTING_EVENTS = ("before_batch", "after_pred", "after_loss", "before_backward", "after_backward", "before_step")
-_REPORTING_EVENTS = ("after_step", "after_batch", "after_train", "after_validate", "after_epoch")
+_COMPUTING_EVENTS = tuple(name for name in BATCH_EVENTS if name != "after_batch")
+_REPORTING_EVENTS = ("after_batch", "after_train", "after_validate", "after_epoch")
 _CLOSING_EVENTS = ("after_epoch", "after_fit")
-_OUTPUT_NAMES = {
-    *("open", "write", "writelines", "writerow", "write_text", "write_bytes", "mkdir", "makedirs", "unlink", "rmtree"),
-    *("save", "savez", "savetxt", "savefig", "save_file", "save_model", "save_image", "save_pretrained", "export"),
-    *(
-        "dump",
-        "to_csv",
-        "to_json",
-        "to_parquet",
-        "to_pickle",
-        "add_scalar",
-        "add_scalars",
-        "add_image",
-        "SummaryWriter",
-    ),
-    *("logger", "logging", "log_metric", "log_metrics", "wandb", "mlflow", "neptune", "requests", "send", "post"),
-}
+_OUTPUT_NAME = re.compile(  # of a function or an object by which something leaves the process
+    r"(write|save(?!d)|dump|log_(metric|param|artifact|image|model)|add_(scalar|image|histogram|text)|to_(csv|json|parquet|pickle)).*"
+    r"|open|mkdir|makedirs|unlink|rmtree|export|send|post|requests|logger|logging|wandb|mlflow|neptune|SummaryWriter"
+)
 
 
 def own_handlers(callback: Callback) -> dict[str, Callable[..., Any]]:
@@ -54,7 +43,7 @@ def _writes(callback: Callback, handler: Callable[..., Any]) -> bool:
     visited: set[str] = set()
 
     def is_output(name: str) -> bool:
-        if name in _OUTPUT_NAMES:
+        if _OUTPUT_NAME.fullmatch(name):
             return True
         if name in visited or name in vars(event):
             return False

@@ -14,9 +14,13 @@ import numpy as np
 from .probe import BatchNotes, Notes
 from .sketches import Sketch, distance, norm, relative_distance
 
-PREDICTIONS, LOSS, GRADIENTS, BUFFERS, WEIGHTS, METRICS = (
-    *("predictions", "training loss", "gradients", "buffers", "weights after a step", "metrics"),
-)
+PREDICTIONS = "predictions"
+LOSS = "training loss"
+GRADIENTS = "gradients"
+BUFFERS = "buffers"
+WEIGHTS = "weights after a step"
+METRICS = "metrics"
+
 _NARROWEST = 1e-4  # relative
 _NOISE_MARGIN = 4
 _SMALL_GRADIENT = 1e-2  # of the largest. A gradient that should be zero is all rounding, and has no scale of its own.
@@ -28,7 +32,8 @@ Place = tuple[bool, int]  # of a batch: whether it is one of training, and its i
 class Measurement(NamedTuple):
     """How far one value is from that of one process."""
 
-    order: tuple[int, ...]  # in which the values are computed
+    order: tuple[int, ...]  # in which the values are computed; so the least measurement is the first
+    rank: int
     kind: str
     name: str
     place: Place | None
@@ -49,8 +54,9 @@ class Comparison:
     With `partial_gradients` a rank's optimizer sees only some of them. With `may_skip_steps` it is not always stepped.
     """
 
-    def __init__(self, reference: Notes, partial_gradients: bool, may_skip_steps: bool) -> None:
+    def __init__(self, reference: Notes, rank: int, partial_gradients: bool, may_skip_steps: bool) -> None:
         self._reference = reference
+        self._rank = rank
         self._partial_gradients = partial_gradients
         self._may_skip_steps = may_skip_steps
         self._tolerance = max(_NARROWEST, reference.precision / 2)
@@ -77,10 +83,16 @@ class Comparison:
             smallest = _SMALL_GRADIENT * max(map(norm, (expected.gradients or {}).values()), default=0.0)
             for kind, index, name, one, other in self._pairs(expected, got):
                 size = max(norm(one), smallest) if kind == GRADIENTS else norm(one)
-                yield _measurement((position, *index), kind, name, place, one, other)._replace(size=size)
-        for index, (name, one) in enumerate(self._reference.metrics.items()):
+                yield self._measurement((position, *index), kind, name, place, one, other)._replace(size=size)
+        for column, (name, one) in enumerate(self._reference.metrics.items()):
             other = notes.metrics.get(name, Sketch((), np.zeros(0)))
-            yield _measurement((len(self._reference.batches), index), METRICS, name, None, one, other)
+            yield self._measurement((len(self._reference.batches), column), METRICS, name, None, one, other)
+
+    def _measurement(
+        self, order: tuple[int, ...], kind: str, name: str, place: Place | None, one: Sketch, other: Sketch
+    ) -> Measurement:
+        values = (one.values.item(), other.values.item()) if one.values.size == other.values.size == 1 else None
+        return Measurement(order, self._rank, kind, name, place, distance(one, other), norm(one), values)
 
     def _pairs(
         self, expected: BatchNotes, got: BatchNotes
@@ -100,9 +112,8 @@ class Comparison:
                     zeros = Sketch(like.row_shape, np.zeros_like(like.values))
                     yield GRADIENTS, (2, index), name, theirs.get(name, zeros), own.get(name, zeros)
         for index, (name, whole) in enumerate(expected.buffers.items()):
-            if (
-                name in got.buffers and got.buffers[name].row_shape == whole.row_shape
-            ):  # else it has a state for each row
+            # A buffer of another shape has a state for each row.
+            if name in got.buffers and got.buffers[name].row_shape == whole.row_shape:
                 yield BUFFERS, (3, index), name, whole, got.buffers[name]
 
     def mixing_layer(self, expected: BatchNotes, got: BatchNotes) -> tuple[int, str] | None:
@@ -120,17 +131,9 @@ def _number(value: float) -> Sketch:
     return Sketch((), np.array([[value]]))
 
 
-def _measurement(
-    order: tuple[int, ...], kind: str, name: str, place: Place | None, one: Sketch, other: Sketch
-) -> Measurement:
-    apart = distance(one, other)
-    values = (one.values.item(), other.values.item()) if one.values.size == other.values.size == 1 else None
-    return Measurement(order, kind, name, place, math.inf if math.isnan(apart) else apart, norm(one), values)
-
-
-def compare_weights(notes: Notes, checksums_by_rank: list[dict[Place, dict[str, int]]]) -> Iterator[Measurement]:
+def compare_weights(checksums_by_rank: list[dict[Place, dict[str, int]]]) -> Iterator[Measurement]:
     """Whether the ranks' copies of each parameter are still the same, bit for bit."""
-    for position, (place, batch) in enumerate(notes.batches.items()):
-        for index, name in enumerate(batch.checksums):
+    for position, (place, names) in enumerate(checksums_by_rank[0].items()):
+        for index, name in enumerate(names):
             differs = len({checksums.get(place, {}).get(name) for checksums in checksums_by_rank}) > 1
-            yield Measurement((position, 4, index), WEIGHTS, name, place, math.inf if differs else 0.0, 1.0)
+            yield Measurement((position, 4, index), 0, WEIGHTS, name, place, math.inf if differs else 0.0, 1.0)

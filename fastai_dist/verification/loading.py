@@ -1,6 +1,6 @@
 """The first half of the check: a few small global batches from the user's loaders, as one process and on the ranks."""
 
-import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
@@ -12,15 +12,17 @@ from fastcore.imports import noop
 from torch import nn
 
 from ..batching import rank_slice
-from ..data.loader import source_for
+from ..data.fingerprint import is_stream
+from ..data.loader import source_for, unwrap
+from ..data.own_card import move_to_own_card
 from ..data.source import loader_state, set_loader_state
-from ..errors import DistributedError
 from ..nested import count_rows, take_rows
+from ..process.hiding import as_one_process
 from ..process.job import Job
 from ..process.once import rank0_first
-from ..training.session import session_of
+from ..training.options import Options
+from ..training.session import Session
 from ..training.train_step import TrainStep
-from ..training.trainer import DistributedTrainer
 from .held_loaders import ITEMS, Stage, Stages, held_equal
 from .replay import Batch, copied
 from .sketches import relative_distance, sketch_rows
@@ -48,7 +50,7 @@ class Sample:
     difference: tuple[int, str] | None = None  # a rank whose slice differs, and the first stage at which it does
 
 
-def global_size(dl: Any, job: Job, split_batches: bool) -> int | None:
+def _global_size(dl: Any, job: Job, split_batches: bool) -> int | None:
     """A batch size that one device can hold, and that does not divide among the ranks. None if `dl` has none."""
     usual = source_for(dl, 0, job.world_size, split_batches, True).size
     if usual is None:
@@ -57,33 +59,51 @@ def global_size(dl: Any, job: Job, split_batches: bool) -> int | None:
     return max(1, min(usual // job.world_size, most_rows)) * job.world_size + 1
 
 
-def load(dl: Any, size: int | None, job: Job, split_batches: bool, snapshot: Snapshot) -> Sample:
-    """Load global batches of `size` rows both ways, and compare them. Every rank must call this."""
-    if inspect.isgenerator(dl) or inspect.isgenerator(getattr(dl, "dataset", None)):
-        raise DistributedError(
-            "verify_distributed would use up the items of a generator. Make it in an IterableDataset's __iter__."
-        )
+def _can_be_read_once(dl: Any) -> bool:
+    """Whether it is, or its dataset holds, a generator or another iterator whose position cannot be put back."""
+    dataset = getattr(dl, "dataset", dl)
+    parts = dl, dataset, *(getattr(dataset, "__dict__", {}).values() if is_stream(dataset) else ())
+    return any(isinstance(part, Iterator) and not hasattr(part, "__dict__") for part in parts)
+
+
+def load(dls: DataLoaders, index: int, job: Job, options: Options, snapshot: Snapshot) -> Sample:
+    """Load a few small global batches of `dls[index]` both ways, and compare them. Every rank must call this."""
+
+    def rewind() -> None:
+        snapshot.restore()
+        move_to_own_card(dls, job.backend.device)
+
+    rewind()
+    dl = unwrap(dls[index])
+    if _can_be_read_once(dl):
+        return Sample(not_compared="reading would use up the items of a generator")
+    split_batches = options.split_batches
+    size = _global_size(dl, job, split_batches)
     presharded = source_for(dl, job.rank, job.world_size, split_batches, True).presharded
     is_dealt = size is None and not split_batches  # a step is one whole batch for each rank
     count = BATCHES * (job.world_size if is_dealt and not presharded else 1)
     wholes, repeats = rank0_first(_load_alone_twice, dl, size, count, snapshot)
-    snapshot.restore()
+    rewind()
     sample = Sample([_cut(whole, job) for whole in wholes[:BATCHES]])
+    if not wholes:
+        sample.not_compared = "there are none"
+        return sample
     if presharded:
         sample.not_compared = "each rank has data of its own"
         return sample
     with held_equal(dl, size, snapshot) as (held, stages):
-        parts = _load_on_ranks(held, stages, split_batches=not is_dealt)
-    snapshot.restore()
+        parts = _load_on_ranks(held, stages, Options(split_batches=not is_dealt, checks=options.checks))
+    rewind()
 
     verdicts = []
     for step, part in enumerate(parts):
-        index = step * job.world_size + job.rank if is_dealt else step
+        position = step * job.world_size + job.rank if is_dealt else step
+        same = slice(position, position + 1)
         if part.rows_by_rank[job.rank]:
             start = 0 if is_dealt else sum(part.rows_by_rank[: job.rank])
             rows = range(start, start + part.rows_by_rank[job.rank])
             total = len(rows) if is_dealt else sum(part.rows_by_rank)
-            verdicts.append(_compare(wholes[index : index + 1], repeats[index : index + 1], part, rows, total))
+            verdicts.append(_compare(wholes[same], repeats[same], part, rows, total))
     if not is_dealt and len(parts) < len(wholes):
         verdicts.append(_Verdict(1.0, ITEMS))
     for rank, found in enumerate(job.all_gather("the comparison of batches", verdicts)):
@@ -145,30 +165,24 @@ def _load_alone_twice(dl: Any, size: int | None, count: int, snapshot: Snapshot)
     loadings = []
     for collate_seed in range(2):
         set_loader_state(dl, order)
-        with held_equal(dl, size, snapshot, collate_seed) as (held, stages):
+        with as_one_process(), held_equal(dl, size, snapshot, collate_seed) as (held, stages):
             loadings.append([_Loaded(copied(batch), [], stages.take()) for batch in islice(held, count)])
     return loadings
 
 
-class _Reader(Learner):
-    """A Learner that only reads batches, so that they come by the path that they take in a fit."""
+def _load_on_ranks(dl: Any, stages: Stages, options: Options) -> list[_Loaded]:
+    """A stand-in Learner reads the batches, so that they come by the path that they take in a fit."""
+    dls = DataLoaders(dl)
+    dls.n_inp = 1
+    reader = Learner(dls, nn.ParameterList([torch.zeros(1)]), noop, default_cbs=False)
+    reader.dl = dl
+    loaded: list[_Loaded] = []
 
-    def __init__(self, dl: Any, stages: Stages, split_batches: bool) -> None:
-        dls = DataLoaders(dl, [])
-        dls.n_inp = 1
-        model = nn.ParameterList([torch.zeros(1)])
-        super().__init__(dls, model, noop, cbs=DistributedTrainer(split_batches=split_batches), default_cbs=False)
-        self.stages = stages
-        self.loaded: list[_Loaded] = []
+    def read() -> None:
+        assert isinstance(step := session.step, TrainStep)
+        for batch in islice(reader.dl, BATCHES):
+            loaded.append(_Loaded(copied(batch), step.lockstep.current.rows_by_rank, stages.take()))
 
-    def all_batches(self) -> None:
-        session = session_of(self)
-        assert session is not None and isinstance(session.step, TrainStep)
-        for batch in islice(self.dl, BATCHES):
-            self.loaded.append(_Loaded(copied(batch), session.step.lockstep.current.rows_by_rank, self.stages.take()))
-
-
-def _load_on_ranks(dl: Any, stages: Stages, split_batches: bool) -> list[_Loaded]:
-    reader = _Reader(dl, stages, split_batches)
-    reader.fit(1)
-    return reader.loaded
+    with Session(reader, options).open("verify_distributed") as session:
+        session.run_stage("train", lambda body: body(), read)
+    return loaded

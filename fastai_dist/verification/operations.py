@@ -41,7 +41,8 @@ def _integer(given: Arguments) -> Any:
 
 
 def _bernoulli(given: Arguments) -> Any:
-    return given.get("p", given["self"]) > 0
+    chance: Any = given.get("p", given["self"])
+    return chance > 0
 
 
 # What a draw gives in place of random numbers, by the name of its operator.
@@ -79,13 +80,14 @@ class Operations(TorchDispatchMode):
 
     With a `noise_seed`, the results of sums and products are also disturbed by a little more than their rounding.
     Seeds `n` and `-n` disturb in opposite directions, so one of them crosses a threshold that is that near.
+    With `is_alone` a collective raises, since it would reach the other ranks.
     """
 
-    def __init__(self, noise_seed: int = 0) -> None:
+    def __init__(self, noise_seed: int = 0, is_alone: bool = False) -> None:
         super().__init__()
         self.loose_draws: list[Any] = []  # describes the batch's draws that may differ between a slice and the whole
-        self.made_collective = False
         self.precision = torch.finfo(torch.float32).eps  # of the coarsest type that a product was computed in
+        self._is_alone = is_alone
         self._noise_seed = noise_seed
         self._noise = torch.Generator().manual_seed(abs(noise_seed))
         self._draws = 0
@@ -110,6 +112,10 @@ class Operations(TorchDispatchMode):
         kwargs = kwargs or {}
         if self._is_paused:
             return op(*args, **kwargs)
+        if self._is_alone and "c10d" in op.namespace:
+            raise RuntimeError(
+                f"{_name_of(op)} is a collective. Use gather_tensors, or call it only if dist.is_initialized()."
+            )
         if rate := _dropout_rate(op):
             args = [0.0 if name == rate else value for name, value in zip(argument_names(op), args)]
             result = op(*args, **{name: 0.0 if name == rate else value for name, value in kwargs.items()})
@@ -117,9 +123,7 @@ class Operations(TorchDispatchMode):
             return self._draw(op, args, kwargs)
         else:
             result = op(*args, **kwargs)
-        if "c10d" in op.namespace:
-            self.made_collective = True
-        elif _rounds(op):
+        if _rounds(op):
             self._round(result)
         return result
 
@@ -130,7 +134,7 @@ class Operations(TorchDispatchMode):
             given.setdefault("p", 0.5)
         self._draws += 1
         is_held = name in _CONSTANTS and (self._draws <= _MOST_DRAWS or name == "bernoulli")
-        constant = _CONSTANTS[name](given) if is_held else None
+        constant: Any = _CONSTANTS[name](given) if is_held else None
         result = op(*args, **kwargs)
         if not is_held:
             self.loose_draws.append((name, [tensor.numel() for tensor in tensors_in(result)]))
@@ -141,13 +145,19 @@ class Operations(TorchDispatchMode):
 
     def _round(self, result: Any) -> None:
         for tensor in tensors_in(result):
-            if not tensor.is_floating_point() or tensor.layout is not torch.strided or tensor.is_nested:
+            if not is_writable_float(tensor):
                 continue
             eps = torch.finfo(tensor.dtype).eps
             self.precision = max(self.precision, eps)
-            if self._noise_seed and 0 not in tensor.stride():
+            if self._noise_seed:
                 noise = torch.randn(tensor.shape, generator=self._noise).to(tensor.device)
                 tensor.mul_(1 + noise * math.copysign(max(eps / 2, _FLOAT32_NOISE), self._noise_seed))
+
+
+def is_writable_float(tensor: Tensor) -> bool:
+    """Whether it is a dense tensor of floats, each with memory of its own."""
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return tensor.is_floating_point() and is_dense and 0 not in tensor.stride()
 
 
 @cache

@@ -18,7 +18,7 @@ from ..model import optimizers, weights
 from ..nested import map_tensors, tensors_in
 from ..process import rng
 from ..process.job import Job
-from .operations import Operations
+from .operations import Operations, is_writable_float
 from .replay import Batch
 from .sketches import RowSketches, Sketch, sketch, sketch_rows
 from .snapshot import Snapshot
@@ -121,10 +121,11 @@ class Probe:
             tensors = [tensor.data for tensor in tensors_in(self.learn.pred)]
             if self._reference is None:
                 current.whole_predictions = map_tensors(lambda tensor: tensor.to("cpu", copy=True), tensors)
-            elif (theirs := self._reference.batches.get((current.training, current.index))) is not None:
-                if len(theirs.whole_predictions) == len(tensors):
-                    for tensor, whole in zip(tensors, theirs.whole_predictions):
-                        _replace_rows(tensor, whole, current.rows, len(theirs.rows))
+                return
+            theirs = self._reference.batches.get((current.training, current.index))
+            if theirs is not None and len(theirs.whole_predictions) == len(tensors):
+                for tensor, whole in zip(tensors, theirs.whole_predictions):
+                    _replace_rows(tensor, whole, current.rows, len(theirs.rows))
 
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._operations.paused():
@@ -146,7 +147,7 @@ class Probe:
             if not current.training:
                 return
             for (name, param), first in zip(self._parameters().items(), self._weights):
-                if self._job:
+                if self._job and not optimizers.is_sharded(param):
                     current.checksums[name] = weights.checksum([param], self._job)
                 local_shard(param).data.copy_(first)
 
@@ -195,9 +196,9 @@ class Probe:
 
 def _replace_rows(tensor: Tensor, whole: Tensor, rows: range, total: int) -> None:
     """Overwrite a slice's predictions with its rows of `whole`, if that is what they are."""
-    if whole.ndim and len(whole) == total and tensor.shape == (len(rows), *whole.shape[1:]):
-        if tensor.is_floating_point() and tensor.layout is torch.strided and 0 not in tensor.stride():
-            tensor.copy_(whole[rows.start : rows.stop])
+    is_slice = whole.ndim and len(whole) == total and tensor.shape == (len(rows), *whole.shape[1:])
+    if is_slice and is_writable_float(tensor):
+        tensor.copy_(whole[rows.start : rows.stop])
 
 
 # A session takes these handlers for fastai's own, so they do not change the path that a step takes.

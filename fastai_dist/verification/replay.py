@@ -10,6 +10,10 @@ from ..nested import map_tensors
 from ..process.rng import PassRng
 
 
+class NotComparable(Exception):
+    """The check cannot go on, though nothing has been found to differ. The text says why."""
+
+
 class Batch(NamedTuple):
     """A global batch, and this rank's slice of it."""
 

@@ -12,7 +12,13 @@ from .comparison import BUFFERS, GRADIENTS, LOSS, METRICS, PREDICTIONS, WEIGHTS,
 from .held_loaders import ITEMS
 from .loading import TOLERANCE, Sample
 
-_SAME, _DIFFERENT = "same", "DIFFERENT"
+_SAME = "same"
+_DIFFERENT = "DIFFERENT"
+_WHY_MISSING = {
+    PREDICTIONS: "they have no dimension for the rows",
+    LOSS: "it is not finite in one process",
+    GRADIENTS: "the optimizer took no step",
+}
 
 
 @dataclass
@@ -21,7 +27,7 @@ class Table:
 
     title: str
     lines: list[tuple[str, str, str, str]] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # callbacks
 
     def add_sample(self, name: str, sample: Sample) -> None:
         """Add the line for a loader's batches."""
@@ -36,16 +42,16 @@ class Table:
         """Add a line for something that was not compared."""
         self.lines.append((name, "", "", f"not compared: {reason}"))
 
-    def add_measurements(self, measurements: list[Measurement], gaps: dict[str, str]) -> None:
-        """Add a line for each kind of value, and for each metric. `gaps` says why a kind may have no measurement."""
+    def add_measurements(self, measurements: list[Measurement]) -> None:
+        """Add a line for each kind of value, and for each metric."""
         groups: dict[str, list[Measurement]] = {kind: [] for kind in (PREDICTIONS, LOSS, GRADIENTS, BUFFERS, WEIGHTS)}
         for found in measurements:
             groups.setdefault(found.name if found.kind == METRICS else found.kind, []).append(found)
         for name, group in groups.items():
             if group:
                 self._add_group(name, group)
-            elif name in gaps:
-                self.add_gap(name, gaps[name])
+            elif name in _WHY_MISSING:
+                self.add_gap(name, _WHY_MISSING[name])
 
     def _add_group(self, name: str, group: list[Measurement]) -> None:
         differing = [found for found in group if found.differs]
@@ -68,7 +74,9 @@ class Table:
             f"  {name:<{width}}  {found:>10}  {allowed:>7}  {verdict}".rstrip()
             for name, found, allowed, verdict in lines
         ]
-        return "\n".join([self.title, *body, *(f"  {remark}" for remark in self.remarks)])
+        if self.left_out:
+            body.append(f"  Callbacks that took no part: {', '.join(self.left_out)}")
+        return "\n".join([self.title, *body])
 
 
 def _short(number: float) -> str:
@@ -77,7 +85,7 @@ def _short(number: float) -> str:
 
 def explain_batches(name: str, rank: int, stage: str) -> str:
     """The message for a loader whose slices are not the rows of one process's batch."""
-    start = f"verify_distributed: rank {rank}'s slice of the {name} differs from its rows in one process"
+    start = f"rank {rank}'s slice of the {name} differs from its rows in one process"
     if stage != ITEMS:
         return (
             f"{start}, after {stage}. That uses the other rows of the batch, and a rank has only its own. Give it "
@@ -91,10 +99,10 @@ def explain_batches(name: str, rank: int, stage: str) -> str:
     )
 
 
-def explain(learn: Learner, options: Options, rank: int, first: Measurement, layer: str | None) -> str:
+def explain(learn: Learner, options: Options, first: Measurement, layer: str | None) -> str:
     """The message for the first difference. `layer` is the module in which a slice first parts from the whole."""
     if layer is not None:
-        return f"verify_distributed: {_explain_layer(learn, options, layer)}"
+        return _explain_layer(learn, options, layer)
     where = ""
     if first.place is not None:
         where = f" in {'training' if first.place[0] else 'validation'} batch {first.place[1]}"
@@ -104,8 +112,8 @@ def explain(learn: Learner, options: Options, rank: int, first: Measurement, lay
     differs = f"from one process's{where} {amount}"
     if first.kind == PREDICTIONS:
         text = (
-            f"rank {rank}'s predictions differ {differs}. The model or a callback uses the other rows of the batch, "
-            "their number, or the rank. A rank has only its own rows: get the others with gather_tensors."
+            f"rank {first.rank}'s predictions differ {differs}. The model or a callback uses the other rows of the "
+            "batch, their number, or the rank. A rank has only its own rows: get the others with gather_tensors."
         )
     elif first.kind == LOSS:
         text = f"the loss differs {differs}, though the predictions do not. {_advice_on_loss(learn)}"
@@ -119,16 +127,16 @@ def explain(learn: Learner, options: Options, rank: int, first: Measurement, lay
         )
     elif first.kind == WEIGHTS:
         text = (
-            f"the ranks' copies of {first.name} differ from each other after the step{where}. The optimizer, a callback "
-            "or the model changes it by the rank's slice or by a setting of the rank's. Give every rank the same "
-            "hyperparameters, and use gather_tensors for the global batch."
+            f"the ranks' copies of {first.name} differ after the step{where}. The optimizer, a callback or the model "
+            "changes it by the rank's slice or by a setting of the rank's. Give every rank the same hyperparameters, "
+            "and use gather_tensors for the global batch."
         )
     elif first.name in ("valid_loss", "loss"):
         text = f"the validation loss differs {differs}, though the predictions do not. {_advice_on_loss(learn)}"
     else:
         text = f"the metric {first.name} differs {differs}, though the predictions do not. "
         text += _advice_on_metric(learn, first.name)
-    return f"verify_distributed: {text}"
+    return text
 
 
 def _explain_layer(learn: Learner, options: Options, name: str) -> str:
@@ -136,7 +144,7 @@ def _explain_layer(learn: Learner, options: Options, name: str) -> str:
     kind = type(module).__name__
     layer = f"the layer {uncompiled_name(name)} ({kind})" if uncompiled_name(name) else f"the model ({kind})"
     if isinstance(module, BatchNorm) and not options.sync_bn:
-        return f"{layer} normalises each rank's slice by itself, because of sync_bn=False. Leave that option out."
+        return f"{layer} normalises each rank's slice by itself, because of sync_bn=False. Leave that out."
     place = ", in its own forward," if next(module.children(), None) is not None else ""
     return (
         f"{layer}{place} mixes the rows of a batch: for the same input, a rank's output differs from its rows in one "
@@ -174,9 +182,9 @@ def _advice_on_gradients(learn: Learner, options: Options) -> str:
 def _advice_on_metric(learn: Learner, column: str) -> str:
     names = column, column.removeprefix("train_").removeprefix("valid_")
     for metric in learn.metrics:
-        if metric.name in names:
-            if advice := _wrong_declaration(getattr(metric, "func", None)) or _wrong_declaration(metric):
-                return advice
+        advice = _wrong_declaration(getattr(metric, "func", None)) or _wrong_declaration(metric)
+        if advice and metric.name in names:
+            return advice
     return (
         "It reads something other than learn.pred, learn.xb and learn.yb, which holds only a rank's slice. Have the "
         "model return that, or collect it with gather_objects."

@@ -1,9 +1,12 @@
-"""The second half of the check: a fit on the loaded batches, as one process or on the ranks, from the same start."""
+"""The second half of the check: a fit on the loaded batches, as one process or on the ranks, from the same start.
+
+Each run opens its own `Session`. So it is not the job's first fit, and writes and resumes no checkpoint.
+"""
 
 import io
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,100 +21,114 @@ from fastcore.foundation import L
 from fastcore.imports import noop
 
 from ..compat.fastai_internals import naming_device
-from ..errors import DistributedError
-from ..evaluation.metrics import as_one_process
+from ..compat.torch_patches import all_gather_replaced
 from ..model import optimizers
 from ..process import rng
+from ..process.hiding import as_one_process
 from ..process.job import Job
 from ..training.options import Options
 from ..training.session import Session
-from ..training.trainer import DistributedTrainer
-from .callbacks import mute_closing_handlers, own_handlers
+from .callbacks import mute_closing_handlers, own_handlers, takes_part
 from .operations import Operations
 from .probe import Notes, Probe
-from .replay import Batch, Replay
+from .replay import Batch, NotComparable, Replay
 from .snapshot import Snapshot
 
+_WHAT = "verify_distributed"
 _LOSS_SCALE = 256.0  # for fp16. The usual first scale overflows, and the first steps are skipped until it has shrunk.
 
 
-@dataclass
+def start(learn: Learner, options: Options, what: str) -> None:
+    """Begin as `what` would on the ranks: load the `weights` option, whole, and take rank 0's weights."""
+    learn.logger = noop
+    learn.n_epoch = 1
+    if learn.opt is None:
+        learn.create_opt()
+    rng.seed_host("the weights of a model on meta")
+    with Session(learn, replace(options, shard=None, shard_units=None)).open(what):
+        pass
+
+
 class Runs:
     """Makes the runs of one check. Every rank makes each of them, those of one process too."""
 
-    learn: Learner
-    options: Options
-    job: Job
-    snapshot: Snapshot
-    batches: dict[bool, list[Batch]]  # by whether they are for training
-    callbacks: list[Callback]  # those that take part
-    failed_metrics: list[str] = field(default_factory=list)
-    random_callbacks: list[Callback] = field(default_factory=list)  # they drew from Python's or NumPy's generators
+    def __init__(
+        self, learn: Learner, options: Options, job: Job, snapshot: Snapshot, batches: dict[bool, list[Batch]]
+    ) -> None:
+        self.learn = learn
+        self.options = options
+        self.job = job
+        self.snapshot = snapshot
+        self.batches = batches  # by whether they are for training
+        self.callbacks = list(filter(takes_part, learn.cbs))
+        self.failed_metrics: list[str] = []
+        self._random_callbacks: list[Callback] = []  # they drew from Python's or NumPy's generators
 
     def reference(self, layers: bool = False) -> Notes:
         """Fit as one process."""
-        notes = self._fit(None, None, Operations(), layers)
-        if notes.failed_metrics:
-            self.failed_metrics += notes.failed_metrics
-            return self._fit(None, None, Operations(), layers)
+        notes = self._fit_alone(None, 0, layers)
+        if failed := next(filter(None, self.job.all_gather("the metrics that fail", notes.failed_metrics)), None):
+            self.failed_metrics += failed
+            return self._fit_alone(None, 0, layers)
         return notes
 
     def disturbed(self, reference: Notes, noise_seed: int) -> Notes:
         """Fit as one process that rounds otherwise."""
-        return self._fit(None, reference, Operations(noise_seed), layers=False)
+        return self._fit_alone(reference, noise_seed, layers=False)
 
     def on_ranks(self, reference: Notes, layers: bool = False) -> Notes:
         """Fit on all the ranks."""
-        return self._fit(self.job, reference, Operations(), layers)
+        self._prepare()
+        options = replace(self.options, split_batches=True)  # so that n_acc means the same both ways
+        return self._fit(options, Operations(), reference, layers)
 
-    def _fit(self, job: Job | None, reference: Notes | None, operations: Operations, layers: bool) -> Notes:
+    def leave_out_random_callbacks(self) -> bool:
+        """Go on without the callbacks whose random numbers cannot be held equal. False if there are none."""
+        before = len(self.callbacks)
+        self.callbacks = [callback for callback in self.callbacks if callback not in self._random_callbacks]
+        return any(self.job.all_gather("the random callbacks", len(self.callbacks) < before))
+
+    def _fit_alone(self, reference: Notes | None, noise_seed: int, layers: bool) -> Notes:
+        self._prepare()
+        self._watch_for_random_callbacks()
+        notes = Notes()
+        failure = ""
+        try:
+            with as_one_process(), all_gather_replaced(lambda tensor: (tensor,)):
+                notes = self._fit(Options(), Operations(noise_seed, is_alone=True), reference, layers)
+        except Exception as error:  # if it is a fault, and not due to the check, the user's own fit will meet it
+            failure = f"{type(error).__name__}: {str(error).strip()}"
+        if failure := next(filter(None, self.job.all_gather("the run as one process", failure, no_timeout=True)), ""):
+            raise NotComparable(f"as one process, on batches of {self.batches[True][0].rows} rows, it raises {failure}")
+        return notes
+
+    def _fit(self, options: Options, operations: Operations, reference: Notes | None, layers: bool) -> Notes:
         learn = self.learn
         backend = self.job.backend
-        self.snapshot.restore()
         with ExitStack() as stack:
-            self._prepare(self.options if job else Options())
             learn.path = Path(stack.enter_context(TemporaryDirectory()))
             stack.enter_context(redirect_stdout(io.StringIO()))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+            session = stack.enter_context(Session(learn, options).open(_WHAT))
             if not backend.hosts_model:
                 stack.enter_context(naming_device(learn.dls, backend.device))
-            if job is None:
-                stack.enter_context(as_one_process())
-                self._watch_for_random_callbacks()
-            probe = Probe(learn, self.batches, job, operations, self.snapshot, reference)
+            probe = Probe(learn, self.batches, session.job, operations, self.snapshot, reference)
             stack.enter_context(probe.watching(layers))
             backend.seed(rng.seed_host("a fit"))
-            try:
-                with operations:
-                    learn.fit(1)
-            except Exception as error:
-                if job is None:
-                    raise self._failed_alone(error) from error
-                raise
-        if job is None and operations.made_collective:
-            raise DistributedError(
-                "verify_distributed cannot run this Learner as one process: its model, its loss or a callback calls "
-                "a collective of torch.distributed even then. Use gather_tensors, or call the collective only if "
-                "torch.distributed.is_initialized()."
-            )
+            with operations:
+                learn.fit(1)
         return probe.notes
 
-    def _prepare(self, options: Options) -> None:
+    def _prepare(self) -> None:
         """Give the Learner rank 0's weights, the loaded batches, and the callbacks that take part."""
         learn = self.learn
-        if learn.opt is None:
-            learn.create_opt()
-        with Session(learn, Options()).open("verify_distributed"):  # as at the start of any fit
-            pass
+        self.snapshot.restore()
+        start(learn, self.options, _WHAT)
         for param in optimizers.all_parameters(learn):
             param.grad = None
         learn.dls.loaders = [Replay(learn.dls[0], self.batches[True]), Replay(learn.dls[1], self.batches[False])]
         learn.metrics = [metric for metric in learn.metrics if metric.name not in self.failed_metrics]
-        learn.logger = noop
-        trainer = DistributedTrainer()
-        trainer.distrib_options = replace(options, split_batches=True)  # so that n_acc means the same both ways
         learn.cbs = L(self.callbacks)
-        learn.add_cb(trainer)
         mute_closing_handlers(self.callbacks)
         for callback in self.callbacks:
             if isinstance(callback, GradientAccumulation):
@@ -125,23 +142,9 @@ class Runs:
             try:
                 return handler()
             finally:
-                if self.snapshot.host_random_state() != before and callback not in self.random_callbacks:
-                    self.random_callbacks.append(callback)
+                if self.snapshot.host_random_state() != before:
+                    self._random_callbacks.append(callback)
 
         for callback in self.callbacks:
             for event, handler in own_handlers(callback).items():
                 vars(callback)[event] = partial(call, callback, handler)
-
-    def _failed_alone(self, error: Exception) -> DistributedError:
-        if isinstance(error, torch.OutOfMemoryError):
-            advice = "One device must hold the whole model and that batch: verify a smaller model of the same kind."
-        else:
-            advice = (
-                "See whether learn.fit works without distrib_ctx, and whether the model takes any number of rows. "
-                "Callbacks that only report, or that write anywhere, take no part in the check."
-            )
-        cause = f"{type(error).__name__}: {str(error).strip()}"
-        rows = self.batches[True][0].rows
-        return DistributedError(
-            f"verify_distributed could not run this Learner as one process, on batches of {rows} rows. {advice}\n{cause}"
-        )

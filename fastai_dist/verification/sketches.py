@@ -94,7 +94,7 @@ def distance(one: Sketch, other: Sketch) -> float:
 
 
 def relative_distance(whole: RowSketches, part: RowSketches, rows: range) -> float | None:
-    """How far a slice is from its `rows` of the whole, relative to their size. None if the two have no key in common."""
+    """How far a slice is from its `rows` of the whole, relative to their size. None if they share no key."""
     pairs = [(whole[key].take(rows), part[key]) for key in whole if key in part]
     distances = [distance(one, other) / (max(norm(one), norm(other)) or 1.0) for one, other in pairs]
     return max(distances, default=None)

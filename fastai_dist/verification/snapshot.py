@@ -13,7 +13,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from operator import is_
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -25,25 +25,37 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from ..compat.verification_internals import hidden_from_function_modes
+from ..model.optimizers import is_sharded
 
 _MOST_DATA_ENTRIES = 256  # a longer list in a dataset is data: its order is kept, and its entries are not looked into
 _MOST_DATA_BYTES = 1 << 20  # and a larger array there is not copied
 _RESOURCES = (io.IOBase, socket.socket, threading.Thread, threading.Event, queue.Queue)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
-_ATOMS = (str, bytes, int, float, type(None), type, ModuleType)
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_STATE = (list, dict, set, deque, Tensor, np.ndarray, nn.Module, FunctionType, type, *_GENERATORS)  # of a global
+_ATOMS = (str, bytes, int, float, type(None), ModuleType)
 
 
 class Snapshot:
-    """Follows attributes, containers and closures from a Learner and from `more`. Tensors are copied to the host."""
+    """Follows attributes, containers, closures, and the globals that the user's own code names.
 
-    def __init__(self, learn: Learner, *more: Any) -> None:
+    Tensors are copied to the host, except large ones that only the loaders or a global lead to.
+    """
+
+    def __init__(self, learn: Learner, options: object, only_data: bool) -> None:
         self._undo: list[Callable[[], object]] = []
         self._generators: list[Callable[[], object]] = []
+        self._globals: list[Any] = []
         self._seen: dict[int, Any] = {id(learn): learn, id(learn.dls): learn.dls}  # holds them, so that no id is reused
         with hidden_from_function_modes():
-            self._walk([learn.model, learn.opt], is_data=False)
+            if only_data:
+                self._seen[id(learn.model)] = learn.model
+            else:
+                self._walk([learn.model, learn.opt], is_data=False)
             self._walk([vars(learn.dls), vars(learn).get("dl")], is_data=True)
-            self._walk([vars(learn), *more], is_data=False)
+            if not only_data:
+                self._walk([vars(learn), options], is_data=False)
+            self._walk(self._globals, is_data=True)
 
     def restore(self) -> None:
         """Undo every change since the snapshot was taken. May be called any number of times."""
@@ -69,10 +81,15 @@ class Snapshot:
         kind = type(obj)
         if issubclass(kind, Tensor | np.ndarray):
             return self._save_array(obj, is_data)
-        if issubclass(kind, random.Random | np.random.RandomState | np.random.Generator | torch.Generator):
+        if issubclass(kind, _GENERATORS):
             self._save_generator(obj)
             return ()
+        if issubclass(kind, type):
+            if not _is_users(obj.__module__):
+                return ()
+            return [*obj.__bases__, *(value for name, value in vars(obj).items() if name != "__annotations__")]
         if kind is FunctionType:
+            self._save_globals(obj)
             return [*(obj.__closure__ or ()), vars(obj)]
         if kind is MethodType:
             return [obj.__self__, obj.__func__]
@@ -86,7 +103,17 @@ class Snapshot:
         entries = self._save_entries(obj)
         if is_data and len(entries) > _MOST_DATA_ENTRIES:
             entries = []
-        return [*entries, vars(obj)] if _has_restorable_attributes(obj) else entries
+        return [*entries, vars(obj), kind] if _has_restorable_attributes(obj) else entries
+
+    def _save_globals(self, function: FunctionType) -> None:
+        """A callback in a notebook often appends to a global list, or counts in a global number."""
+        if _is_users(function.__module__):
+            scope = function.__globals__
+            named = {name: scope[name] for name in function.__code__.co_names if name in scope}
+            self._undo.append(partial(scope.update, named))
+            self._globals += [
+                value for value in named.values() if isinstance(value, _STATE) or _is_users(type(value).__module__)
+            ]
 
     def _save_entries(self, obj: Any) -> list[Any]:
         """A subclass's own methods are bypassed: those of a dataset would load items."""
@@ -109,7 +136,7 @@ class Snapshot:
             if array.flags.writeable and not (is_data and array.nbytes > _MOST_DATA_BYTES):
                 self._undo.append(partial(_restore_array, array, array.copy()))
             return []
-        is_dense = array.layout is torch.strided and not (array.is_meta or array.is_nested)
+        is_dense = array.layout is torch.strided and not (array.is_meta or array.is_nested or is_sharded(array))
         if not is_dense or nn.parameter.is_lazy(array) or (is_data and array.nbytes > _MOST_DATA_BYTES):
             return []
         self._undo.append(partial(_restore_tensor, array, array.data, array.data.to("cpu", copy=True)))
@@ -131,6 +158,15 @@ class Snapshot:
         elif not isinstance(generator, random.SystemRandom):
             self._undo.append(partial(generator.setstate, generator.getstate()))
             self._generators.append(generator.getstate)
+
+
+@cache
+def _is_users(module: str | None) -> bool:
+    """Whether the module is neither Python's, nor ours, nor an installed library's."""
+    package = str(module).partition(".")[0]
+    file = str(getattr(sys.modules.get(package), "__file__", ""))
+    is_installed = package != "__main__" and ("site-packages" in file or "dist-packages" in file)
+    return not is_installed and package not in sys.stdlib_module_names and package != "fastai_dist"
 
 
 def _has_restorable_attributes(obj: Any) -> bool:

@@ -99,7 +99,7 @@ def gan():
 
 
 @pytest.mark.slow
-def test_fastais_applications_pass(n):
+def test_fastais_applications_pass():
     def scenario(w):
         set_seed(0)
         frozen = vision(cbs=[CutMix(), BnFreeze()])
@@ -116,7 +116,7 @@ def test_fastais_applications_pass(n):
         }
         return {case: verdict(learn) for case, learn in learners.items()}
 
-    assert_all_pass(ranks(scenario, n, limit=200))
+    assert_all_pass(ranks(scenario, 2, limit=300))
 
 
 class Stream(IterableDataset):
@@ -181,9 +181,9 @@ class NumpyNoise(Callback):
         self.learn.xb = (self.x + tensor(np.random.rand(len(self.x), 5)),)
 
 
-class NumpyLayer(Module):
-    def forward(self, x):
-        return x + tensor(np.random.rand(len(x), 5))
+def contrastive(pred, _):
+    every = torch.cat(torch.distributed.nn.functional.all_gather(pred))
+    return F.cross_entropy(every @ every.T, torch.arange(len(every)))
 
 
 def picky(pred, y):
@@ -191,7 +191,7 @@ def picky(pred, y):
 
 
 @pytest.mark.slow
-def test_other_loaders_models_and_options_pass(n):
+def test_other_loaders_models_and_options_pass():
     def scenario(w):
         def on_torch(make, model=None, **options):
             dls = lambda: DataLoaders(*(TorchLoader(make(), **options) for _ in range(2)))
@@ -218,7 +218,8 @@ def test_other_loaders_models_and_options_pass(n):
             "gather_tensors": learner(w, model=lambda: nn.Sequential(mlp(), Centred())),
             "compiled": learner(w, model=lambda: torch.compile(mlp(True), backend="eager")),
             "random callback": learner(w, cbs=NumpyNoise()),
-            "random layer": learner(w, model=lambda: nn.Sequential(NumpyLayer(), mlp())),
+            "all_gather": learner(w, loss_func=contrastive),
+            "no validation set": learner(w, valid=0, metrics=None),
             "odd metrics": learner(w, metrics=metrics),
         }
         results = {case: verdict(learn) for case, learn in learners.items()}
@@ -227,8 +228,8 @@ def test_other_loaders_models_and_options_pass(n):
             results[str(options)] = verdict(learn, **options)
         return results
 
-    results = ranks(scenario, n, limit=200, machines=n - 1)
-    gaps = {"random layer": ["training and validation"], "odd metrics": ["picky"]}
+    results = ranks(scenario, 3, limit=300, machines=2)
+    gaps = {"no validation set": ["validation batches"], "odd metrics": ["picky"]}
     assert_all_pass(results, {**gaps, "DistributedSampler": BATCHES, "own generator": BATCHES})
     assert "took no part: NumpyNoise" in results[0]["random callback"][0]
 

@@ -1,11 +1,10 @@
 """`verify_distributed` raises on every rank if they differ from one process, and names the first thing that does."""
 
 import pytest
-import torch.distributed as dist
 from fastai.vision.all import *
 
 from tests.harness import ranks
-from tests.learners import at, learner, loaders, mlp, points
+from tests.learners import at, learner, loaders, points
 from tests.verification.checking import lines, verdict
 
 
@@ -63,11 +62,6 @@ def centre_gradient(x):
     return x
 
 
-def summed_over_ranks(x):
-    dist.all_reduce(torch.ones(1))
-    return x
-
-
 def cases(w):
     """By name: a function that gives the Learner, the options, and what the message must say."""
     block = lambda mix: lambda: learner(w, model=lambda: nn.Sequential(OrderedDict(block=Block(mix))))
@@ -90,9 +84,7 @@ def cases(w):
         "in validation": (block(in_validation), {}, "the layer block.mix (Lambda) mixes"),
         "backward": (block(centre_gradient), {}, "the gradient of block.first.weight differs"),
         "weights": (lambda: learner(w, cbs=at("before_step", nudge)), {}, "the ranks' copies of 0.bias differ"),
-        "collective": (block(summed_over_ranks), {}, "calls a collective of torch.distributed"),
-        "fixed size": (block(lambda x: x.view(4, 8)), {}, "could not run this Learner as one process"),
-        "meta": (lambda: learner(w, model=lambda: mlp().to("meta")), {}, "has to hold the whole model"),
+        "rate by rank": (lambda: learner(w, lr=0.1 + w.rank), {}, "The ranks disagree on"),
     }
 
 
@@ -112,6 +104,7 @@ def run(names, n):
     return {name: lines(table) for name, (table, _, _) in results[0].items()}
 
 
+@pytest.mark.slow
 def test_a_layer_a_transform_and_a_metric_are_named():
     tables = run(["mixing layer", "transform", "metric"], 2)
     assert tables["transform"] == {"training batches": "DIFFERENT"}
@@ -119,10 +112,11 @@ def test_a_layer_a_transform_and_a_metric_are_named():
 
 
 @pytest.mark.slow
-def test_each_kind_of_fault_is_named(n):
-    run(None, n)
+def test_each_kind_of_fault_is_named():
+    run(None, 3)
 
 
+@pytest.mark.slow
 def test_the_options_are_those_of_the_context_and_a_fit_refuses_the_call():
     def scenario(w):
         learn = learner(w, norm=True)

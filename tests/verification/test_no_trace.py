@@ -4,21 +4,28 @@ import pytest
 from fastai.vision.all import *
 from torch.utils.data import DataLoader as TorchLoader
 
-from tests.harness import assert_close, ranks
+from tests.harness import assert_close, job, ranks, values
 from tests.learners import learner, mlp, points, report
 from tests.verification.checking import verdict
 from tests.verification.test_correct_learners import text, vision
+from tests.verification.test_faults import Block, Centres
+
+pytestmark = pytest.mark.slow
+history = []
 
 
 class Annealed(Callback):
-    """Takes part in the check, has state, and writes at the end of an epoch."""
+    """Takes part in the check, has state in itself, its class and a global, and writes at the end of an epoch."""
+
+    shared = []
 
     def __init__(self):
         self.steps, self.seen, self.generator = 0, [], np.random.default_rng(0)
 
     def before_batch(self):
         self.steps += 1
-        self.seen.append(self.steps)
+        for kept in (self.seen, self.shared, history):
+            kept.append(self.steps)
         self.learn.xb = (self.x + self.generator.random() / self.steps,)
 
     def after_epoch(self):
@@ -84,17 +91,36 @@ def passes(learn, **options):
 def test_a_check_that_passes_leaves_no_trace():
     def scenario(w):
         def make(folder):
-            savers = [SaveModelCallback(), CSVLogger(), w.fd.CheckpointCallback(folder, every=1), Logger()]
+            savers = [SaveModelCallback(), CSVLogger(), w.fd.CheckpointCallback(folder, every=1)]
+            savers += [w.fd.ThroughputCallback(), Logger()]
             return learner(w, norm=True, dropout=0.2, cbs=[Annealed(), GradientAccumulation(12), MixUp(), *savers])
 
+        table, _ = verdict(make("unused"))
+        assert (history, Annealed.shared) == ([], [])
         with_and_without(w, make, passes)
-        return verdict(make("unused"))[0]
+        return table
 
     table = ranks(scenario, 2)[0]
-    assert "took no part: SaveModelCallback, CSVLogger, CheckpointCallback, Logger" in table
+    assert "took no part: SaveModelCallback, CSVLogger, CheckpointCallback, ThroughputCallback, Logger" in table
 
 
-@pytest.mark.slow
+def test_it_uses_up_nothing_that_a_job_says_once():
+    def scenario(w):
+        learn = learner(w, model=lambda: Block(Centres()))
+        with warnings.catch_warnings(record=True) as caught:
+            assert "the buffer mix.centre differs" in verdict(learn)[1]
+        assert not caught
+        learn.fit(1)
+        with learn.distrib_ctx():
+            learn.fit(1)
+
+    outcomes = job(scenario, 2)
+    values(outcomes)
+    said = "".join(outcome.out + outcome.err for outcome in outcomes)
+    for line in ("are each training alone", "2 ranks on 1 machine", "buffers differed"):
+        assert said.count(line) == 1, said
+
+
 def test_nor_does_one_that_fails_or_has_other_loaders_and_options():
     def scenario(w):
         def differs(learn):

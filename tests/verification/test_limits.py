@@ -1,0 +1,71 @@
+"""Models that need loading first are compared. What cannot be compared gets a warning with the cause, and no error."""
+
+import psutil
+import pytest
+import torch.distributed as dist
+from fastai.vision.all import *
+
+from tests.harness import assert_close, ranks
+from tests.learners import learner, mlp, points
+from tests.verification.checking import assert_all_pass, lines, verdict
+
+pytestmark = pytest.mark.slow
+
+
+def on_meta():
+    with torch.device("meta"):
+        return mlp(norm=True)
+
+
+def test_weights_are_loaded_for_both_runs_and_a_model_on_meta_stays_there():
+    def scenario(w):
+        stored = mlp(norm=True).state_dict()
+        built, empty = learner(w, norm=True, seed=1), learner(w, model=on_meta)
+        before = deepcopy(built.model.state_dict())
+        results = {
+            "built": verdict(built, weights=stored),
+            "meta": verdict(empty, shard="model", weights=stored),
+            "meta, no weights": verdict(empty),
+        }
+        assert_close(built.model.state_dict(), before, tol=0)
+        assert empty.opt is None and all(param.is_meta for param in empty.model.parameters())
+        with empty.distrib_ctx(shard="model", weights=stored), warnings.catch_warnings(record=True) as caught:
+            in_shards = verdict(empty)
+            with empty.unsharded():
+                assert_close(empty.model.state_dict(), stored, tol=0)
+            empty.fit(1)
+        return results, in_shards, [str(warning.message) for warning in caught]
+
+    results, in_shards, warned = zip(*ranks(scenario, 2))
+    assert_all_pass(results)
+    assert [error for _, error in in_shards] == [None, None]
+    assert lines(in_shards[0][0])["training batches"] == "same"
+    assert any("Call verify_distributed before distrib_ctx" in text for text in warned[0])
+
+
+def test_what_cannot_be_compared_is_said_and_not_refused():
+    def summed_over_ranks(x):
+        dist.all_reduce(torch.ones(1))
+        return x
+
+    def scenario(w):
+        def said(learn):
+            with warnings.catch_warnings(record=True) as caught:
+                table, error = verdict(learn)
+            assert error is None
+            return table + "".join(str(warning.message) for warning in caught)
+
+        after = lambda func: learner(w, model=lambda: nn.Sequential(mlp(), Lambda(func)))
+        items = (item for item in points(20))
+        results = {
+            "is a collective. Use gather_tensors": said(after(summed_over_ranks)),
+            "on batches of 7 rows, it raises RuntimeError: shape": said(after(lambda x: x.view(4, 3))),
+            "cannot be held equal": said(after(lambda x: x + tensor(np.random.rand(len(x), 3)))),
+            "use up the items": said(learner(w, dls=lambda: DataLoaders(DataLoader(items, bs=4), []))),
+        }
+        assert len(list(items)) == 20
+        psutil.virtual_memory = lambda: SimpleNamespace(available=10**9 if w.on(0) else 100)
+        return {**results, "memory cannot hold it": said(learner(w))}
+
+    for cause, text in ranks(scenario, 2)[0].items():
+        assert cause in text and "has not checked the model" in text, text
