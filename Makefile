@@ -18,13 +18,17 @@ test: core-env
 	$(CORE)/pytest -q -n 2
 
 test-slow: core-env
-	$(CORE)/pytest -q -n 2 -m 'slow and not system'
+	$(CORE)/pytest -q -n 2 -m 'slow and not system and not neighbours and not xla'
 
 test-system: core-env
-	$(CORE)/pytest -q -m system
+	$(CORE)/pytest -q -m 'system and not neighbours'
+
+# torch-xla needs torch 2.9, the oldest that we support. So what leans most on torch's internals runs here too.
+OLD_TORCH_TESTS := tests/compat tests/model tests/sharding tests/backends tests/training/test_same_answer.py
 
 test-xla: xla-env
-	$(XLA)/pytest -q -n 2 -m 'not system'
+	$(XLA)/pytest -q -n 2 -m xla
+	$(XLA)/pytest -q -n 2 $(OLD_TORCH_TESTS)
 
 test-neighbours: neighbours-env
 	$(NEIGHBOURS)/python -m pytest -q -n 2 -m neighbours
