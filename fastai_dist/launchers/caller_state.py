@@ -191,10 +191,25 @@ def _cell_sources() -> dict[str, Any]:
     return {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None}
 
 
+def get_random_state() -> tuple[Any, ...]:
+    """The state of the host's generators. Reading a device's would make this process take the device."""
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def set_random_state(state: tuple[Any, ...]) -> None:
+    """Restore what `get_random_state` gave."""
+    python, numpy, host = state
+    random.setstate(python)
+    np.random.set_state(numpy)
+    torch.set_rng_state(host)
+
+
 def _settings() -> dict[str, Any]:
-    """The session's random state, and its settings of torch, fastai and Matplotlib."""
+    """The session's random state, its warning filters, and its settings of torch, fastai and Matplotlib."""
     return {
-        "random": (random.getstate(), np.random.get_state(), torch.get_rng_state(), torch.initial_seed()),
+        "seed": torch.initial_seed(),
+        "random": get_random_state(),
+        "filters": _warning_filters(),
         "cudnn": {name: getattr(torch.backends.cudnn, name) for name in _CUDNN},
         "dtype": torch.get_default_dtype(),
         "precision": _float32_precision(),
@@ -204,6 +219,25 @@ def _settings() -> dict[str, Any]:
             name: value for name, value in vars(defaults).items() if is_small_constant(value) or _is_code(value)
         },
     }
+
+
+def _warning_filters() -> list[tuple[Any, ...]]:
+    """The filters, with each category by name: to unpickle the class would import a library that may not be needed."""
+
+    def text(pattern: Any) -> str:
+        return getattr(pattern, "pattern", pattern) or ""
+
+    return [
+        (action, text(message), category.__module__, category.__name__, text(module), line)
+        for action, message, category, module, line in warnings.filters
+        if isinstance(category, type)
+    ]
+
+
+def _set_warning_filters(filters: list[tuple[Any, ...]]) -> None:
+    for action, message, home, name, module, line in reversed(filters):
+        if category := getattr(sys.modules.get(home), name, None):
+            warnings.filterwarnings(action, message, category, module, line)
 
 
 def _float32_precision() -> dict[str, Any]:
@@ -242,8 +276,6 @@ def _apply_settings(settings: dict[str, Any]) -> None:
         torch.use_deterministic_algorithms(True)
     vars(defaults).update(settings["defaults"])
     matplotlib.rcParams.update({k: v for k, v in settings["style"].items() if matplotlib.rcParams.get(k, v) != v})
-    python, numpy, host, seed = settings["random"]
-    torch.manual_seed(seed)  # for the devices
-    random.setstate(python)
-    np.random.set_state(numpy)
-    torch.set_rng_state(host)
+    _set_warning_filters(settings["filters"])
+    torch.manual_seed(settings["seed"])  # for the devices
+    set_random_state(settings["random"])

@@ -6,6 +6,7 @@ import os
 import pickle
 import sys
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,11 @@ from .output import LineBuffer
 
 PIPE = "display"  # the named pipe in the call's folder that rank 0 writes to
 _WIDGET = "application/vnd.jupyter.widget-view+json"  # it would refer to a model that the browser never got
+
+
+class _Source(Enum):
+    RANK_0 = auto()
+    LAUNCHER = auto()  # the other ranks, and whatever bypasses rank 0's `sys.stdout` and `sys.stderr`
 
 
 @dataclass(frozen=True)
@@ -50,18 +56,24 @@ def encode(kind: str, content: Any) -> bytes:
     return b"\n" + base64.b64encode(pickle.dumps((kind, content))) + b"\n"
 
 
-class TextOutput:
-    """Writes UTF-8 that arrives in pieces to `sys.stdout` or `sys.stderr`."""
+class _TextOutput:
+    """Writes UTF-8 that arrives in pieces, from several sources, to `sys.stdout` or `sys.stderr`."""
 
     def __init__(self, name: str) -> None:
         self._stream = getattr(sys, name)
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._decoders = {source: codecs.getincrementaldecoder("utf-8")("replace") for source in _Source}
         self._flush = not hasattr(_shell(), "kernel")  # a kernel flushes by itself, at a rate that Jupyter accepts
+        self._unfinished: _Source | None = None  # whose line the cursor is in
 
-    def feed(self, data: bytes) -> None:
-        """Write the characters that `data` completes."""
-        if self._stream is not None:
-            print(self._decoder.decode(data), end="", file=self._stream, flush=self._flush)
+    def feed(self, source: _Source, data: bytes) -> None:
+        """Write the characters that `data` completes. Two sources never share a line."""
+        text = self._decoders[source].decode(data)
+        if not text or self._stream is None:
+            return
+        if self._unfinished not in (None, source):
+            text = "\n" + text
+        self._unfinished = None if text.endswith("\n") else source
+        print(text, end="", file=self._stream, flush=self._flush)
 
 
 class CellOutput:
@@ -71,7 +83,7 @@ class CellOutput:
         os.mkfifo(folder / PIPE)
         self.descriptor = os.open(folder / PIPE, os.O_RDWR | os.O_NONBLOCK)  # as a writer too, so that it never ends
         self._buffer = LineBuffer()
-        self._streams = {name: TextOutput(name) for name in ("stdout", "stderr")}
+        self._streams = {name: _TextOutput(name) for name in ("stdout", "stderr")}
 
     def feed(self, data: bytes) -> None:
         """Show the messages that `data` completes."""
@@ -81,6 +93,10 @@ class CellOutput:
             except Exception:
                 continue  # an interrupt has cut it short
             self._show(*message)
+
+    def feed_text(self, name: str, data: bytes) -> None:
+        """Show a piece of the launcher's "stdout" or "stderr"."""
+        self._streams[name].feed(_Source.LAUNCHER, data)
 
     def close(self) -> None:
         """Close the pipe."""
@@ -93,4 +109,4 @@ class CellOutput:
         elif kind == "clear":
             _shell().display_pub.clear_output(wait=content)
         else:
-            self._streams[kind].feed(content)
+            self._streams[kind].feed(_Source.RANK_0, content)

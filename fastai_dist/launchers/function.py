@@ -16,6 +16,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -25,8 +26,8 @@ from ..compat.launch_internals import keeping_history
 from ..errors import DistributedError
 from ..process import pickling
 from ..process.state import current_job
-from .caller_state import pack
-from .cell_output import CellOutput, TextOutput, find_frontend
+from .caller_state import pack, set_random_state
+from .cell_output import CellOutput, find_frontend
 from .console import other_ranks
 from .output import open_terminal, read_some, write_all
 
@@ -85,7 +86,9 @@ def launch(
         code = _run_cli(arguments, folder, guard)
         if code or not (folder / "result").exists():
             raise _failure(folder, code)
-        return _load((folder / "result").read_bytes())
+        result, random_state = _load((folder / "result").read_bytes())
+    set_random_state(random_state)  # or each call would repeat the last one's splits, weights and batches
+    return result
 
 
 @contextmanager
@@ -142,6 +145,7 @@ def _failure(folder: Path, code: int) -> BaseException:
 
 def _environment() -> dict[str, str]:
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(os.path.abspath(str(entry)) for entry in sys.path)}
+    env["PYTHONIOENCODING"] = "utf-8:backslashreplace"  # what `CellOutput` reads, in any locale
     if "inline" in env.get("MPLBACKEND", ""):  # it needs a kernel
         env["MPLBACKEND"] = "agg"
     return env
@@ -152,9 +156,9 @@ def _run_cli(arguments: list[str], folder: Path, guard: IO[bytes]) -> int:
     out = open_terminal() if sys.stdout and sys.stdout.isatty() else os.pipe()
     err = os.pipe()
     with selectors.DefaultSelector() as selector, closing(CellOutput(folder)) as cell:
-        selector.register(cell.descriptor, selectors.EVENT_READ, cell)
-        selector.register(out[0], selectors.EVENT_READ, TextOutput("stdout"))
-        selector.register(err[0], selectors.EVENT_READ, TextOutput("stderr"))
+        selector.register(cell.descriptor, selectors.EVENT_READ, cell.feed)
+        selector.register(out[0], selectors.EVENT_READ, partial(cell.feed_text, "stdout"))
+        selector.register(err[0], selectors.EVENT_READ, partial(cell.feed_text, "stderr"))
         command = [sys.executable, "-m", "fastai_dist", *arguments]
         stdin = None if os.isatty(0) else subprocess.DEVNULL  # a terminal is for breakpoints
         process = subprocess.Popen(
@@ -193,6 +197,6 @@ def _relay(selector: selectors.BaseSelector, deadline: float = float("inf")) -> 
             return
         for key, _ in ready:
             if data := read_some(key.fd):
-                key.data.feed(data)
+                key.data(data)
             else:
                 selector.unregister(key.fd)

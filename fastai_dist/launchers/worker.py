@@ -4,13 +4,15 @@ import importlib
 import os
 import pickle
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from ..compat.launch_internals import keeping_history
 from ..errors import DistributedError, Raised
 from ..process import pickling
+from ..process.stacks import format_error
 from ..process.state import process_state
-from .caller_state import unpack
+from .caller_state import get_random_state, unpack
 from .cell_output import Frontend
 
 
@@ -26,10 +28,11 @@ def work(folder: Path) -> None:
         with _showing(frontend, folder, state.rank):
             result = function(*args, **kwargs)
         if state.is_main:
-            (folder / "result").write_bytes(_dumps(result))
+            (folder / "result").write_bytes(_dumps((result, get_random_state())))
     except Exception as error:
+        raised = replace(Raised.pack(error, state.rank, pickling.dumps), text=format_error(error))
         draft = folder / f"draft-{os.getpid()}"
-        draft.write_bytes(pickle.dumps(Raised.pack(error, state.rank, pickling.dumps)))
+        draft.write_bytes(pickle.dumps(raised))
         draft.rename(folder / f"raised-{state.rank}")
         raise
 

@@ -24,4 +24,4 @@ def test_fastai_progress_callback_takes_its_bars_from_module_globals():
         bars.before_train()
         return before, uses_notebook_bars(), type(bars.mbar), type(bars.pbar)
 
-    assert ranks(scenario, 1) == [(False, True, NBMasterBar, NBProgressBar)]
+    assert ranks(scenario, 1) == [[False, True, NBMasterBar, NBProgressBar]]

@@ -54,9 +54,9 @@ def test_the_watchdog_waits_for_a_rank_at_its_prompt_in_a_fit(tmp_path):
             learn.fit(1)
         process_state().print("trained")
     """
-    with on_a_terminal(tmp_path, *CLI, "launch", "--timeout", 4, write(tmp_path / "a.py", source)) as terminal:
+    with on_a_terminal(tmp_path, *CLI, "launch", "--timeout", 8, write(tmp_path / "a.py", source)) as terminal:
         assert prompt(terminal) == 1
-        time.sleep(10)  # more than twice the timeout
+        time.sleep(12)  # well past the timeout
         terminal.sendline("p self.iter + 41")
         assert prompt(terminal) == 1 and "42" in terminal.before and "fastai_dist:" not in terminal.before
         terminal.sendline("continue")

@@ -95,8 +95,10 @@ def test_a_learner_comes_back_trained_as_in_one_process_with_the_cells_definitio
 
         set_seed(1)
         learn, seen, triple = launch(train, 4, nprocs=2)
+        next_draws = random.random(), np.random.rand(), torch.rand(1)
         set_seed(1)
         alone = train(8)[0]
+        assert next_draws == (random.random(), np.random.rand(), torch.rand(1))
         assert seen == [["times 3", 7, "Learner", ["wrapped", 1], 6, 0.25, 1.5, 4, True, "shown"]] * 2, seen
         assert type(learn.model) is Net and type(triple) is Triple
         test_close(learn.model.layer.weight, alone.model.layer.weight, eps=1e-5)
@@ -145,21 +147,24 @@ def test_the_cell_shows_what_it_would_show_without_launch(kernel):
             plt.figure()
             plt.plot([1, 2])
             warnings.warn("from every rank")
+            warnings.warn("filtered in the notebook")
 
+        warnings.filterwarnings("ignore", "filtered in")
         plt.rcParams["figure.figsize"] = (2, 1)
     """)
     kernel("value = explore('a', fn=1, epochs=2)")
     local = outline(kernel.outputs)
     shown = kernel("value = launch(explore, 'a', fn=1, epochs=2, nprocs=3)")
     launched = outline(kernel.outputs)
+    launched.remove(("stdout", "fastai_dist: 3 ranks on 1 machine, cpu; batch size 16 per rank, 48 global\n"))
 
-    def without_notes(seen):  # a warning comes from whichever rank is first, and a job says how many ranks it has
-        return [(kind, re.sub(r".* ranks.*\n", "", str(what))) for kind, what in seen if kind != "stderr"]
+    def without_stderr(seen):  # a warning comes from whichever rank is first
+        return [(kind, what) for kind, what in seen if kind != "stderr"]
 
-    assert without_notes(launched) == without_notes(local)
+    assert without_stderr(launched) == without_stderr(local)
     assert [what for kind, what in launched if kind == "image"] == [True, False, False]
     assert sum("train_loss" in str(what) for _, what in launched) == 1 and "<b>new</b>" in str(launched)
-    assert shown.count("UserWarning: from every rank") == 1
+    assert shown.count("UserWarning: from every rank") == 1 and "filtered in" not in shown
 
 
 def test_output_arrives_while_the_function_runs_and_figures_are_shown_after_an_error(kernel):
@@ -211,6 +216,7 @@ def test_a_workers_exception_is_raised_and_what_cannot_reach_the_workers_is_name
         helpers.RATE, Recorder.order = 1, 50
     """)
     assert "caught a bad batch raised on rank 1" in shown and 'raise Unfit("a bad batch")' in shown
+    assert "worker.py" not in shown
     assert shown.count("Traceback") == 1 and "will not have your Learner.guarded" in shown
     assert "helpers.RATE" in shown and "Recorder.order" in shown and shown.count("workers have another value") == 1
 

@@ -30,6 +30,7 @@ TOUR = notebook(
     """,
     "%%bash --out greeting\necho line >> script\necho hello",
     "import asyncio\nawait asyncio.sleep(0)\n%time print('greeted', json.dumps(greeting))",
+    "print('accented é')",
     "%%capture kept\nprint('hidden')",
     "%%writefile part.py\nfrom_part = 5\nraise SystemExit(0)",
     "%run part.py\n%run -m part\nprint('magics', json.dumps([kept.stdout, from_part]))",
@@ -53,7 +54,8 @@ def tour(tmp_path_factory):
     (folder / "Mon café.IPYNB").write_bytes(saved)
     with Jobs(folder) as jobs:
         parameters = "-p", "lr", "-1e-3", "-p", "name", "1.10", "-p", "note", SNARE
-        job = jobs.launch("--output", "out.ipynb", "Mon café.IPYNB", *parameters, env={"MPLBACKEND": None}).ends()
+        env = {"MPLBACKEND": None, "PYTHONIOENCODING": "ascii"}
+        job = jobs.launch("--output", "out.ipynb", "Mon café.IPYNB", *parameters, env=env).ends()
     assert (folder / "Mon café.IPYNB").read_bytes() == saved
     return job, folder
 
@@ -86,6 +88,7 @@ def test_rank_0s_progress_and_values_show_in_the_terminal(tour):
     header = next(index for index, line in enumerate(job.lines) if line.startswith("epoch"))
     assert [line.split()[0] for line in job.lines[header : header + 3]] == ["epoch", "0", "1"]
     assert job.out.count("train_loss") == job.out.count("the value of rank") == 1 and "<div" not in job.out
+    assert job.out.count("accented \\xe9") == 2  # this terminal takes only ASCII
 
 
 def test_the_output_is_rank_0s_valid_notebook_with_its_plot(tour):

@@ -3,12 +3,14 @@
 import os
 import re
 import sys
+from contextlib import closing
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastai_dist.launchers import output
+from fastai_dist.launchers.cell_output import CellOutput, encode
 from fastai_dist.launchers.console import OTHER_RANKS
 from fastai_dist.launchers.output import LineBuffer, OutputForwarder
 from tests.launchers.jobs import CLI, write
@@ -35,6 +37,15 @@ def test_each_byte_of_a_long_line_is_searched_a_fixed_number_of_times(monkeypatc
     buffer = LineBuffer()
     assert [buffer.feed(b"x" * 100) for _ in range(1000)] == [b""] * 1000
     assert buffer.feed(b"\n") == b"x" * 100_000 + b"\n" and 100_000 < sum(searched) < 300_000
+
+
+def test_in_a_cell_another_ranks_line_starts_below_rank_0s_bar_and_splits_no_character(capsys, tmp_path):
+    with closing(CellOutput(tmp_path)) as cell:
+        cell.feed(encode("stdout", b"\r1% \xc3"))
+        cell.feed_text("stdout", b"of rank 1\n")
+        cell.feed(encode("stdout", b"lost")[:9] + encode("stdout", b"\xa9"))  # the first is cut by an interrupt
+        cell.feed(encode("stdout", b" done\n"))
+    assert capsys.readouterr().out == "\r1% \nof rank 1\né done\n"
 
 
 def forward(log_dir, ranks=3):

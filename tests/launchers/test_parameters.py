@@ -1,6 +1,5 @@
 """`-p NAME VALUE` is read by the type of the notebook's own value."""
 
-import ast
 from pathlib import Path
 
 import pytest
@@ -20,12 +19,20 @@ name = (
 )
 title = "run %d" % n
 note = None
+small = n < 5
+folder = "a".upper()
+if small:
+    rate = 0.1
+else:
+    never = True
 print(dict(colour=1))
 """
 
 
-def given(name, text, cell=CELL):
-    return ast.literal_eval(assignments(Path("a.ipynb"), [cell], [[name, text]]).removeprefix(f"{name} = "))
+def given(name, text):
+    variables = {}
+    exec(CELL.replace("%matplotlib inline", "") + assignments(Path("a.ipynb"), [CELL], [[name, text]]), variables)
+    return variables[name]
 
 
 @pytest.mark.parametrize(
@@ -44,6 +51,12 @@ def given(name, text, cell=CELL):
         ("note", "false", "false"),
         ("note", "True", True),
         ("pi", "3", 3),
+        ("small", "false", False),
+        ("folder", "1.10", "1.10"),
+        ("folder", "off", "off"),
+        ("folder", "')\nraise SystemExit #", "')\nraise SystemExit #"),
+        ("rate", "1e-2", 0.01),
+        ("never", "1", 1),
     ],
 )
 def test_a_value_is_read_by_its_default(name, text, expected):
@@ -65,3 +78,5 @@ def test_a_bool_refuses_other_words():
 def test_a_cell_that_is_not_python_is_refused():
     with pytest.raises(DistributedError, match="not valid Python"):
         given("n", "1", "n = (")
+    with pytest.raises(ValueError, match="is a bool. Give true or false"):
+        given("small", "flase")

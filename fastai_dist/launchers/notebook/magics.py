@@ -13,10 +13,12 @@ def install(ipython: Any) -> None:
     run_file = ipython.safe_execfile
 
     def capture_and_raise(line: str, cell: str) -> None:
+        __tracebackhide__ = True
         capture(line, cell)
         ipython.last_execution_result.raise_error()
 
     def run_file_and_raise(*args: Any, exit_ignore: bool = False, **options: Any) -> None:
+        __tracebackhide__ = True
         try:
             run_file(*args, **{**options, "raise_exceptions": True})
         except SystemExit:

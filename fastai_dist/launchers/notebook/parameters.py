@@ -21,12 +21,13 @@ def assignments(path: Path, cells: list[str], parameters: list[list[str]]) -> st
                 f"-p {name!r}: the 'parameters' cell of {path} sets no such variable. "
                 f"It sets: {', '.join(types) or 'nothing'}."
             )
-        lines.append(f"{name} = {_value(name, text, types[name])!r}")
+        default = types[name]
+        lines.append(f"{name} = {_value(name, text, default)!r}" if default else _decided_in_kernel(name, text))
     return "\n".join(lines)
 
 
 def _default_types(path: Path, cells: list[str]) -> dict[str, type | None]:
-    """The variables that the cells set, each with the type of its value if that is written out."""
+    """The variables that the cells set, each with the type of its value, or None if only running them can tell."""
     from IPython.core.inputtransformer2 import TransformerManager
 
     try:
@@ -36,39 +37,26 @@ def _default_types(path: Path, cells: list[str]) -> dict[str, type | None]:
             f"The 'parameters' cell of {path} is not valid Python (line {error.lineno}: {error.msg}). Correct it."
         ) from None
     types: dict[str, type | None] = {}
-    for node in (node for tree in trees for node in ast.walk(tree)):
-        if isinstance(node, ast.Assign):
-            for target in node.targets:
-                types.update(_assigned_types(target, node.value))
-        elif isinstance(node, ast.AnnAssign):
-            types.update(_assigned_types(node.target, node.value))
-            if isinstance(node.target, ast.Name) and ast.unparse(node.annotation) in ("bool", "bool | None"):
-                types[node.target.id] = bool
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            types.setdefault(node.id, None)
-        elif isinstance(node, ast.alias):
-            types.setdefault(node.asname or node.name, None)
+    for statement in (statement for tree in trees for statement in tree.body):
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                types[node.id] = _written_type(statement, node)
+            elif isinstance(node, ast.alias):
+                types[node.asname or node.name] = None
     return {name: kind for name, kind in types.items() if name.isidentifier()}
 
 
-def _assigned_types(target: ast.expr, value: ast.expr | None) -> dict[str, type]:
-    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
-        return {name: kind for pair in zip(target.elts, value.elts) for name, kind in _assigned_types(*pair).items()}
-    kind = _type_of(value)
-    return {target.id: kind} if kind and isinstance(target, ast.Name) else {}
+def _written_type(statement: ast.stmt, target: ast.Name) -> type | None:
+    """The type of `target`, if `statement` assigns it a literal or declares it a bool."""
+    if isinstance(statement, ast.AnnAssign) and ast.unparse(statement.annotation) in ("bool", "bool | None"):
+        return bool
+    if isinstance(statement, ast.Assign) and target in statement.targets:
+        with suppress(ValueError, TypeError):
+            return type(ast.literal_eval(statement.value))
+    return None
 
 
-def _type_of(value: ast.expr | None) -> type | None:
-    if isinstance(value, ast.Constant):
-        return type(value.value)
-    if isinstance(value, ast.BinOp) and _type_of(value.left) is str:
-        return str
-    if isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute) and _type_of(value.func.value) is str:
-        return str  # as in "run-{}".format(n)
-    return {ast.JoinedStr: str, ast.Compare: bool}.get(type(value))  # type: ignore[arg-type]
-
-
-def _value(name: str, text: str, default: type | None) -> object:
+def _value(name: str, text: str, default: type) -> object:
     """A number, True, False or None if it reads as one and the default is no string; else the text itself."""
     if default is str:
         return text
@@ -81,3 +69,14 @@ def _value(name: str, text: str, default: type | None) -> object:
     if (word := text.strip().lower()) not in _BOOLS:
         raise DistributedError(f"-p {name} {text!r}: the notebook's value of {name} is a bool. Give true or false.")
     return _BOOLS[word]
+
+
+def _decided_in_kernel(name: str, text: str) -> str:
+    """Code that reads `text` as `_value` does, by the type that the variable turns out to have."""
+    default = f"globals().get({name!r})"
+    if not isinstance(value := _value(name, text, object), str):
+        return f"{name} = {text!r} if isinstance({default}, str) else {value!r}"
+    try:
+        return f"{name} = {_value(name, text, bool)!r} if isinstance({default}, bool) else {text!r}"
+    except DistributedError as refusal:
+        return f"if isinstance({default}, bool):\n    raise ValueError({str(refusal)!r})\n{name} = {text!r}"

@@ -34,6 +34,11 @@ def read(path: Path, parameters: list[list[str]]) -> "NotebookNode":
     """The notebook in the current format, without outputs, and with a cell that sets `parameters`."""
     try:
         notebook = _normalise(json.loads(path.read_bytes()))  # json finds the encoding, and skips a BOM
+    except json.JSONDecodeError as error:  # Jupyter could not open it either
+        raise DistributedError(
+            f"{path} is not a notebook (invalid JSON: {error}). "
+            "Look there for a merge conflict or an edit by hand, or download the raw file again."
+        ) from None
     except Exception as error:
         reason = str(error).partition("\n")[0] if isinstance(error, ValueError) else "it has no list of valid cells"
         raise DistributedError(f"{path} is not a notebook ({reason}). Open it in Jupyter and save it again.") from None

@@ -162,6 +162,7 @@ class Runner(NotebookClient):
 def main() -> None:
     """Run the notebook that `notebook_program` has described in `sys.argv`, and exit."""
     path, output, parameters = json.loads(sys.argv[1])
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a kernel's output is any Unicode
     code = asyncio.new_event_loop().run_until_complete(Runner(path, parameters).run(output))
     sys.stdout.flush()
     os._exit(code)  # the tasks that waited for a dead kernel would each complain

@@ -42,6 +42,7 @@ class Shell:
         return lambda command: self._once(command, lambda: run(command))
 
     def _cell_magic(self, name: str, line: str, cell: str) -> Any:
+        __tracebackhide__ = True
         if name not in _CELL_MAGICS:
             return self._run_cell_magic(name, line, cell)
         variables = self._ipython.user_ns
