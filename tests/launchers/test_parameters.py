@@ -77,6 +77,6 @@ def test_a_bool_refuses_other_words():
 
 def test_a_cell_that_is_not_python_is_refused():
     with pytest.raises(DistributedError, match="not valid Python"):
-        given("n", "1", "n = (")
+        assignments(Path("a.ipynb"), ["n = ("], [["n", "1"]])
     with pytest.raises(ValueError, match="is a bool. Give true or false"):
         given("small", "flase")
