@@ -71,7 +71,7 @@ def _refuse_breakpoints(rank: str) -> None:
             )
         set_trace(self, frame or sys._getframe(1), **options)  # noqa: SLF001 - a debugger with streams of its own
 
-    pdb.Pdb.set_trace = refuse  # type: ignore[method-assign]
+    pdb.Pdb.set_trace = refuse  # type: ignore[assignment]
 
 
 def _prompt_on_terminal(rank: str, terminal: int, lock: int) -> None:
@@ -86,7 +86,7 @@ def _prompt_on_terminal(rank: str, terminal: int, lock: int) -> None:
             self.stdin = sys.stdin
             self.stdout = sys.stdout
             self.use_rawinput = inspect.isbuiltin(input)  # a kernel's `input` would ask a browser
-            self.nosigint = True  # after `continue`, Ctrl-C ends the job as usual
+            self.nosigint = True  # type: ignore[attr-defined]  # after `continue`, Ctrl-C ends the job as usual
             try:
                 return interaction(self, *args)
             finally:

@@ -103,7 +103,7 @@ def like_a_cell(frontend: Frontend, folder: Path, rank: int) -> Iterator[None]:
     """Run the body as the caller's IPython runs a cell. At its end, the figures that are still open are shown."""
     home = folder / f"ipython-{rank}"
     home.mkdir()
-    shell = _Shell.instance(
+    shell: Any = _Shell.instance(
         config=Config(HistoryManager={"enabled": False}),
         ipython_dir=str(home),
         user_module=sys.modules["__main__"],
