@@ -16,9 +16,9 @@ import torch
 from fastai.callback.core import Callback
 from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.training import GradientAccumulation
+from fastai.imports import noop
 from fastai.learner import Learner
 from fastcore.foundation import L
-from fastcore.imports import noop
 
 from ..compat.fastai_internals import naming_device
 from ..compat.torch_patches import all_gather_replaced

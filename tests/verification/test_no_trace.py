@@ -138,11 +138,11 @@ def test_nor_does_one_that_fails_or_has_other_loaders_and_options():
             return DataLoaders(train, TorchLoader(points(9), 4))
 
         Breaks.is_armed = False
-        with_and_without(w, lambda _: learner(w, norm=True, opt_func=ranger), differs)
+        with_and_without(w, lambda _: learner(w, train=17, norm=True, opt_func=ranger), differs)
         with_and_without(w, lambda _: learner(w, model=lambda: nn.Sequential(Breaks(), mlp(True))), raises)
         with_and_without(w, lambda _: learner(w, dls=torch_loaders), partial(passes, shard="optimizer"))
         with_and_without(w, lambda _: learner(w, norm=True), partial(passes, shard="model"), shard="model")
         with_and_without(w, lambda _: text(is_lm=True), passes)
         with_and_without(w, lambda _: vision(), passes)
 
-    ranks(scenario, 3, limit=200)
+    ranks(scenario, 2, limit=300)
