@@ -4,7 +4,6 @@ Each public function wraps the one of fastai's that has its name, which it is gi
 """
 
 import os
-import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -30,6 +29,7 @@ from .process.files import note_save, reading, replacing
 from .process.state import backend, current_job, is_alone
 from .sharding import is_on_meta, placement_of, unsharded
 from .sharding.allocator import releasing_freed_memory
+from .sharding.weight_files import can_be_mapped
 from .training.session import open_sessions, session_of
 
 if TYPE_CHECKING:
@@ -133,12 +133,13 @@ def load_model(original: Callable[..., None], file: File, model: nn.Module, *arg
     with reading(current_job(), file) as source, releasing_freed_memory():
         arguments = signature(original).bind(source, _with_uncompiled_names(model), *args, **kwargs)
         given = arguments.arguments
-        given["model"], given["opt"] = for_loading(given["model"], given["opt"], own_part=is_alone())
         given["device"] = "cpu"
-        can_map = isinstance(file, str | os.PathLike)
-        if can_map and source is not file:  # torch maps only what has a path
+        has_path = isinstance(file, str | os.PathLike)
+        if has_path and source is not file:  # torch maps only what has a path
             given["file"] = f"/dev/fd/{source.fileno()}"
-        original(*arguments.args, **{"mmap": can_map and zipfile.is_zipfile(given["file"]), **arguments.kwargs})
+        is_mapped = kwargs.get("mmap", has_path and can_be_mapped(given["file"]))
+        given["model"], given["opt"] = for_loading(given["model"], given["opt"], is_alone(), is_mapped)
+        original(*arguments.args, **{**arguments.kwargs, "mmap": is_mapped})
 
 
 def export(

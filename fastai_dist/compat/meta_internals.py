@@ -3,10 +3,12 @@
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, wraps
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._device import DeviceContext
 
@@ -35,7 +37,7 @@ def observe_meta_calls(observer: Observer) -> None:
             observer(frame.f_globals[code.co_name], (), arguments, lambda: None)
         return observer(func, args, dict(kwargs or {}), partial(original, mode, func, types, args, kwargs))
 
-    DeviceContext.__torch_function__ = observed  # type: ignore[method-assign, assignment]
+    DeviceContext.__torch_function__ = observed  # type: ignore[method-assign]
 
 
 def _initializer_frame() -> FrameType | None:
@@ -65,6 +67,21 @@ def keys_to_ignore(module: nn.Module) -> list[str]:
 def name_before_peft(name: str) -> str:
     """The name that a tensor had before peft wrapped its layer."""
     return _PEFT_WRAPPER.sub("", name)
+
+
+def names_on_the_hub(module: nn.Module, prefix: str = "") -> dict[str, str]:
+    """The key in its files for each name of a Hugging Face model. transformers 5 renames some as it loads them."""
+    names: dict[str, str] = {}
+    if not is_hugging_face_model(module):
+        for name, child in module.named_children():
+            names.update(names_on_the_hub(child, f"{prefix}{name}."))
+    elif loading := sys.modules.get("transformers.core_model_loading"):
+        stand_ins = {name_before_peft(n): torch.empty(p.shape, device="meta") for n, p in module.named_parameters()}
+        name_of = {tensor: name for name, tensor in stand_ins.items()}
+        with suppress(Exception):  # not every conversion can be reverted. Its keys are then named as missing.
+            reverted = loading.revert_weight_conversion(module, stand_ins)
+            names = {prefix + name_of[tensor]: prefix + key for key, tensor in reverted.items() if tensor in name_of}
+    return names
 
 
 def lora_parameters(model: nn.Module) -> set[Tensor]:

@@ -1,10 +1,13 @@
-"""Having glibc give back the buffers that FSDP2 frees."""
+"""Giving memory back to the system: the buffers that FSDP2 frees, and the pages of a file that have been read."""
 
 import ctypes
+import mmap
 import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from torch import Tensor
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -40,3 +43,12 @@ def _set_threshold(nbytes: int) -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, nbytes)
     libc.mallopt(_M_TRIM_THRESHOLD, 2 * nbytes)  # the ratio that glibc keeps by itself
+
+
+def release_pages(mapped: Tensor) -> None:
+    """Stop a tensor's pages from being resident. It must lie in a mapped file, from which they can be read again."""
+    storage = mapped.untyped_storage()
+    start = -(-storage.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    length = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if length > 0 and not storage.resizable():  # a resizable one is a copy, whose values would be lost
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ..compat.meta_internals import keys_to_ignore, lora_parameters, name_before_peft
+from ..compat.meta_internals import keys_to_ignore, lora_parameters, name_before_peft, names_on_the_hub
 from ..compat.torch_internals import uncompiled_name
 from ..errors import DistributedError
 from . import recording
@@ -40,7 +40,10 @@ def match(model: nn.Module, stored: dict[str, Tensor], source: str) -> Match:
     """Find each of the model's tensors in `stored`. One that has values already may be absent; a meta one may not."""
     state = model.state_dict(keep_vars=True)
     own = {uncompiled_name(name): value for name, value in state.items() if isinstance(value, Tensor)}
-    pairs = _pair_names(own, list(stored), source)
+    renamed = {uncompiled_name(name): uncompiled_name(key) for name, key in names_on_the_hub(model).items()}
+    pairs = _pair_names(own, renamed, list(stored), source)
+    if any(own[name].is_meta for name in pairs):  # a layer that was built outside meta may replace a stored one
+        pairs = {name: key for name, key in pairs.items() if own[name].is_meta or own[name].shape == stored[key].shape}
     keys = defaultdict(list)
     for name, key in pairs.items():
         keys[own[name]].append(key)
@@ -89,7 +92,7 @@ def _modern(key: str) -> str:
     return next((key.removesuffix(old) + new for old, new in _OLD_SUFFIXES.items() if key.endswith(old)), key)
 
 
-def _pair_names(own: dict[str, Tensor], keys: list[str], source: str) -> dict[str, str]:
+def _pair_names(own: dict[str, Tensor], renamed: dict[str, str], keys: list[str], source: str) -> dict[str, str]:
     """The stored key for each of the model's names that has one.
 
     The model may wrap the one that was stored, or the other way round. So a prefix is taken off each side: the two
@@ -101,7 +104,8 @@ def _pair_names(own: dict[str, Tensor], keys: list[str], source: str) -> dict[st
             by_rest[rest].append((prefix, key))
     candidates: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for name in own:
-        for prefix, rest in (*_splits(name_before_peft(name)), *_splits(name)):
+        bare = name_before_peft(name)
+        for prefix, rest in (*_splits(renamed.get(bare, bare)), *_splits(bare), *_splits(name)):
             for stored_prefix, key in by_rest.get(rest, ()):
                 candidates[prefix, stored_prefix][name] = key
 

@@ -17,7 +17,7 @@ class NeverWhole(ShardedModel):
         self._run.close()
 
     def abandon(self) -> None:
-        """An exception may have left FSDP2 in the middle of a pass, so it is applied afresh. No other rank is needed."""
+        """Apply FSDP2 afresh, since an exception may have left it in mid-pass. No other rank is needed."""
         add_advice(sys.exc_info()[1])
         self._run.close()
         if not self.is_unsharded:

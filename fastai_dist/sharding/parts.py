@@ -1,6 +1,6 @@
 """Cutting tensors into the ranks' parts and joining them again. As in FSDP2, a part is a range of rows."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -45,7 +45,7 @@ def gather(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
     with torch.no_grad():
-        whole = tensor.detach().full_tensor()
+        whole = cast(DTensor, tensor.detach()).full_tensor()
         return whole if base_of(whole) is None else whole.clone()
 
 

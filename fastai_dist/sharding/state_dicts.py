@@ -1,6 +1,7 @@
 """Stand-ins for a sharded model and its optimizer, to give to fastai's `save_model` and `load_model`."""
 
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from ..model import optimizers
 from ..model.optimizers import AnyOptimizer
 from ..nested import map_tensors, tensors_in
 from . import parts
+from .allocator import release_pages
 from .fsdp import ShardedModel
 
 Cut = Callable[[Tensor, Tensor], Tensor]  # is given a tensor of the model's, and a loaded one that belongs to it
@@ -52,6 +54,7 @@ class LoadingModel(NamedTuple):
     cut: Cut
 
     def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> object:
+        state = copy(state)  # so that the parts are freed before the optimizer's are made
         for name, own in self.model.state_dict().items():
             if isinstance(state.get(name), Tensor):
                 state[name] = self.cut(own, state[name])
@@ -67,6 +70,8 @@ class LoadingOptimizer(NamedTuple):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         params = optimizers.parameters(self.opt)
         entries = state["state"]  # fastai's is a list, and torch's a dict
+        # The optimizer checks that the file fits, and frees its old state before the new one takes memory.
+        self.opt.load_state_dict({**state, "state": {} if isinstance(entries, dict) else [{} for _ in entries]})
         for index in list(entries) if isinstance(entries, dict) else range(len(entries)):
             entries[index] = map_tensors(partial(self._copy, params[index]), entries[index])
         for group, weights in zip(self.opt.param_lists, state.get("slow_weights") or ()):
@@ -80,7 +85,15 @@ class LoadingOptimizer(NamedTuple):
         return part.clone() if part is loaded else part  # the file is mapped, and may be written again
 
 
-def for_loading(model: Any, opt: AnyOptimizer, own_part: bool) -> tuple[LoadingModel, LoadingOptimizer]:
-    """The model and the optimizer, taking what `for_saving` gave."""
-    cut = _from_own_part if own_part else parts.shard_like
+def for_loading(
+    model: Any, opt: AnyOptimizer, own_part: bool, is_mapped: bool
+) -> tuple[LoadingModel, LoadingOptimizer]:
+    """The model and the optimizer, taking what `for_saving` gave. With `is_mapped`, that lies in a mapped file."""
+
+    def cut(like: Tensor, loaded: Tensor) -> Tensor:
+        part = _from_own_part(like, loaded) if own_part else parts.shard_like(like, loaded)
+        if is_mapped and part is not loaded:
+            release_pages(loaded)
+        return part
+
     return LoadingModel(model, cut), LoadingOptimizer(opt, cut)

@@ -90,7 +90,7 @@ def _open_file(file: Path) -> dict[str, Tensor]:
             with safe_open(file, "pt") as tensors:
                 return {name: tensors.get_tensor(name) for name in tensors.keys()}  # noqa: SIM118 - it is no dict
         with torch.serialization.safe_globals(_in_fastai_files()):
-            state = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+            state = torch.load(file, "cpu", weights_only=True, mmap=can_be_mapped(file))
     except Exception as error:
         kind = "safetensors file" if is_safetensors else "torch state dict"
         raise DistributedError(
@@ -98,6 +98,14 @@ def _open_file(file: Path) -> dict[str, Tensor]:
             f"and not the model or the Learner. ({type(error).__name__}: {str(error).partition(chr(10))[0][:120]})"
         ) from error
     return _tensors_of(state, str(file))
+
+
+def can_be_mapped(file: str | os.PathLike[str]) -> bool:
+    """Whether a file of `torch.save` has its tensors as they are in memory. One that was zipped anew does not."""
+    if not zipfile.is_zipfile(file):
+        return False
+    with zipfile.ZipFile(file) as archive:
+        return all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist())
 
 
 def _in_fastai_files() -> list[Any]:

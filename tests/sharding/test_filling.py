@@ -1,6 +1,7 @@
 """What `weights=` accepts and refuses, and the values that a model built on the meta device gets without it."""
 
 import codecs
+import zipfile
 
 import pytest
 from fastai.vision.all import *
@@ -50,6 +51,11 @@ def test_every_kind_of_file_gives_the_same_weights(state, tmp_path):
     torch.save({"state_dict": state, "epoch": 3}, tmp_path / "old.ckpt", _use_new_zipfile_serialization=False)
     for weights in (state, str(tmp_path / "blob"), tmp_path, tmp_path / "old.ckpt", learn.save("with an optimizer")):
         assert_close(load(weights), state, 0)
+    with zipfile.ZipFile(tmp_path / "pytorch_model.bin") as old:
+        with zipfile.ZipFile(tmp_path / "zipped anew.pth", "w", zipfile.ZIP_DEFLATED) as new:
+            for name in old.namelist():
+                new.writestr(name, old.read(name))
+    assert_close(load(tmp_path / "zipped anew.pth"), state, 0)
     assert_close(load({name: value.double() for name, value in state.items()}), state, 0)
 
 
@@ -135,6 +141,28 @@ def test_a_new_head_keeps_its_values_and_an_ordinary_model_is_loaded_too(state):
     assert_close(filled(mlp(norm=True), state).state_dict(), state, 0)
 
 
+def test_a_head_of_another_size_may_take_the_name_of_the_stored_one(state):
+    model = on_meta(partial(mlp, norm=True))
+    model[3] = nn.Linear(8, 2)
+    expected = {**state, **deepcopy(model[3].state_dict(prefix="3."))}
+    with pytest.warns(UserWarning, match="3.weight, 3.bias"):
+        assert_close(filled(model, state).state_dict(), expected, 0)
+    with pytest.raises(RuntimeError, match="Of another shape: 3.weight"):
+        filled(model, state)
+
+
+@pytest.mark.slow
+def test_keys_that_transformers_renames_are_found(tmp_path):
+    from transformers import ViTConfig, ViTForImageClassification
+
+    config = ViTConfig(hidden_size=8, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8, image_size=16)
+    ordinary = ViTForImageClassification(config)
+    ordinary.save_pretrained(tmp_path)
+    for weights in (tmp_path, ordinary.state_dict()):
+        model = filled(on_meta(lambda: nn.Sequential(ViTForImageClassification(config))), weights)
+        assert_close(model[0].state_dict(), ordinary.state_dict(), 0)
+
+
 class Custom(nn.Module):
     """Sets its tensors in the ways that constructors do."""
 
@@ -199,3 +227,13 @@ def test_a_random_buffer_that_the_file_lacks_is_named(state):
 
     with pytest.warns(UserWarning, match="noise are random"):
         filled(on_meta(with_noise), state)
+
+
+def test_releasing_pages_loses_no_values(tmp_path):
+    from fastai_dist.sharding.allocator import release_pages
+
+    values = torch.arange(100_000.0)
+    torch.save(values, tmp_path / "values.pth")
+    for held in (torch.load(tmp_path / "values.pth", mmap=True), values.clone()):
+        release_pages(held)
+        assert torch.equal(held, values)
