@@ -40,6 +40,7 @@ def ends(terminal, code=0):
 
 def test_the_watchdog_waits_for_a_rank_at_its_prompt_in_a_fit(tmp_path):
     source = """
+        from fastai.basics import *
         from fastai.test_utils import *
         from fastai_dist import *
 
