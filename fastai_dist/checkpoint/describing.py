@@ -184,6 +184,9 @@ class _Describer:
             return
         elif isinstance(value, SEQUENCES) and not isinstance(value, nn.Module):
             self._add_sequence(value, name, depth)
+        elif isinstance(value, dict):  # the weights of a loss's terms, or peft's alpha for each adapter
+            numbers = {k: v for k, v in value.items() if isinstance(k, str) and isinstance(v, int | float)}
+            self._add_each(numbers if len(value) <= _MAX_LENGTH else {}, name, depth)
         elif isinstance(value, partial):
             self.add(value.func, name, depth)
             self._add_each({f"argument {index}": arg for index, arg in enumerate(value.args)}, name, depth)
@@ -263,8 +266,8 @@ class _Describer:
 
 
 def _is_mutable(value: Any) -> bool:
-    """A list that code merely reads may be a log of the run."""
-    return isinstance(value, SEQUENCES) and not isinstance(value, tuple)
+    """A list or a dict that code merely reads may be a log of the run."""
+    return isinstance(value, (*SEQUENCES, dict)) and not isinstance(value, tuple)
 
 
 def _closure(func: FunctionType) -> dict[str, Any]:

@@ -12,12 +12,13 @@ from tests.learners import at, fitted, learner, throw
 SCRIPT = """
 ALPHA = 0.5
 class Net(Module):
-    def __init__(self, temperature):
+    def __init__(self, temperature, gains={"head": 1.0}):
+        self.gains = gains
         self.body, self.t, self.calls = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Dropout(0.1)), temperature, 0
         self.head, self.made = nn.Linear(8, 1), time.time()
     def forward(self, x):
         self.calls += 1
-        return self.head(F.silu(self.body(x))) / self.t
+        return self.head(F.silu(self.body(x))) * self.gains["head"] / self.t
 def loss(pred, y):
     return ALPHA * (pred - y).abs().mean()
 def double(item): return item[0] * 2, item[1]
@@ -40,6 +41,7 @@ CHANGES = [
     ("nn.ReLU", "nn.Tanh", "the model's layer body.1: it has ReLU, and this run has Tanh"),
     ("Dropout(0.1)", "Dropout(0.2)", "p of the model's layer body.2: it has 0.1, and this run has 0.2"),
     ("F.silu", "F.gelu", "the code of the model"),
+    ('"head": 1.0', '"head": 2.0', "head of gains of the model: it has 1, and this run has 2"),
     ("Net(2.0)", "Net(3.0)", "t of the model: it has 2, and this run has 3"),
     (
         "Net(2.0), loss",
@@ -75,6 +77,7 @@ def files():
     return {str(file): file.read_bytes() for file in Path().rglob("*") if file.is_file()}
 
 
+@pytest.mark.slow
 def test_each_change_is_refused_by_name_and_nothing_is_overwritten():
     def scenario(w):
         run(SCRIPT)
@@ -127,6 +130,7 @@ def test_what_an_earlier_fit_has_changed_is_no_difference_but_what_the_script_ch
     assert "resuming fit 2 in epoch 2" in outcome.out
 
 
+@pytest.mark.slow
 def test_settings_that_follow_from_the_number_of_ranks_or_from_lr_find_resume_with_a_warning(tmp_path):
     def scenario(w, crash=None, lr=0.01):
         learn = learner(w, bs=12 // w.size, cbs=GradientAccumulation(24 // w.size))

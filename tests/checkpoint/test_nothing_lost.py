@@ -30,7 +30,7 @@ VALIDATIONS = {
 
 
 @pytest.mark.parametrize(
-    "case", ["free", "alone", *(pytest.param(c, marks=pytest.mark.slow) for c in ("lockstep", "copied"))]
+    "case", ["alone", *(pytest.param(c, marks=pytest.mark.slow) for c in ("free", "lockstep", "copied"))]
 )
 def test_a_signal_ends_validation_and_no_training_is_lost(tmp_path, case):
     count, shard, callbacks = VALIDATIONS[case]

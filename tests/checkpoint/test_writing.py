@@ -105,6 +105,7 @@ def test_the_copy_must_fit_under_the_limit_of_a_container(tmp_path, listing, fol
     assert free_bytes(tmp_path) == 600
 
 
+@pytest.mark.slow
 def test_load_checkpoint_trains_on_as_if_the_fit_had_been_longer(tmp_path):
     def in_order(w, **options):
         learn = learner(w, model=wide, **options)
