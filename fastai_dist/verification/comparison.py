@@ -27,6 +27,7 @@ _SMALL_GRADIENT = 1e-2  # of the largest. A gradient that should be zero is all 
 _LAYER_JUMP = 5  # by how much a layer must widen a difference to be named as its cause
 
 Place = tuple[bool, int]  # of a batch: whether it is one of training, and its index
+LayerGaps = dict[tuple[str, int], tuple[float, float]]  # of input and output, by a module's name and its nth call
 
 
 class Measurement(NamedTuple):
@@ -116,15 +117,25 @@ class Comparison:
             if name in got.buffers and got.buffers[name].row_shape == whole.row_shape:
                 yield BUFFERS, (3, index), name, whole, got.buffers[name]
 
-    def mixing_layer(self, expected: BatchNotes, got: BatchNotes) -> tuple[int, str] | None:
-        """The first module whose output differs though its input does not, with its position among the calls."""
-        for position, (key, call) in enumerate(expected.layers.items()):
-            if key in got.layers:
-                before = relative_distance(call.inputs, got.layers[key].inputs, got.rows)
-                after = relative_distance(call.outputs, got.layers[key].outputs, got.rows)
-                if before is not None and after is not None and after > _LAYER_JUMP * max(before, self._tolerance):
-                    return position, key[0]
+    def mixing_layer(self, gaps_by_rank: list[LayerGaps]) -> str | None:
+        """The first module whose output differs on some rank, though its input does on none."""
+        for call in gaps_by_rank[0]:
+            before, after = map(max, zip(*(gaps[call] for gaps in gaps_by_rank if call in gaps)))
+            if after > _LAYER_JUMP * max(before, self._tolerance):
+                return call[0]
         return None
+
+
+def layer_gaps(expected: BatchNotes, got: BatchNotes) -> LayerGaps:
+    """How far a rank's inputs and outputs of each module are from its rows in one process."""
+    gaps = {}
+    for call, whole in expected.layers.items():
+        if call in got.layers:
+            before = relative_distance(whole.inputs, got.layers[call].inputs, got.rows)
+            after = relative_distance(whole.outputs, got.layers[call].outputs, got.rows)
+            if before is not None and after is not None:
+                gaps[call] = before, after
+    return gaps
 
 
 def _number(value: float) -> Sketch:

@@ -139,8 +139,8 @@ class Operations(TorchDispatchMode):
         if not is_held:
             self.loose_draws.append((name, [tensor.numel() for tensor in tensors_in(result)]))
             return result
-        if _CONSTANTS[name] is _integer:  # its range may be the number of rows
-            self.loose_draws.append((name, int(constant)))
+        if _CONSTANTS[name] is _integer or name == "randperm":  # these may be numbers of rows
+            self.loose_draws.append((name, given["n"] if name == "randperm" else constant))
         return result.copy_(constant) if isinstance(constant, Tensor) else result.fill_(constant)
 
     def _round(self, result: Any) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.fp16 import MixedPrecision
+from fastai.callback.mixup import MixHandler
 from fastai.callback.training import GradientAccumulation
 from fastai.imports import noop
 from fastai.learner import Learner
@@ -62,7 +63,7 @@ class Runs:
         self.batches = batches  # by whether they are for training
         self.callbacks = list(filter(takes_part, learn.cbs))
         self.failed_metrics: list[str] = []
-        self._random_callbacks: list[Callback] = []  # they drew from Python's or NumPy's generators
+        self._random_callbacks = [callback for callback in self.callbacks if isinstance(callback, MixHandler)]
 
     def reference(self, layers: bool = False) -> Notes:
         """Fit as one process."""
@@ -90,12 +91,13 @@ class Runs:
 
     def _fit_alone(self, reference: Notes | None, noise_seed: int, layers: bool) -> Notes:
         self._prepare()
-        self._watch_for_random_callbacks()
+        operations = Operations(noise_seed, is_alone=True)
+        self._watch_for_random_callbacks(operations)
         notes = Notes()
         failure = ""
         try:
             with as_one_process(), all_gather_replaced(lambda tensor: (tensor,)):
-                notes = self._fit(Options(), Operations(noise_seed, is_alone=True), reference, layers)
+                notes = self._fit(Options(), operations, reference, layers)
         except Exception as error:  # if it is a fault, and not due to the check, the user's own fit will meet it
             failure = f"{type(error).__name__}: {str(error).strip()}"
         if failure := next(filter(None, self.job.all_gather("the run as one process", failure, no_timeout=True)), ""):
@@ -136,13 +138,15 @@ class Runs:
             elif isinstance(callback, MixedPrecision):
                 callback.kwargs["init_scale"] = _LOSS_SCALE
 
-    def _watch_for_random_callbacks(self) -> None:
+    def _watch_for_random_callbacks(self, operations: Operations) -> None:
+        """Note those that draw row numbers, or from Python's or NumPy's generators."""
+
         def call(callback: Callback, handler: Callable[[], Any]) -> Any:
-            before = self.snapshot.host_random_state()
+            before = self.snapshot.host_random_state(), len(operations.loose_draws)
             try:
                 return handler()
             finally:
-                if self.snapshot.host_random_state() != before:
+                if (self.snapshot.host_random_state(), len(operations.loose_draws)) != before:
                     self._random_callbacks.append(callback)
 
         for callback in self.callbacks:

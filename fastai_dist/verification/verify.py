@@ -1,6 +1,5 @@
 """The whole check: the loaders first, and then a fit on the batches that they gave."""
 
-import math
 import warnings
 from typing import Any
 
@@ -20,7 +19,7 @@ from ..training.options import Options
 from ..training.session import session_of
 from ..training.trainer import DistributedTrainer
 from . import loading, report
-from .comparison import METRICS, WEIGHTS, Comparison, Measurement, Place, compare_weights
+from .comparison import METRICS, WEIGHTS, Comparison, Measurement, Place, compare_weights, layer_gaps
 from .operations import exact_float32
 from .probe import Notes
 from .replay import Batch, NotComparable
@@ -167,8 +166,8 @@ class _Check:
             return None
         reference = runs.reference(layers=True)
         got = runs.on_ranks(reference, layers=True).batches.get(first.place)
-        own = comparison.mixing_layer(reference.batches[first.place], got) if got else None
-        return min(filter(None, self.job.all_gather("the layers", own)), default=(math.inf, None))[1]
+        own = layer_gaps(reference.batches[first.place], got) if got else {}
+        return comparison.mixing_layer(self.job.all_gather("the layers", own))
 
 
 def _usable(batches: list[Batch]) -> list[Batch]:

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import DistributedSampler, IterableDataset
 
 from tests.harness import ranks
-from tests.learners import halves, learner, loaders, mlp, points
+from tests.learners import at, halves, learner, loaders, mlp, points
 from tests.verification.checking import assert_all_pass, lines, verdict
 
 BATCHES = ["training batches", "validation batches"]
@@ -181,6 +181,10 @@ class NumpyNoise(Callback):
         self.learn.xb = (self.x + tensor(np.random.rand(len(self.x), 5)),)
 
 
+def add_a_random_row(learn):
+    learn.xb = (learn.x + learn.x[torch.randperm(len(learn.x))[0]],)
+
+
 def contrastive(pred, _):
     every = torch.cat(torch.distributed.nn.functional.all_gather(pred))
     return F.cross_entropy(every @ every.T, torch.arange(len(every)))
@@ -218,6 +222,7 @@ def test_other_loaders_models_and_options_pass():
             "gather_tensors": learner(w, model=lambda: nn.Sequential(mlp(), Centred())),
             "compiled": learner(w, model=lambda: torch.compile(mlp(True), backend="eager")),
             "random callback": learner(w, cbs=NumpyNoise()),
+            "a random row": learner(w, norm=True, cbs=at("before_batch", add_a_random_row)),
             "all_gather": learner(w, loss_func=contrastive),
             "no validation set": learner(w, valid=0, metrics=None),
             "odd metrics": learner(w, metrics=metrics),

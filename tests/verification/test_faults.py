@@ -69,6 +69,7 @@ def cases(w):
     other_items = lambda: DataLoaders(*(TfmdDL(points(30, w.rank), bs=4, num_workers=0) for _ in range(2)))
     standardised = lambda: loaders(4, after_batch=[RandomErasing(), BatchStandardise()])
     nudge = lambda learn: learn.model[0].bias.data.add_(learn.x.mean())
+    shift = lambda learn: setattr(learn, "xb", (learn.x - learn.x[0],))
     summed = partial(F.cross_entropy, reduction="sum")
     in_validation = Lambda(lambda x: x if torch.is_grad_enabled() else x.roll(1, 0))
     return {
@@ -84,6 +85,7 @@ def cases(w):
         "in validation": (block(in_validation), {}, "the layer block.mix (Lambda) mixes"),
         "backward": (block(centre_gradient), {}, "the gradient of block.first.weight differs"),
         "weights": (lambda: learner(w, cbs=at("before_step", nudge)), {}, "the ranks' copies of 0.bias differ"),
+        "callback": (lambda: learner(w, norm=True, cbs=[MixUp(), at("before_batch", shift)]), {}, "or a callback uses"),
         "rate by rank": (lambda: learner(w, lr=0.1 + w.rank), {}, "The ranks disagree on"),
     }
 
