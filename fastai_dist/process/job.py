@@ -69,6 +69,8 @@ class Job:
         self._host_group: dist.ProcessGroupGloo | None = None
         self._host_groups_made = 0
         self.monitor.observer.count_calls = self._count_calls
+        # Ray Train makes the process group before the import. After a good run it destroys that, and kills the ranks.
+        self.monitor.is_disbanded = lambda: scripts_store is not None and not dist.is_initialized()
 
     def start(self) -> None:
         """Learn who is where, take a device and rank 0's random state, and make the process group."""

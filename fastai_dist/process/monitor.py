@@ -47,6 +47,7 @@ class Monitor:
         self.deserted_runs: set[int] = set()  # the runs that those had left with an exception
         self.over = threading.Event()  # the reason for a failure has been given
         self.leaving = False  # the process is on its way out, with an exit code of its own
+        self.is_disbanded: Callable[[], bool] = lambda: False  # ranks may now be killed, and that is no failure
 
         self._connections = {peer: Connection(own, rank, peer, timeout) for peer, own in connections.items()}
         self._lost_after = lost_after(timeout)
@@ -141,7 +142,10 @@ class Monitor:
         except BadSignature:
             self._abort(f"rank {peer} is refused: its {settings.SECRET} is not that of rank {self.rank}.")
         if messages is None:
-            if peer not in self.ended and not self._closed:
+            if self.is_disbanded():
+                self._peers[peer].ended = True
+                self.ended.add(peer)
+            elif peer not in self.ended and not self._closed:
                 self._abort(self._describe_loss(peer))
             return False
         self._last_heard[peer] = self._clock
