@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ..compat.import_warnings import without_jit_deprecation
+from ..compat.tempfile_internals import renew
 from .devices import GPU_FILES
 from .program import Program
 
@@ -66,8 +67,7 @@ class Preloaded:
             sys.modules["torch"].default_generator.seed()
         for folder in self.folders:
             shared = folder.name  # stays until the job ends, for code that has kept the name
-            folder._finalizer.detach()  # type: ignore[attr-defined]  # noqa: SLF001
-            tempfile.TemporaryDirectory.__init__(folder, dir=scratch)
+            renew(folder, scratch)
             shutil.copytree(shared, folder.name, dirs_exist_ok=True)
 
 
