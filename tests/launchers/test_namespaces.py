@@ -1,52 +1,34 @@
 """Two machines that share neither a network stack, a host name nor a disk."""
 
-import subprocess
-import uuid
+import sys
 
 import pytest
 
 from tests.launchers.jobs import CLI, write
+from tests.launchers.network import OWN_INTERFACE, Network, address
+from tests.launchers.two_ranks import ONE_ON_EACH, TRAIN, ranks
 
 pytestmark = pytest.mark.system
-ADDRESSES = "192.0.2.1", "192.0.2.2"  # reserved for examples, and here on a cable between two private networks
 
 
 @pytest.fixture
-def machines(jobs, tmp_path):
-    """Starts a command on each of two machines, which have one and two ranks."""
-    names = [f"fastai-dist-{uuid.uuid4().hex[:8]}" for _ in ADDRESSES]
+def network(tmp_path):
+    with Network(tmp_path, 2) as network:
+        yield network
 
-    def ip(words):
-        subprocess.run(["ip", *words.split()], check=True)
 
-    def start(command, *arguments, endpoint=ADDRESSES[0]):
-        started = []
-        for node, name in enumerate(names):
-            folder = tmp_path / f"machine{node}"
-            # As on Debian, each machine's own name stands for a loopback address there.
-            hosts = write(
-                folder / "hosts", f"127.0.0.1 localhost\n127.0.1.1 host{node}\n{ADDRESSES[1 - node]} host{1 - node}\n"
-            )
-            sources = write(folder / "nsswitch.conf", "hosts: files\n")  # this network has no name server
-            mounts = " && ".join(f"mount --bind {file} /etc/{file.name}" for file in (hosts, sources))
-            shell = f'hostname host{node} && {mounts} && exec "$@"'
-            inside = "ip", "netns", "exec", name, "unshare", "--uts", "--mount", "sh", "-c", shell, "sh"
-            place = "-n", node + 1, "--nnodes", 2, "--node-rank", node, "--rdzv-endpoint", endpoint
-            env = {"GLOO_SOCKET_IFNAME": None, "OMP_NUM_THREADS": "1"}
-            started.append(jobs.start(*inside, *CLI, command, *place, *arguments, folder=folder, env=env))
-        return started
+@pytest.fixture
+def machines(network, jobs, tmp_path):
+    """Starts a launcher on each of two machines, which have one and two ranks."""
 
-    try:
-        for name in names:
-            ip(f"netns add {name}")
-        ip(f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}")
-        for name, address in zip(names, ADDRESSES):
-            for words in (f"addr add {address}/24 dev cable", "link set cable up", "link set lo up"):
-                ip(f"-n {name} {words}")
-        yield start
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name])
+    def start(node, command, arguments, endpoint):
+        folder = tmp_path / f"machine{node}"
+        folder.mkdir()
+        place = "-n", node + 1, "--nnodes", 2, "--node-rank", node, "--rdzv-endpoint", endpoint or address(0)
+        env = {**OWN_INTERFACE, "FASTAI_DIST_SECRET": "open sesame"}
+        return jobs.start(*network.on(node), *CLI, command, *place, *arguments, folder=folder, env=env)
+
+    return lambda command, *arguments, endpoint=None: [start(node, command, arguments, endpoint) for node in range(2)]
 
 
 LEARNER = """
@@ -113,5 +95,41 @@ def test_a_restart_resumes_from_the_checkpoint_on_machine_0(machines, tmp_path):
     assert "resum" in (first.out + first.err).lower() and "rank 2 was killed by SIGKILL" in first.err
 
 
-def test_doctor_passes_with_an_endpoint_whose_name_is_loopback_on_machine_0(machines):
-    assert [job.ends().lines[-1] for job in machines("doctor", endpoint="host0:29400")] == ["All checks passed."] * 2
+def test_doctor_waits_for_a_name_that_then_is_loopback_on_machine_0(network, machines):
+    hosts = network.hosts(1).read_text()
+    network.hosts(1).write_text("127.0.0.1 localhost\n")
+    both = machines("doctor", endpoint="host0:29400")
+    both[1].wait_until(lambda: "whose name has no IPv4 address" in both[1].err)
+    network.hosts(1).write_text(hosts)
+    assert [job.ends().lines[-1] for job in both] == ["All checks passed."] * 2
+
+
+def test_each_launcher_names_the_machine_that_has_vanished_whatever_the_ranks_do(network, machines, tmp_path):
+    both = machines(
+        "launch", "--timeout", 20, write(tmp_path / "a.py", "import time\nprint('ready 1')\ntime.sleep(600)")
+    )
+    for job in both:
+        job.wait_until_said("ready", 1)
+    network.unplug(0)
+    for job, node in zip(both, (1, 0)):
+        machine = f"machine {node} (host{node}, {address(node)})"
+        assert job.ends(1).err == f"fastai_dist: the launcher of {machine} has died or is cut off.\n"
+
+
+def test_bare_ranks_wait_for_a_name_that_then_is_loopback_on_machine_0(network, jobs, tmp_path):
+    script = write(tmp_path / "a.py", TRAIN + "\n    train()")
+    hosts = network.hosts(1).read_text()
+    network.hosts(1).write_text("127.0.0.1 localhost\n")
+    env = {**OWN_INTERFACE, "WORLD_SIZE": "2", "MASTER_ADDR": "host0"}
+    both = [jobs.start(*network.on(node), sys.executable, script, env={**env, "RANK": str(node)}) for node in range(2)]
+    both[1].wait_until(lambda: "has no IPv4 address" in both[1].err)
+    network.hosts(1).write_text(hosts)
+    assert [job.ends().err.count("trusts its network") for job in both] == [1, 0] and ranks(tmp_path) == ONE_ON_EACH
+
+
+def test_torchrun_works_where_machine_0_knows_its_name_as_loopback(network, jobs, tmp_path):
+    script = write(tmp_path / "a.py", TRAIN + "\n    train()")
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=host0"
+    for job in [jobs.start(*network.on(n), *torchrun, f"--node-rank={n}", script, env=OWN_INTERFACE) for n in range(2)]:
+        job.ends()
+    assert ranks(tmp_path) == ONE_ON_EACH
