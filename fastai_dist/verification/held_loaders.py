@@ -15,7 +15,7 @@ from fastai.data.load import DataLoader as FastaiLoader
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler, default_collate
 
 from ..backends.cpu import CpuBackend
-from ..compat.fastai_internals import worker_settings
+from ..compat.fastai_internals import is_fastai_code, worker_settings
 from ..compat.patching import holding
 from ..compat.torch_internals import reconfigure
 from ..data.fastai_loaders import is_sliceable, resized
@@ -151,7 +151,10 @@ def held_equal(dl: Any, size: int | None, snapshot: Snapshot, collate_seed: int 
 
 
 def _some_indices(count: int) -> list[int]:
-    """In a random order for validation too, whose first items are often all of one class."""
+    """In a random order for validation too, whose first items are often all of one class.
+
+    Not for an unshuffled loader that makes its batches in its own way: that may read consecutive items at once.
+    """
     return random.Random(0).sample(range(count), min(count, _MANY_ITEMS))
 
 
@@ -166,7 +169,8 @@ def _hold_fastai_loader(dl: Any, size: int | None, collate_seed: int, stages: St
         "do_batch": partial(_collate, dl.do_batch, collate_seed),
     }
     ordering = (getattr(getattr(dl, name), "__func__", None) for name in ("get_idxs", "shuffle_fn"))
-    if tuple(ordering) == (FastaiLoader.get_idxs, FastaiLoader.shuffle_fn):
+    takes_any_order = dl.shuffle or is_fastai_code(dl.create_batch)
+    if takes_any_order and tuple(ordering) == (FastaiLoader.get_idxs, FastaiLoader.shuffle_fn):
         changes["get_idxs"] = partial(_some_indices, dl.n)
     if (transforms := getattr(dl.after_batch, "fs", None)) is None:
         changes["after_batch"] = _HeldTransform(dl.after_batch, 0, stages)
@@ -181,7 +185,8 @@ def _held_torch_loader(original: DataLoader[Any], size: int | None, collate_seed
     reconfigure(dl, num_workers=min(dl.num_workers, 1), persistent_workers=False)
     if has_batch_size(dl):
         sampler = dl.batch_sampler.sampler
-        if type(sampler) in (RandomSampler, SequentialSampler):
+        is_usual = dl.collate_fn is default_collate and not _loads_batches(dl.dataset)
+        if type(sampler) is RandomSampler or (type(sampler) is SequentialSampler and is_usual):
             sampler = _some_indices(len(sampler.data_source))
         batches = BatchSampler(sampler, size or dl.batch_sampler.batch_size, dl.batch_sampler.drop_last)
         reconfigure(dl, sampler=sampler, batch_size=batches.batch_size, batch_sampler=batches)

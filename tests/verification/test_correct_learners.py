@@ -181,6 +181,16 @@ class NumpyNoise(Callback):
         self.learn.xb = (self.x + tensor(np.random.rand(len(self.x), 5)),)
 
 
+class ReadsRuns(DataLoader):
+    """As tsai loads an unshuffled batch."""
+
+    def do_item(self, index):
+        return index
+
+    def create_batch(self, indices):
+        return fa_collate(self.dataset[indices[0] : indices[0] + self.bs])
+
+
 def add_a_random_row(learn):
     learn.xb = (learn.x + learn.x[torch.randperm(len(learn.x))[0]],)
 
@@ -222,6 +232,7 @@ def test_other_loaders_models_and_options_pass():
             "gather_tensors": learner(w, model=lambda: nn.Sequential(mlp(), Centred())),
             "compiled": learner(w, model=lambda: torch.compile(mlp(True), backend="eager")),
             "random callback": learner(w, cbs=NumpyNoise()),
+            "consecutive rows": learner(w, dls=lambda: DataLoaders(*(ReadsRuns(data, bs=4) for _ in range(2)))),
             "a random row": learner(w, norm=True, cbs=at("before_batch", add_a_random_row)),
             "all_gather": learner(w, loss_func=contrastive),
             "no validation set": learner(w, valid=0, metrics=None),
