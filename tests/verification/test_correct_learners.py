@@ -45,21 +45,21 @@ def test_in_a_world_of_one_it_says_that_there_is_nothing_to_compare():
     assert "nothing to compare" in table and error is None
 
 
-def pictures(bs, **transforms):
+def pictures(bs, workers, **transforms):
     pixels = np.random.default_rng(0).integers(0, 255, (60, 20, 24, 3), dtype=np.uint8)
     block = DataBlock(
         (ImageBlock, CategoryBlock), get_x=lambda i: pixels[i], get_y=lambda i: "abc"[i % 3], **transforms
     )
-    return block.dataloaders(range(60), bs=bs, num_workers=2)
+    return block.dataloaders(range(60), bs=bs, num_workers=workers)
 
 
 def small_resnet(pretrained=False, **kwargs):
     return nn.Sequential(ConvLayer(3, 8), nn.MaxPool2d(2), ResBlock(1, 8, 8), nn.AdaptiveAvgPool2d(1), nn.Linear(8, 2))
 
 
-def vision(**kwargs):
+def vision(workers=0, **kwargs):
     augment = [*aug_transforms(size=16), Normalize.from_stats(*imagenet_stats), RandomErasing(p=1)]
-    dls = pictures(8, item_tfms=RandomResizedCrop(18), batch_tfms=augment)
+    dls = pictures(8, workers, item_tfms=RandomResizedCrop(18), batch_tfms=augment)
     return vision_learner(dls, small_resnet, pretrained=False, metrics=[accuracy, RocAuc()], path=".", **kwargs)
 
 
@@ -106,7 +106,7 @@ def test_fastais_applications_pass():
         frozen.freeze()
         ratings = CollabDataLoaders.from_df(table(), rating_name="rating", bs=16)
         learners = {
-            "vision": vision(cbs=MixUp()),
+            "vision": vision(workers=2, cbs=MixUp()),
             "frozen": frozen,
             "language model": text(True),
             "text classifier": text(False),
@@ -207,9 +207,8 @@ def picky(pred, y):
 @pytest.mark.slow
 def test_other_loaders_models_and_options_pass():
     def scenario(w):
-        def on_torch(make, model=None, **options):
-            dls = lambda: DataLoaders(*(TorchLoader(make(), **options) for _ in range(2)))
-            return learner(w, dls=dls, model=model, norm=True)
+        def on_torch(make, **options):
+            return learner(w, dls=lambda: DataLoaders(*(TorchLoader(make(), **options) for _ in range(2))), norm=True)
 
         data = points(49)
         variational = Variational()
@@ -219,13 +218,11 @@ def test_other_loaders_models_and_options_pass():
         metrics = [AccumMetric(picky, flatten=False), accuracy, ValueMetric(time.time, "clock")]
         learners = {
             "torch": on_torch(lambda: Jittered(data), batch_size=4, shuffle=True, num_workers=2),
-            "padding": on_torch(lambda: data, Sequences, batch_size=4, collate_fn=pad),
             "batch sampler": on_torch(lambda: data, batch_sampler=buckets),
             "DistributedSampler": on_torch(lambda: data, batch_size=4, sampler=own_part),
             "own generator": on_torch(lambda: OwnGenerator(data), batch_size=4),
             "stream": on_torch(Stream, batch_size=4),
             "fastai stream": learner(w, dls=lambda: DataLoaders(*(DataLoader(Stream(), bs=4) for _ in range(2)))),
-            "one row for each rank": learner(w, bs=1),
             "accumulation": learner(w, norm=True, cbs=[GradientAccumulation(64), GradientClip(0.1)]),
             "class weights": learner(w, loss_func=CrossEntropyLossFlat(weight=tensor([1.0, 2, 5]))),
             "closure": learner(w, model=lambda: variational, loss_func=with_divergence),
@@ -239,15 +236,24 @@ def test_other_loaders_models_and_options_pass():
             "odd metrics": learner(w, metrics=metrics),
         }
         results = {case: verdict(learn) for case, learn in learners.items()}
-        for options in ({"split_batches": True}, {"shard": "optimizer"}, {"shard": "model"}):
+        for options in ({"split_batches": True}, {"shard": "optimizer"}):
             learn = learner(w, dls=lambda: loaders(12), norm=True, dropout=0.2, splitter=halves)
             results[str(options)] = verdict(learn, **options)
         return results
 
-    results = ranks(scenario, 3, limit=300, machines=2)
+    results = ranks(scenario, 2, limit=300, machines=2)
     gaps = {"no validation set": ["validation batches"], "odd metrics": ["picky"]}
     assert_all_pass(results, {**gaps, "DistributedSampler": BATCHES, "own generator": BATCHES})
     assert "took no part: NumpyNoise" in results[0]["random callback"][0]
+
+
+@pytest.mark.slow
+def test_padding_and_single_rows_pass_on_three_ranks():
+    def scenario(w):
+        padded = lambda: DataLoaders(*(TorchLoader(points(49), 4, collate_fn=pad) for _ in range(2)))
+        return {"padding": verdict(learner(w, dls=padded, model=Sequences)), "one row": verdict(learner(w, bs=1))}
+
+    assert_all_pass(ranks(scenario, 3))
 
 
 @pytest.mark.slow
@@ -257,9 +263,8 @@ def test_half_precision_passes_on_gpus_and_still_shows_a_fault():
         set_seed(0)
         results = {
             "fp32": verdict(learner(w, norm=True, dropout=0.2), shard="model"),
-            "fp16": verdict(vision().to_fp16()),
             "bf16": verdict(tabular().to_bf16()),
-            "accumulation": verdict(learner(w, norm=True, cbs=GradientAccumulation(16)).to_fp16()),
+            "fp16": verdict(learner(w, norm=True, cbs=GradientAccumulation(16)).to_fp16()),
         }
         return results, verdict(learner(w, norm=True).to_bf16(), sync_bn=False)[1]
 

@@ -7,6 +7,8 @@ from tests.harness import ranks
 from tests.learners import at, learner, loaders, points
 from tests.verification.checking import lines, verdict
 
+ON_THREE_RANKS = ("mixing layer", "transform", "metric")
+
 
 class Block(Module):
     """Applies `mix` between two layers."""
@@ -90,9 +92,9 @@ def cases(w):
     }
 
 
-def run(names, n):
+def run(is_chosen, n):
     def scenario(w):
-        chosen = {name: case for name, case in cases(w).items() if names is None or name in names}
+        chosen = {name: case for name, case in cases(w).items() if is_chosen(name)}
         return {name: (*verdict(make(), **options), said) for name, (make, options, said) in chosen.items()}
 
     results = ranks(scenario, n, limit=200)
@@ -108,14 +110,14 @@ def run(names, n):
 
 @pytest.mark.slow
 def test_a_layer_a_transform_and_a_metric_are_named():
-    tables = run(["mixing layer", "transform", "metric"], 2)
+    tables = run(lambda name: name in ON_THREE_RANKS, 3)
     assert tables["transform"] == {"training batches": "DIFFERENT"}
     assert [name for name, said in tables["metric"].items() if "DIFFERENT" in said] == ["own"]
 
 
 @pytest.mark.slow
-def test_each_kind_of_fault_is_named():
-    run(None, 3)
+def test_each_other_kind_of_fault_is_named():
+    run(lambda name: name not in ON_THREE_RANKS, 2)
 
 
 @pytest.mark.slow

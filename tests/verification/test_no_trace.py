@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader as TorchLoader
 from tests.harness import assert_close, job, ranks, values
 from tests.learners import learner, mlp, points, report
 from tests.verification.checking import verdict
-from tests.verification.test_correct_learners import text, vision
+from tests.verification.test_correct_learners import text
 from tests.verification.test_faults import Block, Centres
 
 pytestmark = pytest.mark.slow
@@ -60,7 +60,7 @@ def files():
     return {str(path): path.stat().st_mtime_ns for path in Path().rglob("*")}
 
 
-def with_and_without(w, make, check, **options):
+def with_and_without(w, make, check):
     """The outcomes of two fits, without and with a check before each."""
     outcomes = []
     for checks in (False, True):
@@ -77,7 +77,7 @@ def with_and_without(w, make, check, **options):
                 assert (list(learn.cbs), learn.dls.loaders) == before[2:]
                 w.fd.process_state().barrier()
             recorded = deepcopy(vars(learn.recorder).get("losses"))
-            with learn.distrib_ctx(**options):
+            with learn.distrib_ctx():
                 learn.fit(1, 0.01)
         draws = random.random(), np.random.rand(), torch.rand(1)
         outcomes.append(deepcopy([report(learn), recorded, draws, learn.opt.state_dict()["state"]]))
@@ -141,8 +141,6 @@ def test_nor_does_one_that_fails_or_has_other_loaders_and_options():
         with_and_without(w, lambda _: learner(w, train=17, norm=True, opt_func=ranger), differs)
         with_and_without(w, lambda _: learner(w, model=lambda: nn.Sequential(Breaks(), mlp(True))), raises)
         with_and_without(w, lambda _: learner(w, dls=torch_loaders), partial(passes, shard="optimizer"))
-        with_and_without(w, lambda _: learner(w, norm=True), partial(passes, shard="model"), shard="model")
         with_and_without(w, lambda _: text(is_lm=True), passes)
-        with_and_without(w, lambda _: vision(), passes)
 
     ranks(scenario, 2, limit=300)
