@@ -101,7 +101,7 @@ class _Check:
             self.table.add_sample(name, sample)
             if sample.difference:
                 return report.explain_batches(name, *sample.difference)
-            batches[index == 0] = _usable(sample.batches)
+            batches[index == 0] = _usable(sample.batches, self.options.sync_bn)
         if self.obstacle or not batches[True]:
             raise NotComparable(self.obstacle or "the training set gave no batch.")
         first = batches[True][0]
@@ -170,6 +170,6 @@ class _Check:
         return comparison.mixing_layer(self.job.all_gather("the layers", own))
 
 
-def _usable(batches: list[Batch]) -> list[Batch]:
-    """Without a last batch of one row, which many models refuse, and which a fit at the real size may never meet."""
-    return batches[:1] + [batch for batch in batches[1:] if batch.rows > 1]
+def _usable(batches: list[Batch], sync_bn: bool) -> list[Batch]:
+    """Without a last batch in which batch norm would get one row. A fit at the real size may never meet that."""
+    return batches[:1] + [batch for batch in batches[1:] if 1 not in ([batch.rows] if sync_bn else batch.rows_by_rank)]
