@@ -261,12 +261,29 @@ class ReductionTracer(TorchFunctionMode):
             results = {}
             for expression, parts in zip(expressions, zip(*posts_by_rank)):
                 result, is_exact = expression.replay(self.share, shares, parts)
+                if result.requires_grad and expression.scalar.requires_grad:
+                    result = _Reaching.apply(result, expression.scalar)
                 results[id(expression.scalar)] = result
                 self.add_global(result)
                 self.was_needed |= not is_exact or any(part.has_reductions for part in parts)
                 if not (is_exact or quietly):
                     warn_once(self._collectives.job, _NOT_FOLLOWED)
         return [results.get(id(value), value) for value in values]
+
+
+class _Reaching(torch.autograd.Function):
+    """Has the backward pass of a replayed scalar visit the original too, with no gradient, so that its hooks run.
+
+    If the original is all that a sharded model returns, FSDP2's hook on it is what gathers the weights again.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, replayed: Tensor, original: Tensor) -> Tensor:
+        return replayed.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 def _root(scalar: Tensor) -> Tensor:
