@@ -134,7 +134,7 @@ class Endpoint:
 
     def append(self, key: str, value: Any) -> None:
         """Add `value` to the list at `key`."""
-        self.store.append(key, f" {_encode(value, key)} ")
+        self.store.append(key, f" {_encode(value, key)} ")  # type: ignore[attr-defined]
 
     def get_list(self, key: str) -> list[Any]:
         """What the job's launchers have appended at `key`, in order. Anything else there is skipped."""
