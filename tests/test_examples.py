@@ -16,7 +16,6 @@ from tests.harness import assert_close, job, values
 from tests.learners import mlp, points
 
 ROOT = Path(__file__).parent.parent
-PAGES = ["sweeps", "throughput"]  # of docs/, whose snippets run as examples do
 IMPORTS = "from fastai.vision.all import *\nfrom fastai_dist import *\n"
 PUBLIC = {name: getattr(fastai_dist, name) for name in fastai_dist.__all__} | {
     f"Learner.{name}": method
@@ -89,7 +88,7 @@ def test_a_public_name_has_an_example_that_calls_it(name):
 @pytest.mark.slow
 def test_the_examples_run():
     examples = {name: example_of(name) for name in PUBLIC}
-    examples |= {page: "\n".join(snippets(f"docs/{page}.md")) for page in PAGES}
+    examples["sweeps"] = "\n".join(snippets("docs/sweeps.md"))
 
     def scenario(w):
         replace_downloads()

@@ -138,8 +138,7 @@ def test_the_report_is_logged_once_for_each_fit_and_changes_nothing():
 
 def test_one_rank_by_itself_a_cancelled_fit_and_a_learner_with_its_own_loop():
     def scenario(w):
-        class OwnLoop(Learner):
-            _with_events = inspect.unwrap(Learner._with_events)
+        OwnLoop = type("OwnLoop", (Learner,), {"_with_events": inspect.unwrap(Learner._with_events)})
 
         def report(learn, *cbs):
             lines = []
