@@ -4,6 +4,7 @@ It is forked before the launcher has any thread or socket, so a rank forked from
 """
 
 import ctypes
+import io
 import multiprocessing
 import os
 import shutil
@@ -168,9 +169,19 @@ def _become_rank(program: Program, preloaded: Preloaded, scratch: Path) -> NoRet
     if not preloaded.forkable:
         program.run_in_new_interpreter()
     preloaded.after_fork(scratch)
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    _reopen("stdout")
+    _reopen("stderr")
     program.run()
+
+
+def _reopen(name: str) -> None:
+    """Make a standard stream anew. The launcher's may take itself for a file, and would try to seek in the pipe."""
+    old = getattr(sys, name)
+    old.reconfigure(line_buffering=True)  # a preloaded library may hold it
+    binary = open(old.fileno(), "wb", buffering=0 if old.write_through else -1, closefd=False)  # noqa: SIM115
+    new = io.TextIOWrapper(binary, old.encoding, old.errors, line_buffering=True, write_through=old.write_through)
+    setattr(sys, name, new)
+    setattr(sys, f"__{name}__", new)
 
 
 def _prctl(option: int, value: int) -> None:
