@@ -136,6 +136,14 @@ def put_model(model: nn.Module, state: StateDict) -> None:
     model.load_state_dict({name: state[_key(name)] for name in model.state_dict()})
 
 
+def free_sharded_state(learn: Learner) -> None:
+    """Drop the optimizer's sharded tensors ahead of a load, so that a rank never holds two sets of them."""
+    for state in optimizers.innermost(learn.opt).state.values():
+        if any(map(optimizers.is_sharded, state.values())):
+            for name in set(state) - set(optimizers.KEPT_ON_CLEAR):
+                del state[name]
+
+
 def put_optimizer(learn: Learner, state: StateDict) -> None:
     """Restore the optimizer's state, and any parameters that it trains besides the model's."""
     params, held = optimizers.all_parameters(learn), optimizers.innermost(learn.opt).state

@@ -46,6 +46,8 @@ def load_checkpoint(
     with_opt = with_opt and _optimizer_fits(self, checkpoint, saved, warn=team.rank == 0)
     kinds = ("model", "opt", "parameter", "slow", "lookahead") if with_opt else ("model",)
     with contents.receiving(self, session.placement if session else None):
+        if with_opt:
+            contents.free_sharded_state(self)
         weights = checkpoint.weights(contents.layout(self), lambda name: name.partition("/")[0] in kinds)
         contents.put_model(self.model, weights)
         if with_opt:

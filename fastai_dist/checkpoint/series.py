@@ -126,6 +126,7 @@ class Series:
         learn = self.learn
         state = checkpoint.state
         with contents.receiving(learn, self._session.placement):
+            contents.free_sharded_state(learn)
             contents.put_weights(learn, checkpoint.weights(contents.layout(learn)))
         if frozen := state.get("frozen"):
             weights = contents.model_state(learn.model) if self._sharded or self.is_first else {}
