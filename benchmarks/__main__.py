@@ -10,8 +10,8 @@ parser = argparse.ArgumentParser("python -m benchmarks")
 parser.add_argument(
     "parts",
     nargs="*",
-    help="speed, losses, alone, startup, planning, predictions, sharding, checkpoints, throughput or comparison; "
-    "default: all",
+    help="speed, losses, alone, startup, planning, predictions, sharding, never-whole, checkpoints, throughput or "
+    "comparison; default: all",
 )
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--workloads", nargs="+", choices=speed.WORKLOADS, default=list(speed.WORKLOADS))
@@ -27,6 +27,7 @@ PARTS = {
     "planning": memory.planning,
     "predictions": memory.predictions,
     "sharding": memory.sharding,
+    "never-whole": memory.never_whole,
     "checkpoints": lambda: checkpoints.run(args.rounds),
     "throughput": lambda: throughput.run(args.rounds),
     "comparison": comparison.run,
