@@ -12,6 +12,14 @@ from tests.verification.checking import assert_all_pass, lines, verdict
 pytestmark = pytest.mark.slow
 
 
+class ReturnsLoss(Module):
+    def __init__(self):
+        self.first, self.second = nn.Linear(5, 4), nn.Linear(4, 5)
+
+    def forward(self, x):
+        return F.mse_loss(self.second(self.first(x)), x)
+
+
 def on_meta():
     with torch.device("meta"):
         return mlp(norm=True)
@@ -27,6 +35,8 @@ def test_weights_are_loaded_for_both_runs_and_a_model_on_meta_stays_there():
             "meta": verdict(empty, shard="model", weights=stored),
             "meta, no weights": verdict(empty),
         }
+        with_loss = learner(w, model=ReturnsLoss, loss_func=lambda loss, _: loss, metrics=None)
+        results["only a loss"] = verdict(with_loss, shard="model", shard_units=[with_loss.model.first])
         assert_close(built.model.state_dict(), before, tol=0)
         assert empty.opt is None and all(param.is_meta for param in empty.model.parameters())
         with empty.distrib_ctx(shard="model", weights=stored), warnings.catch_warnings(record=True) as caught:
@@ -37,7 +47,7 @@ def test_weights_are_loaded_for_both_runs_and_a_model_on_meta_stays_there():
         return results, in_shards, [str(warning.message) for warning in caught]
 
     results, in_shards, warned = zip(*ranks(scenario, 2))
-    assert_all_pass(results)
+    assert_all_pass(results, {"only a loss": ["predictions"]})
     assert [error for _, error in in_shards] == [None, None]
     assert lines(in_shards[0][0])["training batches"] == "same"
     assert any("Call verify_distributed before distrib_ctx" in text for text in warned[0])
