@@ -11,6 +11,7 @@ from types import TracebackType
 from ..errors import PeerError, RemoteTraceback
 from .files import is_serving, stop_serving
 from .job import Job
+from .leftovers import remove_worker_folders_at_exit
 from .runs import is_lost_connection
 from .stacks import format_error
 from .stalls import ended_early
@@ -87,6 +88,7 @@ class Ending:
         elif job.hosts_store:
             time.sleep(0.2)  # for the others to hear of the failure before they find the store gone
         stop_serving()
+        remove_worker_folders_at_exit()
         # A gloo thread that lets go of its last tensor needs the GIL for that, and aborts the process if it asks
         # once the interpreter is shutting down. Let it have its turn first.
         time.sleep(0.02)

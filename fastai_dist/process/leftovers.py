@@ -1,6 +1,6 @@
-"""Exiting from the watchdog's thread, with the tidying up that `os._exit` would skip."""
+"""Removing the files that a rank would leave if the watchdog ends it, or if it exits while its loaders' workers run."""
 
-import multiprocessing
+import multiprocessing.util
 import os
 import shutil
 import signal
@@ -23,24 +23,48 @@ def flush_output() -> None:
 def exit_now(code: int) -> NoReturn:
     """End this process and its loaders' workers, whatever its main thread is in, and remove their temporary files."""
     try:
-        workers = [child.pid for child in multiprocessing.active_children() if child.daemon and child.pid]
+        workers = _workers()
         _signal(workers, signal.SIGSTOP)  # so that they make no more files, and the main thread notices nothing
-        _try_for(1.5, lambda: _remove_files([*workers, os.getpid()]))
+        _try_for(1.5, lambda: _remove_files(workers))
         _signal(workers, signal.SIGKILL)
     finally:
         os._exit(code)
 
 
-def _remove_files(pids: list[int]) -> None:
-    """Remove what torch makes to send batches between these processes, and this one's TemporaryDirectories."""
-    for pid in pids:
+def remove_worker_folders_at_exit() -> None:
+    """At exit, multiprocessing terminates the workers that still run, so they cannot remove their folders."""
+    for folder in _worker_folders(_workers()):
+        # With a negative priority, it runs after the workers have ended.
+        multiprocessing.util.Finalize(None, shutil.rmtree, (folder,), {"ignore_errors": True}, exitpriority=-1)
+
+
+def _workers() -> list[int]:
+    return [child.pid for child in multiprocessing.active_children() if child.daemon and child.pid]
+
+
+def _own_folder() -> str | None:
+    """multiprocessing's temporary folder, if this process has made or inherited one."""
+    return multiprocessing.current_process()._config.get("tempdir")  # type: ignore[attr-defined]  # noqa: SLF001
+
+
+def _worker_folders(workers: list[int]) -> set[str]:
+    """The folders that these workers have made for the sockets through which they send batches."""
+    folders = set()
+    with suppress(psutil.Error):
+        sockets = psutil.net_connections("unix") if workers else []
+        folders = {os.path.dirname(str(socket.laddr)) for socket in sockets if socket.pid in workers}
+    return {folder for folder in folders if Path(folder).name.startswith("pymp-") and folder != _own_folder()}
+
+
+def _remove_files(workers: list[int]) -> None:
+    """Remove what torch makes to send batches between processes, and this one's TemporaryDirectories."""
+    for pid in (*workers, os.getpid()):
         for file in Path("/dev/shm").glob(f"torch_{pid}_*"):
             file.unlink(missing_ok=True)
-    if len(pids) > 1:
-        for listener in psutil.net_connections("unix"):
-            folder = Path(str(listener.laddr)).parent
-            if listener.pid in pids and listener.fd >= 0 and folder.name.startswith("pymp-"):
-                shutil.rmtree(folder, ignore_errors=True)
+    for folder in _worker_folders(workers):
+        shutil.rmtree(folder, ignore_errors=True)
+    if (own := _own_folder()) and multiprocessing.parent_process() is None:  # else it may be the parent's
+        shutil.rmtree(own, ignore_errors=True)
     weakref.finalize._exitfunc()  # type: ignore[attr-defined]  # noqa: SLF001
 
 

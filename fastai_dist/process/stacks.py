@@ -77,7 +77,7 @@ def sample(thread: int) -> Sample:
     walked = [(outer.f_code.co_filename, line, outer.f_code.co_name) for outer, line in traceback.walk_stack(frame)]
     frames = [traceback.FrameSummary(*place, lookup_line=False) for place in reversed(walked)]
     return Sample(
-        stack=_format_stack(without_ours(frames)[-12:]),
+        stack=_format_stack([*(outer for outer in frames[:-1] if not is_ours(outer)), frames[-1]][-12:]),
         in_user_code=module.partition(".")[0] not in _WAITING_PACKAGES,
         collective=name if is_collective else "",
         at_prompt=any(map(_is_pdb_prompt, frames)) and os.isatty(0),

@@ -117,6 +117,7 @@ def test_ranks_at_calls_that_cannot_meet_end_in_seconds(tmp_path, scenario, plac
     outcomes = job(scenario, 3, folder=tmp_path, limit=LIMIT)
     assert all(o.code for o in outcomes) and seconds_to_end(outcomes, tmp_path) < 15
     assert "The ranks have taken different paths" in outcomes[0].err and f"rank 0: waits for {place}" in outcomes[0].err
+    assert re.search("Stack of rank 0:.*in (predict|has_a_barrier_of_its_own)\n", outcomes[0].err, re.DOTALL)
 
 
 @pytest.mark.slow
@@ -163,6 +164,8 @@ def test_ranks_that_the_watchdog_ends_leave_no_file(strategy):
             Path(scratch).with_name(f"workers{w.rank}").write_text(" ".join(map(str, pids)))
             w.fd.process_state().barrier()
             if w.rank == 1:
+                sys.held = iter(torch.utils.data.DataLoader(torch.ones(99), num_workers=1))
+                next(sys.held)  # its worker outlives the script, as when a traceback holds a loader that raised
                 out_of_memory()
 
         learn = learner(w, dls=lambda: loaders(4, train=400, num_workers=2))
