@@ -73,7 +73,7 @@ class _AllCallbacks(Callback):
     """Stands for all of a Learner's callbacks."""
 
     def __init__(self, learn: Learner, call: Callable[[str], None]) -> None:
-        vars(self).update(learn=learn, callbacks=learn.cbs, call=call)
+        self.__dict__.update(learn=learn, callbacks=learn.cbs, call=call)
 
     def __call__(self, event: str) -> None:
         with holding(self.learn, cbs=self.callbacks):

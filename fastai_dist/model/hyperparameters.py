@@ -76,13 +76,13 @@ def _arguments(part: Any) -> Values:
     held = getattr(part, "__dict__", {})
     if isinstance(part, nn.Module):
         held = {**held, **dict(part.named_buffers(recurse=False))}
-    return {name: held[name] for name in _constructor_arguments(type(part)) if name in held}
+    return {name: held[name] for name in _parameter_names(type(part).__init__) if name in held}
 
 
 @cache
-def _constructor_arguments(kind: type[Any]) -> list[str]:
+def _parameter_names(function: Any) -> list[str]:
     try:
-        return list(signature(kind.__init__).parameters)
+        return list(signature(function).parameters)
     except ValueError:  # a class written in C
         return []
 

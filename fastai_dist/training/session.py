@@ -291,7 +291,9 @@ class Session:
     def _run_batches(self, all_batches: Call, training: bool) -> None:
         learn = self.learn
         job = self.job
-        checkpoints = self._checkpoints if training or getattr(self._checkpoints, "can_stop_evaluation", 0) else None
+        checkpoints = self._checkpoints
+        if checkpoints and not (training or checkpoints.can_stop_evaluation):
+            checkpoints = None
         dl = learn.dl = self.loaders.wrap(learn.dl, training, job)  # a callback may have replaced it by now
         feed = self._open_feed(dl, training, checkpoints.resumed_plan() if checkpoints else None)
         try:
