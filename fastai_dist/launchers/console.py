@@ -47,8 +47,9 @@ def _fill_closed_streams() -> None:
     """Open /dev/null as each standard stream that is closed. Otherwise the next socket would get its number."""
     closed = [name for name in ("stdin", "stdout", "stderr") if getattr(sys, name) is None]
     for name in closed:
-        stream = open(os.devnull, "r" if name == "stdin" else "w")  # noqa: SIM115 - it takes the lowest free number
-        os.set_inheritable(stream.fileno(), True)
+        descriptor = os.open(os.devnull, os.O_RDWR)  # it takes the lowest free number
+        os.set_inheritable(descriptor, True)
+        stream = open(descriptor, "r" if name == "stdin" else "w", closefd=False)  # noqa: SIM115
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
     if "stdout" in closed:

@@ -130,7 +130,7 @@ def test_the_other_ways_to_fail_under_a_magic_raise_too(jobs, tmp_path):
     cell = """
         lines = "-m bad", "-t bad.py", "-i bad.py", "bad.ipynb", "leaves.py", "-e leaves.py"
         runs = [f"%run {line}" for line in lines]
-        for source in [*runs, "%%capture\\n(", "%%capture\\n%no_such_magic", "%%capture\\n%run bad.py"]:
+        for source in [*runs, "%%capture\\n1 = 2", "%%capture\\n%no_such_magic", "%%capture\\n%run bad.py"]:
             try:
                 exec(get_ipython().transform_cell(source))
                 print("raised", "null")
