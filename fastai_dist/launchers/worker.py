@@ -40,7 +40,7 @@ def work(folder: Path) -> None:
 def _showing(frontend: Frontend | None, folder: Path, rank: int) -> AbstractContextManager[None]:
     if frontend is None:
         return nullcontext()
-    from .worker_shell import like_a_cell  # needs IPython, which only a caller with a frontend is known to have
+    from .notebook.worker_shell import like_a_cell  # needs IPython, which a caller with a frontend has
 
     return like_a_cell(frontend, folder, rank)
 

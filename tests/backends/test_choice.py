@@ -12,6 +12,7 @@ from tests.harness import Gpus, job, ranks
 @pytest.mark.parametrize(
     "installed, message", [(None, "torch-xla, which is not installed"), ("2.1.0", "torch-xla 2.1.0 does not work with")]
 )
+@pytest.mark.slow
 def test_a_missing_or_mismatched_torch_xla_gives_the_install_command(installed, message):
     def scenario(w):
         def version(name, real=metadata.version):

@@ -125,6 +125,7 @@ def test_a_checkpoint_resumes_in_mid_epoch(shard):
 
 
 @pytest.mark.gpu(cards=2)
+@pytest.mark.slow
 def test_the_launcher_gives_each_rank_a_card(tmp_path):
     source = """
         import json

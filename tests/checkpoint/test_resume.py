@@ -64,6 +64,7 @@ def with_lookahead(w):
 
 @pytest.mark.parametrize("count", [1, 2, 3])
 @pytest.mark.parametrize("every", [2, None])
+@pytest.mark.slow
 def test_a_resumed_fine_tune_is_bit_identical(count, every):
     def scenario(w):
         train = lambda learn: learn.fine_tune(3, 0.02)
@@ -84,6 +85,7 @@ def test_checkpoints_do_not_change_the_result_of_plain_fastai():
     assert_close(ranks(scenario, 1)[0], oracle(scenario), 0)
 
 
+@pytest.mark.slow
 def test_trackers_the_scaler_the_log_and_the_users_own_state_are_kept():
     class Tally(Callback):
         seen = 0

@@ -118,6 +118,7 @@ def test_on_a_terminal_rank_0s_bar_is_live_and_other_lines_go_above_it(jobs, tmp
     assert screen == b"\rbar True\r        \rhello\nbar True\n"
 
 
+@pytest.mark.slow
 def test_two_jobs_at_once_keep_apart_and_listen_on_loopback_only(jobs, tmp_path):
     source = """
         import json, os, sys, time

@@ -109,6 +109,7 @@ def test_an_error_that_one_rank_catches_does_not_leave_the_others_waiting():
     assert all(o.code for o in outcomes) and "rank 1 raised" in outcomes[0].err and "bad label" in outcomes[0].err
 
 
+@pytest.mark.slow
 def test_no_false_alarm_for_a_long_run_once_call_or_for_rank_0_working_alone():
     def scenario(w):
         w.fd.process_state().barrier()

@@ -12,6 +12,7 @@ LAZY = Gpus(lazy_nccl=True)
 
 
 @pytest.mark.parametrize("rank, event", [(1, "before_batch"), (0, "after_loss")])
+@pytest.mark.slow
 def test_a_rank_that_is_stuck_behind_nccl_is_named_with_its_stack(rank, event):
     outcomes = job(fault_in_fit(rank, nap, event, timeout=6), gpus=LAZY, limit=LIMIT)
     report = outcomes[0].err

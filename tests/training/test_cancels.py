@@ -45,6 +45,7 @@ def in_batch(index, training=True):
 
 
 @pytest.mark.parametrize("who, n, machines", [(0, 2, 2), (1, 3, 1), ("all", 2, 1)])
+@pytest.mark.slow
 def test_a_cancel_in_a_training_batch_has_the_effect_that_it_has_in_one_process(who, n, machines):
     def scenario(w):
         when = lambda learn: in_batch(2)(learn) and (who == "all" or w.on(who))

@@ -1,1 +1,1 @@
-"""Running a notebook on every rank, each in a kernel of its own."""
+"""Notebooks: running a saved one on every rank, and the shell in which `launch(fn)` feels like a cell."""

@@ -18,9 +18,9 @@ from IPython.core.interactiveshell import InteractiveShell
 from matplotlib.figure import Figure
 from traitlets.config import Config
 
-from ..compat.launch_internals import switch_to_notebook_bars
-from .cell_output import PIPE, Frontend, encode
-from .output import write_all
+from ...compat.launch_internals import switch_to_notebook_bars
+from ..cell_output import PIPE, Frontend, encode
+from ..output import write_all
 
 
 class _Pipe:
