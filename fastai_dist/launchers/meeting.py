@@ -36,13 +36,19 @@ class _Job:
 
     id: str
     nnodes: str
-    name: str  # a keyed digest of --rdzv-id or of the command, whose arguments may be confidential
+    name: str  # a digest of --rdzv-id
+    command: str  # and of the script's name and arguments
     round: int = 0
     code: int | None = None  # the exit code, once the job is over
 
     @property
     def round_key(self) -> str:
         return f"fastai_dist/{self.id}/{self.round}"
+
+
+def _digest(value: object) -> str:
+    """Keyed with the secret, since a script's arguments may be confidential."""
+    return sign(b"", json.dumps(value)).hex()
 
 
 class _RoundOver(Exception):
@@ -88,11 +94,15 @@ class Meeting:
             with suppress(_RoundOver):
                 return self._take_part(self._job, restarts)
 
-    def _name(self) -> str:
-        return sign(b"", json.dumps(self._machines.rdzv_id or self._options.command)).hex()
+    def _belongs_to(self, job: _Job) -> bool:
+        """A machine that was given the job's name or its own place in it may have other arguments, such as a path."""
+        is_placed = self._machines.rdzv_id or self._machines.node_rank is not None
+        has_command = job.command == _digest(self._options.command)
+        return job.name == _digest(self._machines.rdzv_id) and bool(is_placed or has_command)
 
     def _begin_round(self) -> _Job:
-        job = self._job or _Job(uuid.uuid4().hex, self._machines.nnodes, self._name())
+        name, command = _digest(self._machines.rdzv_id), _digest(self._options.command)
+        job = self._job or _Job(uuid.uuid4().hex, self._machines.nnodes, name, command)
         job.round += 1
         self.endpoint.put(_JOB_KEY, asdict(job))
         return job
@@ -119,7 +129,7 @@ class Meeting:
             raise DistributedError(
                 f"This machine has --nnodes {self._machines.nnodes}, but machine 0 has {job.nnodes}. Make them equal."
             )
-        if job.name != self._name():
+        if not self._belongs_to(job):
             raise self._refusal(
                 "has another script, other arguments or another --rdzv-id. Give each job its own port; if the "
                 "commands of one job must differ, give all its machines the same --rdzv-id"

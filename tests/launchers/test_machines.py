@@ -124,12 +124,12 @@ def test_strangers_are_refused_in_one_line_and_the_job_runs(machine, tmp_path):
         telnet.sendall(b"\r\n")
         strangers = [
             (machine(1, script, "0.1", secret="open barley"), "has another FASTAI_DIST_SECRET"),
-            (machine(1, script, "0.5", secret="open sesame"), "other arguments"),
+            (machine(None, script, "0.5", secret="open sesame"), "other arguments"),
         ]
         for stranger, words in strangers:
             assert stranger.ends(1).out == "" and stranger.err.count("\n") == 1 and words in stranger.err
             assert "open " not in stranger.err
-        second = machine(1, "-n", 1, script, "0.1", secret="open sesame")
+        second = machine(1, "-n", 1, script, "with a node rank, arguments may differ", secret="open sesame")
         assert [(job.ends().out, job.err) for job in (first, second)] == [("ran\n", "")] * 2
 
 
