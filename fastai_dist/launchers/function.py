@@ -115,7 +115,7 @@ def _release_gpu_memory() -> None:
         held = torch.cuda.memory_reserved(card)
         if held and held > _MEMORY_WORTH_A_WARNING * torch.cuda.get_device_properties(card).total_memory:
             warnings.warn(
-                f"launch: this session holds {held / 2**30:.1f} GiB of GPU {card}, which the rank on that card cannot "
+                f"launch: this process holds {held / 2**30:.1f} GiB of GPU {card}, which the rank on that card cannot "
                 "use. If it runs out of memory, delete the Learners and tensors that you no longer need.",
                 stacklevel=3,
             )

@@ -63,7 +63,7 @@ def test_a_function_that_sets_a_switch_itself_can_be_sent():
     assert ranks(scenario, 1) == [True]
 
 
-@pytest.mark.parametrize("kept_gib, expected", [(1, []), (6, ["this session holds 6.0 GiB of GPU 0"])])
+@pytest.mark.parametrize("kept_gib, expected", [(1, []), (6, ["this process holds 6.0 GiB of GPU 0"])])
 def test_cached_gpu_memory_is_released_before_the_workers_start(kept_gib, expected):
     def scenario(w):
         from fastai_dist.launchers import function
