@@ -9,7 +9,7 @@ from statistics import median
 
 import psutil
 
-from tests.harness import free_port
+from tests.ports import free_port
 
 SCRIPT = """from fastai.vision.all import *
 Path(f"ready{os.environ['RANK']}").touch()

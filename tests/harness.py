@@ -14,7 +14,6 @@ import os
 import pickle
 import random
 import shutil
-import socket
 import sys
 import tempfile
 import time
@@ -30,6 +29,7 @@ import torch
 import torch.distributed as dist
 
 from tests import simulated_cuda
+from tests.ports import free_port
 
 _context = multiprocessing.get_context("forkserver")
 PRELOAD = ["tests.preload", "tests.harness", "tests.learners"]
@@ -161,11 +161,6 @@ def _child(payload, world, env, folder, stem, imports, gpus):
     os._exit(code)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def _hardware(world, machines, gpus):
     """The variables that put a process on its machine and give it its cards. Notes in `world` what to expect."""
     n = world.scale if world.is_oracle else world.size
@@ -204,11 +199,11 @@ class Processes:
         payload, port = cloudpickle.dumps(scenario), free_port()
         self.stems, self.members = [f"{self._scratch.name}/{rank}" for rank in range(n)], []
         for rank, stem in enumerate(self.stems):
-            seat = dict(RANK=rank, WORLD_SIZE=n, MASTER_ADDR="127.0.0.1", MASTER_PORT=port) if n > 1 else {}
+            place = dict(RANK=rank, WORLD_SIZE=n, MASTER_ADDR="127.0.0.1", MASTER_PORT=port) if n > 1 else {}
             own = env(rank) if callable(env) else env or {}
             world = World(rank, n, oracle_of or 1, bool(oracle_of))
             hardware = _hardware(world, machines, gpus)
-            variables = {k: str(v) for k, v in {"FASTAI_DIST_DEVICE": "cpu", **seat, **hardware, **own}.items()}
+            variables = {k: str(v) for k, v in {"FASTAI_DIST_DEVICE": "cpu", **place, **hardware, **own}.items()}
             if variables["FASTAI_DIST_DEVICE"] != "cuda":
                 variables["CUDA_VISIBLE_DEVICES"] = ""
             arguments = payload, world, variables, self.folder, stem, imports and not oracle_of, gpus

@@ -8,7 +8,8 @@ import zipfile
 
 import pytest
 
-from tests.launchers.jobs import CLI, ROOT, Jobs, free_port, write
+from tests.launchers.jobs import CLI, ROOT, Jobs, write
+from tests.ports import free_port
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(1200)]
 EXAMPLES = ROOT / "nbs" / "examples"

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.harness import Gpus, Processes, free_port
+from tests.harness import Gpus, Processes
+from tests.ports import free_port
 from tests.process.cable import ADDRESSES, Cable
 from tests.process.faults import tidy_up_as_python_does, until
 

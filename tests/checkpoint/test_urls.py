@@ -8,8 +8,9 @@ import fsspec
 import pytest
 from fastai.vision.all import *
 
-from tests.harness import assert_close, free_port, job, ranks, values
+from tests.harness import assert_close, job, ranks, values
 from tests.learners import at, fitted, learner, throw
+from tests.ports import free_port
 
 
 def test_a_url_is_no_local_folder():

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import textwrap
@@ -40,11 +39,6 @@ def code(source: str, *tags: str) -> dict:
 def write_notebook(path: Path, *cells: str | dict) -> Path:
     path.write_text(json.dumps(notebook(*cells)))
     return path
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def wait_for(condition: Callable[[], object], limit: float = LIMIT) -> None:

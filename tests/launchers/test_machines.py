@@ -11,7 +11,8 @@ from json import loads
 import pytest
 import torch.distributed as dist
 
-from tests.launchers.jobs import free_port, wait_for, write
+from tests.launchers.jobs import wait_for, write
+from tests.ports import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -107,6 +108,12 @@ def test_a_port_in_use_is_named(machine, tmp_path):
     with socket.create_server(("127.0.0.1", machine.port)):
         job = machine(0, write(tmp_path / "a.py", "")).ends(1)
     assert job.err.count("\n") == 1 and f"Cannot listen at 127.0.0.1:{machine.port}" in job.err
+
+
+def test_a_machine_gives_up_on_an_endpoint_that_another_program_has(machine, tmp_path):
+    with socket.create_server(("127.0.0.1", machine.port)):
+        job = machine(1, "--timeout", 1, write(tmp_path / "a.py", "")).ends(1)
+    assert "This machine has waited" in job.err and f"at 127.0.0.1:{machine.port}" in job.err
 
 
 def connect(port):

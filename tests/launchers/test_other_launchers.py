@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from tests.launchers.jobs import free_port, write, write_notebook
+from tests.launchers.jobs import write, write_notebook
 from tests.launchers.two_ranks import TRAIN, TWO, ranks
+from tests.ports import free_port
 
 pytestmark = pytest.mark.system
 
