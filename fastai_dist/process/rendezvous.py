@@ -4,9 +4,11 @@ import json
 import os
 import socket
 import sys
+import threading
 import time
 import uuid
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -45,8 +47,7 @@ def rendezvous(info: RankInfo, timeout: float, store: dist.Store | None = None) 
     elif info.rank == 0 and not info.launcher_hosts_store:
         store = host_store(info.address, info.port)
     else:
-        _wait(lambda: None if _is_listening(info) else f"rank 0 at {info.address}:{info.port}", info, timeout)
-        store = connect_store(info.address, info.port)
+        store = _connect_to_store(info, timeout)
     handshake = dist.PrefixStore("fastai_dist/handshake", store)
     attempt, connections, address = (_connect_to_rank0 if info.rank else _accept_ranks)(handshake, info, timeout)
     return RendezvousResult(dist.PrefixStore(f"fastai_dist/{attempt}", store), connections, address)
@@ -61,6 +62,24 @@ def _first_machine(store: dist.Store, info: RankInfo) -> str:
     if len(set(hosts)) == 1:
         return LOOPBACK
     return info.address if is_own_name(info.address) else hosts[0]
+
+
+def _connect_to_store(info: RankInfo, timeout: float) -> dist.Store:
+    """Connect in a thread: if what listens at the port is not a store, c10d never returns."""
+    rank0 = f"rank 0 at {info.address}:{info.port}"
+    _wait(lambda: None if _is_listening(info) else rank0, info, timeout)
+    store: Future[dist.Store] = Future()
+
+    def connect() -> None:
+        try:
+            store.set_result(connect_store(info.address, info.port))
+        except Exception as error:
+            store.set_exception(error)
+
+    threading.Thread(target=connect, name="fastai_dist store", daemon=True).start()
+    unanswered = f"{rank0}, a port that another program may have,"
+    _wait(lambda: None if wait([store], 0.05).done else unanswered, info, timeout)
+    return store.result()
 
 
 def _is_listening(info: RankInfo) -> bool:
