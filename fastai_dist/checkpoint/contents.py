@@ -17,7 +17,7 @@ from ..model import optimizers
 from ..model.placement import Placement
 from ..nested import map_tensors, tensors_in
 from .plain import from_plain, to_plain
-from .staging import is_dense
+from .staging import is_dense, map_in_threads
 
 StateDict = dict[str, Any]
 
@@ -103,11 +103,12 @@ def take_weights(learn: Learner) -> StateDict:
 
 def has_gradients(learn: Learner) -> bool:
     """Whether this rank has accumulated a gradient that no step has used yet."""
-    grads = (local_shard(p.grad).to_dense() for p in optimizers.all_parameters(learn) if p.grad is not None)
-    return any(map(_has_nonzero, grads))
+    grads = [local_shard(p.grad) for p in optimizers.all_parameters(learn) if p.grad is not None]
+    return any(map_in_threads(_has_nonzero, grads))
 
 
 def _has_nonzero(tensor: Tensor) -> bool:
+    tensor = tensor.to_dense()
     if tensor.is_cpu and tensor.is_floating_point() and tensor.numel():
         return any(torch.aminmax(tensor))  # several times as fast as Tensor.any
     return bool(tensor.any())

@@ -235,7 +235,8 @@ class FitCheckpoints:
         if place:
             own = contents.take_own(learn.model, team.size > 1 and not self.session.options.sync_bn)
             own["random"] = rng.get_state(self.session.backend)
-        ranks, pending = zip(*team.all_gather("a checkpoint", (own, contents.has_gradients(learn))))
+        has_gradients = self._series.writes_tensors and contents.has_gradients(learn)
+        ranks, pending = zip(*team.all_gather("a checkpoint", (own, has_gradients)))
         weights = {**contents.take_weights(learn), **(contents.take_gradients(learn) if any(pending) else {})}
         state: dict[str, Any] = {"epoch": int(epoch), "steps": self.steps, "finished": finished}
 

@@ -63,6 +63,7 @@ class Series:
         self._storage = Storage(options.location, options.storage_options)
         self._sharded = team.job is not None and session.placement.sharded
         self.is_first = team.rank == 0 and (team.job is not None or not rank_distrib())  # else as with learn.save
+        self.writes_tensors = self._sharded or self.is_first
         self._pruner = folder.Pruner(self._storage, self.fit, options.keep)
         self._lock = FolderLock(self._storage)
         self._identity: Identity | None = None  # on rank 0
@@ -129,7 +130,7 @@ class Series:
             contents.free_sharded_state(learn)
             contents.put_weights(learn, checkpoint.weights(contents.layout(learn)))
         if frozen := state.get("frozen"):
-            weights = contents.model_state(learn.model) if self._sharded or self.is_first else {}
+            weights = contents.model_state(learn.model) if self.writes_tensors else {}
             loaded = {name: weights[name] for name in frozen["names"] if name in weights}
             self._run.frozen.adopt(frozen["file"], local_parts(loaded))
         missing = self._team.on_first("rank 0 to restore the best model", lambda: self._restore_best(state))

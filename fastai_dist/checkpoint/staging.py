@@ -1,14 +1,18 @@
 """`Staging`: the copy of the tensors in host memory that is written while training goes on."""
 
 import mmap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from .free_memory import free_bytes
 
-_SMALL_BYTES = 1 << 20  # below this, a tensor gets new memory each time
+T = TypeVar("T")
+_SMALL_BYTES = 1 << 20  # below this, a tensor gets new memory each time, and is not worth a thread
+_THREADS = 4
 
 
 def nbytes(tensors: Iterable[Tensor]) -> int:
@@ -28,6 +32,17 @@ def is_dense(tensor: Tensor) -> bool:
 
 def _has_buffer(tensor: Tensor) -> bool:
     return is_dense(tensor) and tensor.nbytes >= _SMALL_BYTES
+
+
+def map_in_threads(function: Callable[[Tensor], T], tensors: list[Tensor]) -> list[T]:
+    """`function` of each tensor, with threads for the large ones in host memory.
+
+    A rank often has a single thread, which cannot use all of the memory's bandwidth. Tensors on a device stay in the
+    calling thread, since the current card and stream belong to it.
+    """
+    with ThreadPoolExecutor(max(1, _THREADS // torch.get_num_threads())) as pool:
+        large = {id(t): pool.submit(function, t) for t in tensors if t.is_cpu and _has_buffer(t)}
+        return [large[id(t)].result() if id(t) in large else function(t) for t in tensors]
 
 
 def _new_buffer(like: Tensor) -> Tensor:
@@ -75,12 +90,14 @@ class Staging:
             for name, buffer in self._buffers.items()
             if name in distinct and (buffer.shape, buffer.dtype) == (distinct[name].shape, distinct[name].dtype)
         }
-        copies = {}
         for name, tensor in distinct.items():
-            if not _has_buffer(tensor):
-                copies[id(tensor)] = tensor.to("cpu", copy=True)
-                continue
-            if name not in self._buffers:
+            if _has_buffer(tensor) and name not in self._buffers:
                 self._buffers[name] = _new_buffer(tensor)
-            copies[id(tensor)] = self._buffers[name].copy_(tensor)
+        buffers = {id(distinct[name]): buffer for name, buffer in self._buffers.items()}
+
+        def copy_of(tensor: Tensor) -> Tensor:
+            return buffers[id(tensor)].copy_(tensor) if _has_buffer(tensor) else tensor.to("cpu", copy=True)
+
+        originals = list(distinct.values())
+        copies = dict(zip(map(id, originals), map_in_threads(copy_of, originals)))
         return {name: copies[id(tensor)] for name, tensor in tensors.items()}

@@ -73,6 +73,21 @@ def test_frozen_weights_are_written_once_unless_they_change(shard):
         assert sorted(name[:11] for name in files if name.endswith(".frozen")) == ["fit1-000001", "fit3-000003"]
 
 
+def test_a_staged_copy_keeps_values_and_ties_when_its_buffers_are_used_again():
+    from fastai_dist.checkpoint.staging import Staging
+
+    staging = Staging(1)
+    for rows in (600, 600, 601):
+        tensors = {f"large {index}": torch.randn(rows, 500) for index in range(9)}
+        tensors.update(small=torch.randn(3), tied=tensors["large 0"], transposed=torch.randn(500, rows).T)
+        expected = deepcopy(tensors)
+        copies = staging.copy(tensors)
+        for tensor in tensors.values():
+            tensor.zero_()
+        assert_close(copies, expected, 0)
+        assert copies["tied"] is copies["large 0"]
+
+
 def test_a_digest_sees_any_changed_bit_and_any_swap():
     from fastai_dist.checkpoint.frozen import digest
 
