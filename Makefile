@@ -8,7 +8,7 @@ ROUNDS ?= 100
 
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test test-slow test-system test-xla test-neighbours lint bench gpu-check chaos
+.PHONY: demo test test-slow test-system test-soak test-xla test-neighbours lint bench gpu-check chaos
 .PHONY: core-env xla-env bench-env neighbours-env
 
 demo: core-env
@@ -21,7 +21,10 @@ test-slow: core-env
 	$(CORE)/pytest -q -n 2 -m 'slow and not system and not neighbours and not xla'
 
 test-system: core-env
-	$(CORE)/pytest -q -m 'system and not neighbours'
+	$(CORE)/pytest -q -m 'system and not neighbours and not soak'
+
+test-soak: core-env
+	$(CORE)/pytest -q -m soak
 
 # torch-xla needs torch 2.9, the oldest that we support. So what leans most on torch's internals runs here too.
 OLD_TORCH_TESTS := tests/compat tests/model tests/sharding tests/backends tests/training/test_same_answer.py

@@ -51,10 +51,11 @@ def test_it_installs_outside_the_checkout_and_runs_the_main_job(tmp_path, source
     assert job.lines[-1].startswith(str(packages)) and job.err == ""
 
 
-def test_50_jobs_in_a_row_exit_0_in_silence(tmp_path):
+@pytest.mark.parametrize("count", [5, pytest.param(50, marks=pytest.mark.soak)])
+def test_jobs_in_a_row_exit_0_in_silence(tmp_path, count):
     script = write(tmp_path / "train.py", SCRIPT)
     with Jobs(tmp_path) as jobs:
-        for index in range(50):
+        for index in range(count):
             command = [*CLI, "launch", "-n", 2]
             if index % 5 == 0:  # torchrun's ranks shut their interpreters down, which is when gloo is apt to abort
                 command = [
@@ -85,6 +86,7 @@ def test_the_contrastive_example_has_one_result_on_any_number_of_ranks(tmp_path)
     assert three == pytest.approx(one, abs=0.002) and one[1] > 30 and ended[1].err == ""
 
 
+@pytest.mark.soak
 def test_fashion_mnist_passes_90_percent_within_half_a_point_of_one_process(tmp_path):
     with Jobs(tmp_path) as jobs:
         two, one = (score(jobs.launch("-n", n, EXAMPLES / "fashion_mnist.py").ends()) for n in (2, 1))
