@@ -8,6 +8,7 @@ import pickle
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,10 +87,19 @@ def write_index(storage: Storage, folder: str, by_rank: list[Written]) -> dict[s
     return {_INDEX: file.checksum, **{name: crc for written in by_rank for name, crc in written.checksums.items()}}
 
 
+def _enum_member(kind: object, name: str) -> Enum:
+    """Stands in for `getattr`, through which early releases of Python 3.11 pickle the member of an enum."""
+    if isinstance(kind, type) and issubclass(kind, Enum) and name in kind.__members__:
+        return kind[name]
+    raise pickle.UnpicklingError(f"its index names the attribute {name} of {kind}")
+
+
 class _IndexReader(pickle.Unpickler):
     """torch keeps its index as a pickle. Only its own records are let through, so reading it runs no other code."""
 
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("builtins", "getattr"):
+            return _enum_member
         records = module in ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
         if "." not in name and (records or module == "torch" or (module, name) in _ALSO_ALLOWED):
             found = super().find_class(module, name)

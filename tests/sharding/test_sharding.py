@@ -260,3 +260,23 @@ def test_a_stored_sharded_checkpoint_resumes_and_its_index_runs_no_code(tmp_path
     with pytest.raises(pickle.UnpicklingError, match="mkdir"):
         shards.Reader(Storage(folder.parent), folder.name)
     assert not (tmp_path / "sprung").exists()
+
+
+def test_an_index_may_name_an_enums_member_as_python_3_11_2_does_but_no_other_attribute(tmp_path):
+    from torch.distributed.checkpoint.metadata import _MEM_FORMAT_ENCODING, Metadata
+
+    from fastai_dist.checkpoint import shards
+    from fastai_dist.checkpoint.storage import Storage
+
+    def read(owner, name):
+        class Attribute:
+            def __reduce__(self):
+                return getattr, (owner, name)
+
+        (tmp_path / ".metadata").write_bytes(pickle.dumps(Attribute()))
+        return shards.Reader(Storage(tmp_path.parent), tmp_path.name).read_metadata()
+
+    assert read(_MEM_FORMAT_ENCODING, "TORCH_CHANNELS_LAST") is _MEM_FORMAT_ENCODING.TORCH_CHANNELS_LAST
+    for owner in (_MEM_FORMAT_ENCODING, Metadata):
+        with pytest.raises(pickle.UnpicklingError, match="__init__"):
+            read(owner, "__init__")
