@@ -12,6 +12,8 @@ FOLDER = Path("/usr/share/datasets/fashion-mnist")
 
 
 def read(name, header):
+    if not FOLDER.exists():
+        raise FileNotFoundError(f"There is no {FOLDER}. Run: apt install dataset-fashion-mnist")
     with gzip.open(FOLDER / name) as file:
         return torch.frombuffer(bytearray(file.read()), dtype=torch.uint8, offset=header)
 
