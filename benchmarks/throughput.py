@@ -16,7 +16,7 @@ from .workloads import WORKLOADS
 BLOCK = 10  # steps
 
 
-def _learner(w):
+def _learner_factory(w):
     """Returns a function that makes a new Learner for `small`."""
     torch.manual_seed(0)
     load = WORKLOADS["small"]
@@ -42,12 +42,12 @@ def _step_times(learn, cbs, on_step=lambda step: None):
 
 def _by_epoch(count, w):
     """Epochs with and without the callback take turns in one job. Returns the median step of each, in pairs."""
-    learner, pairs = _learner(w), []
+    new_learner, pairs = _learner_factory(w), []
     for index in range(count):
         seconds = {}
         for timed in (index % 2, 1 - index % 2):
             torch.manual_seed(index)
-            seconds[timed] = np.median(_step_times(learner(), [w.fd.ThroughputCallback()] * timed))
+            seconds[timed] = np.median(_step_times(new_learner(), [w.fd.ThroughputCallback()] * timed))
         pairs.append((seconds[0], seconds[1]))
     return pairs
 
@@ -57,7 +57,7 @@ def _by_block(count, w):
     from fastai_dist.process import timing
     from fastai_dist.throughput.callback import _fits
 
-    learner, fits, pairs = _learner(w), {}, []
+    new_learner, fits, pairs = _learner_factory(w), {}, []
 
     def take_turns(step):
         if step % BLOCK or step >= WORKLOADS["small"].batches:
@@ -72,7 +72,7 @@ def _by_block(count, w):
 
     for _ in range(count):
         fits.clear()
-        steps = _step_times(learner(), w.fd.ThroughputCallback(), take_turns)
+        steps = _step_times(new_learner(), w.fd.ThroughputCallback(), take_turns)
         # A block's first and last steps are timed in part.
         blocks = [np.median(steps[start + 1 : start + BLOCK - 1]) for start in range(0, len(steps), BLOCK)]
         pairs += [
