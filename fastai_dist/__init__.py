@@ -36,6 +36,7 @@ def _is_cli() -> bool:
 
 
 if TYPE_CHECKING or not _is_cli():
+    from . import learner as _learner  # noqa: F401
     from .checkpoint.callback import CheckpointCallback
     from .compat import fastai_patches
     from .data.loader import DistributedDL

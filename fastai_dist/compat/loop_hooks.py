@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from fastai.callback.core import Callback
@@ -16,11 +16,17 @@ _hooks: dict[str, Function] = {}
 
 
 def hook(name: str) -> Callable[[Function], Function]:
-    """Put a function around the Learner's method `name`. It is given that method as its first argument."""
+    """Put a function around the Learner's method `name`. It is given that method as its first argument.
+
+    A second hook on the same method goes around the first.
+    """
 
     def install(ours: Function) -> Function:
-        _hooks[name] = ours
-        _wrap(Learner, name)
+        if inner := _hooks.get(name):
+            _hooks[name] = lambda original, *args, **kwargs: ours(partial(inner, original), *args, **kwargs)
+        else:
+            _hooks[name] = ours
+            _wrap(Learner, name)
         return ours
 
     return install
@@ -56,14 +62,13 @@ def _is_hook(method: Any) -> bool:
 
 def _wrap(owner: type, name: str) -> None:
     original = getattr(owner, name)
-    ours = _hooks[name]
 
     @wraps(original)
     def replacement(learn: Learner, *args: Any, **kwargs: Any) -> Any:
         outermost = getattr(type(learn), name)
         if outermost is not replacement and _is_hook(outermost):
             return original(learn, *args, **kwargs)  # reached through `super()`, so the hook has run
-        return ours(original, learn, *args, **kwargs)
+        return _hooks[name](original, learn, *args, **kwargs)
 
     replacement.hook = replacement  # type: ignore[attr-defined]
     setattr(owner, name, replacement)

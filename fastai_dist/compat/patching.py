@@ -4,7 +4,10 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any
+
+Function = Callable[..., Any]
 
 
 def rebind(old: Callable[..., Any], new: Callable[..., Any]) -> None:
@@ -14,6 +17,25 @@ def rebind(old: Callable[..., Any], new: Callable[..., Any]) -> None:
         names = getattr(module, "__dict__", {})
         if names.get(name) is old and not module_name.startswith("fastai_dist."):
             names[name] = new
+
+
+def around(owner: Any, name: str) -> Callable[[Function], Function]:
+    """Put a function in place of `owner.name`. It is given the original as its first argument."""
+
+    def install(ours: Function) -> Function:
+        original = getattr(owner, name)
+
+        @wraps(original)
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            return ours(original, *args, **kwargs)
+
+        if isinstance(owner, type):
+            setattr(owner, name, replacement)
+        else:
+            rebind(original, replacement)  # star imports have copied it into many modules
+        return ours
+
+    return install
 
 
 @contextmanager

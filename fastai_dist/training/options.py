@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
+import numpy as np
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from ..sharding import PendingWeights
 
 _SHARDS = (None, "optimizer", "model")
+_DROP_THE_GPU = "If that is a GPU's number, as in old tutorials, drop the argument: each rank is given its GPU."
 
 # Keywords of accelerate's Accelerator, which fastai.distributed passes on, by what to do instead.
 _INSTEAD = {
@@ -62,12 +64,25 @@ class Options:
         return int((self.bucket_cap_mb or 25) * 2**20)
 
 
+def checked_sync_bn(value: Any) -> bool:
+    """Return `sync_bn` as a bool. In early releases of fastai 2 this first argument was the GPU's number, or None."""
+    if value is None:
+        return True
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(
+            f"distrib_ctx's first argument is sync_bn, which is True or False, not {value!r}. {_DROP_THE_GPU}"
+        )
+    return bool(value)
+
+
 def refuse(name: str, known: list[str]) -> None:
     """Raise for a keyword that is not ours. One of accelerate's only gets a warning, which says what to use instead."""
     for advice, names in _INSTEAD.items():
         if name in names:
             warnings.warn(f"fastai_dist ignores the Accelerator keyword {name}. {advice}.", stacklevel=4)
             return
+    if name == "cuda_id":
+        raise TypeError(f"distrib_ctx has no keyword 'cuda_id'. {_DROP_THE_GPU}")
     guess = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, 1))
     raise TypeError(f"distrib_ctx has no keyword {name!r}.{guess} It takes {', '.join(known)}.")
 

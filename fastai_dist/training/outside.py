@@ -6,7 +6,7 @@
 import warnings
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from fastai.callback.schedule import LRFinder
 from fastai.learner import Learner
@@ -16,7 +16,7 @@ from ..process.alone import job_left
 from ..process.job import Job
 from ..process.state import current_job
 
-_settled: WeakSet[Job] = WeakSet()  # jobs in which this rank has made its first fit
+_counted_at: WeakKeyDictionary[Job, int] = WeakKeyDictionary()  # `job.exchanges` at this rank's last fit outside
 _trained_separately: WeakSet[Learner] = WeakSet()
 
 
@@ -25,17 +25,19 @@ def note_fit(learn: Learner, is_distributed: bool) -> None:
     job = current_job()
     if job and is_distributed:
         _trained_separately.discard(learn)
-        _settled.add(job)
     elif (job or job_left()) and not any(isinstance(cb, LRFinder) for cb in learn.cbs):
         _trained_separately.add(learn)
-        if job and job not in _settled:
-            _settled.add(job)
+        if job and _counted_at.get(job) != job.exchanges:
+            _counted_at[job] = job.exchanges
             _warn_if_all_are_outside(job)
 
 
 def _warn_if_all_are_outside(job: Job) -> None:
-    """Warn on the last of the ranks to begin its first fit outside the context. No rank waits: one may fit alone."""
-    if job.store.add("ranks that fit outside distrib_ctx", 1) == job.world_size:
+    """Warn on the last rank to begin a fit outside the context since the ranks last talked to each other.
+
+    No rank waits, because one may fit alone.
+    """
+    if job.store.add(f"ranks that fit outside distrib_ctx after exchange {job.exchanges}", 1) == job.world_size:
         warnings.warn(
             f"All {job.world_size} ranks are each training alone, on all the data, because the fit is outside "
             "distrib_ctx. Put it inside `with learn.distrib_ctx():`, or, to train one model on each rank, inside "

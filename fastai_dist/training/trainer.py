@@ -7,7 +7,7 @@ from fastai.callback.core import Callback
 from torch import nn
 
 from ..sharding import PendingWeights
-from .options import Options, from_handlers, refuse
+from .options import Options, checked_sync_bn, from_handlers, refuse
 
 
 class DistributedTrainer(Callback):
@@ -45,7 +45,7 @@ class DistributedTrainer(Callback):
             refuse(name, known=[*signature(DistributedTrainer).parameters][:-1])
         bucket_cap_mb, comm_hook = from_handlers(kwargs_handlers or (), bucket_cap_mb, comm_hook)
         self.distrib_options = Options(
-            sync_bn=sync_bn,
+            sync_bn=checked_sync_bn(sync_bn),
             split_batches=split_batches,
             shard=shard,
             shard_units=shard_units,

@@ -205,12 +205,29 @@ def test_a_job_whose_ranks_all_fit_outside_the_context_gets_one_warning(n):
         if w.rank == 0:
             learn.fit(1)
         fitted(w, learn, 1)
+        if w.rank:
+            learn.fit(1)
+
+    def after_one_inside(w):
+        learn = learner(w)
+        fitted(w, learn, 1)
         learn.fit(1)
 
-    for scenario, count in ((everyone, 1), (rank_0_only, 0)):
+    for scenario, count in ((everyone, 1), (rank_0_only, 0), (after_one_inside, 1)):
         outcomes = job(scenario, n)
         values(outcomes)
         assert sum(outcome.err.count(f"All {n} ranks are each training alone") for outcome in outcomes) == count
+
+
+def test_the_gpu_argument_of_old_tutorials_trains_if_none_and_is_otherwise_to_be_dropped():
+    def scenario(w):
+        learn = learner(w)
+        for old in (partial(learn.to_distributed, 0), partial(learn.to_distributed, cuda_id=0)):
+            with pytest.raises(TypeError, match="drop the argument"):
+                old()
+        return [learn.to_distributed(first).distributed_trainer.distrib_options.sync_bn for first in (None, False)]
+
+    assert ranks(scenario, 1) == [[True, False]]
 
 
 @pytest.mark.parametrize("generator", [True, False])

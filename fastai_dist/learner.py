@@ -1,0 +1,142 @@
+"""The methods that importing the package adds to `Learner`."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from fastai.learner import Learner
+from fastcore.basics import patch
+from fastcore.meta import delegates
+
+from . import sharding
+from .checkpoint.loading import load_checkpoint
+from .process.state import backend, current_job
+from .training.trainer import DistributedTrainer, ParallelTrainer
+from .verification.verify import verify
+
+
+@patch
+@delegates(DistributedTrainer)
+def to_distributed(
+    self: Learner,
+    sync_bn: bool = True,  # Batch norm uses the statistics of the global batch
+    **kwargs: Any,
+) -> Learner:
+    """Add a `DistributedTrainer` with these options, in place of any that the Learner has.
+
+    Example:
+        learn.to_distributed().fit(1)
+    """
+    trainer = DistributedTrainer(sync_bn, **kwargs)
+    options = trainer.distrib_options
+    sharding.prepare(self, current_job(), backend(), options.shard, options.shard_units, options.weights)
+    return self.detach_distributed().add_cbs([trainer])
+
+
+@patch
+def detach_distributed(self: Learner) -> Learner:
+    """Remove the `DistributedTrainer`.
+
+    Example:
+        learn.to_distributed().fit(1)
+        learn.detach_distributed().validate()  # on each rank by itself
+    """
+    return self.remove_cb(DistributedTrainer)
+
+
+@patch
+@contextmanager
+@delegates(DistributedTrainer)
+def distrib_ctx(
+    self: Learner,
+    sync_bn: bool = True,  # Batch norm uses the statistics of the global batch
+    in_notebook: bool = False,  # Not needed: ranks that a notebook starts join by themselves
+    **kwargs: Any,
+) -> Iterator[Learner]:
+    """Train and evaluate on all the ranks inside this context, with the result that one process would give.
+
+    Example:
+        with learn.distrib_ctx():
+            learn.fit(1)
+    """
+    outer = [cb for cb in self.cbs if isinstance(cb, DistributedTrainer)]
+    self.to_distributed(sync_bn, **kwargs)
+    try:
+        with sharding.advising(self.model):
+            yield self
+    finally:
+        self.detach_distributed().add_cbs(outer)
+
+
+@patch
+def unsharded(self: Learner) -> AbstractContextManager[None]:
+    """A context in which a sharded model is an ordinary one, with all its weights. Enter it on every rank.
+
+    Changes to the weights' values are kept. It does nothing if the model is not sharded.
+
+    Example:
+        with learn.distrib_ctx(shard="model"):
+            learn.fit(1)
+            with learn.unsharded():
+                weights = deepcopy(learn.model.state_dict())
+    """
+    return sharding.unsharded(self.model)
+
+
+@patch
+def verify_distributed(
+    self: Learner,
+    **options: Any,  # Those of `distrib_ctx`. With none, those of the context that the Learner is in
+) -> None:
+    """Run a few small batches on the ranks and as one process, print how they compare, and raise if they differ.
+
+    The error names the first thing that differs, and the fix. The Learner and the random state are left as they were.
+    Every rank must call this.
+
+    Example:
+        learn.verify_distributed()
+        with learn.distrib_ctx():
+            learn.fit(1)
+    """
+    verify(self, options)
+
+
+@patch
+def to_parallel(self: Learner, device_ids: list[int] | None = None) -> Learner:
+    """Add a `ParallelTrainer`.
+
+    Example:
+        learn.to_parallel().fit(1)
+    """
+    return self.add_cb(ParallelTrainer(device_ids))
+
+
+@patch
+def detach_parallel(self: Learner) -> Learner:
+    """Remove the `ParallelTrainer`, and its wrapper if an exception has left that on the model.
+
+    Example:
+        learn.to_parallel().fit(1)
+        learn.detach_parallel()
+    """
+    for trainer in [cb for cb in self.cbs if isinstance(cb, ParallelTrainer)]:
+        trainer.after_fit()
+    return self.remove_cb(ParallelTrainer)
+
+
+@patch
+@contextmanager
+def parallel_ctx(self: Learner, device_ids: list[int] | None = None) -> Iterator[Learner]:
+    """Train on several GPUs from one process inside this context.
+
+    Example:
+        with learn.parallel_ctx():
+            learn.fit(1)
+    """
+    try:
+        yield self.to_parallel(device_ids)
+    finally:
+        self.detach_parallel()
+
+
+Learner.load_checkpoint = load_checkpoint
