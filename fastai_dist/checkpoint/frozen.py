@@ -4,34 +4,15 @@
 optimizers move a frozen weight that has a gradient of zeros. So at each save a digest says which are unchanged.
 """
 
-import hashlib
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from ..digest import digest
 from .staging import nbytes
 from .team import Team
 
 _WORTH_A_FILE = 1 << 20  # bytes
-_ROW = 1 << 13  # bytes
-
-
-def digest(tensor: Tensor) -> bytes:
-    """Of a tensor's bits. It is first reduced by row and by column on its own device, which is quicker than a hash."""
-    if tensor.device.type == "xla":
-        tensor = tensor.cpu()
-    data = tensor.contiguous().view(-1).view(torch.uint8)
-    if data.storage_offset() % 8:
-        data = data.clone()
-    end = len(data) - len(data) % _ROW
-    parts = [data[end:]]
-    if end:
-        words = data[:end].view(torch.int64).view(-1, _ROW // 8)
-        reductions = (words.sum(0), words.sum(1), words.amax(1))  # in a sum, flips of the top bit cancel in pairs
-        parts += [reduced.view(torch.uint8) for reduced in reductions]
-    layout = f"{tensor.dtype} {tuple(tensor.shape)}".encode()
-    return hashlib.blake2b(layout + torch.cat(parts).cpu().numpy().tobytes(), digest_size=16).digest()
 
 
 class FrozenUse(NamedTuple):
@@ -54,14 +35,14 @@ class FrozenWeights:
     def adopt(self, file: str, tensors: dict[str, Tensor]) -> None:
         """Note that these tensors have just been loaded from `file`."""
         self.file = file
-        self._in_file = {name: digest(tensor) for name, tensor in tensors.items()}
+        self._in_file = {name: digest([tensor]) for name, tensor in tensors.items()}
 
     def choose(self, tensors: dict[str, Tensor], team: Team, new_file: str) -> FrozenUse | None:
         """Choose which of the tensors that are not trained to leave out of a checkpoint. `team` is its writers.
 
         A new file is begun if enough of them are not in the current one, and are as they were at the last save.
         """
-        digests = {name: digest(tensor) for name, tensor in tensors.items()}
+        digests = {name: digest([tensor]) for name, tensor in tensors.items()}
         own = {
             name: (nbytes([tensors[name]]), self._in_file.get(name) == now, self._last_seen.get(name, now) == now)
             for name, now in digests.items()

@@ -1,18 +1,16 @@
 """Checking that the ranks' copies of a model are the same, and making them so."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from fastai.learner import Learner
 from torch import Tensor
 
+from ..digest import digest
 from ..nested import to_host
 from ..process.job import Job
 from . import optimizers
-
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _replicated(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -20,13 +18,8 @@ def _replicated(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def checksum(tensors: Sequence[Tensor], job: Job) -> int:
-    """A checksum of the tensors' bit patterns, which is the same on any device and with any number of threads."""
-    total: dict[torch.device, Any] = {}
-    for tensor in _replicated(tensors):
-        if tensor.element_size() in _BITS and not tensor.is_sparse:
-            bits = (tensor.cpu() if job.backend.lazy else tensor).view(_BITS[tensor.element_size()])
-            total[bits.device] = total.get(bits.device, 0) * 31 + bits.sum(dtype=bits.dtype).long()
-    return sum(int(part) for part in total.values())
+    """Return the digest of those tensors that are not sharded, as a number."""
+    return int.from_bytes(digest(_replicated(tensors)), "little")
 
 
 def differing(tensors: dict[str, Tensor], job: Job) -> dict[str, Tensor]:

@@ -12,5 +12,4 @@ replay       a loader that gives those batches again
 callbacks    which of the Learner's callbacks take part
 operations   holds random draws equal, and imitates rounding
 sketches     small summaries of large tensors
-snapshot     puts the Learner back as it was
 """

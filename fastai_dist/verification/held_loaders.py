@@ -22,9 +22,9 @@ from ..data.fastai_loaders import is_sliceable, resized
 from ..data.torch_loaders import has_batch_size, is_indexed
 from ..nested import count_rows, tensors_in
 from ..process import rng, state
+from ..snapshot import Snapshot
 from .operations import Operations
 from .sketches import RowSketches, sketch_rows
-from .snapshot import Snapshot
 
 ITEMS = "the items"  # the stage of a loader that comes before its batch transforms
 _MANY_ITEMS = 10_000  # shuffling more takes time, so a sample of this many stands for the epoch

@@ -20,13 +20,13 @@ from ..nested import count_rows, take_rows
 from ..process.hiding import as_one_process
 from ..process.job import Job
 from ..process.once import rank0_first
+from ..snapshot import Snapshot
 from ..training.options import Options
 from ..training.session import Session
 from ..training.train_step import TrainStep
 from .held_loaders import ITEMS, Stage, Stages, held_equal
 from .replay import Batch, copied
 from .sketches import relative_distance, sketch_rows
-from .snapshot import Snapshot
 
 BATCHES = 3  # of training, and of validation
 TOLERANCE = 1e-4

@@ -18,10 +18,10 @@ from ..model import optimizers, weights
 from ..nested import map_tensors, tensors_in
 from ..process import rng
 from ..process.job import Job
+from ..snapshot import Snapshot
 from .operations import Operations, is_writable_float
 from .replay import Batch
 from .sketches import RowSketches, Sketch, sketch, sketch_rows
-from .snapshot import Snapshot
 
 
 class LayerCall(NamedTuple):

@@ -27,13 +27,13 @@ from ..model import optimizers
 from ..process import rng
 from ..process.hiding import as_one_process
 from ..process.job import Job
+from ..snapshot import Snapshot
 from ..training.options import Options
 from ..training.session import Session
 from .callbacks import mute_closing_handlers, own_handlers, takes_part
 from .operations import Operations
 from .probe import Notes, Probe
 from .replay import Batch, NotComparable, Replay
-from .snapshot import Snapshot
 
 _WHAT = "verify_distributed"
 _LOSS_SCALE = 256.0  # for fp16. The usual first scale overflows, and the first steps are skipped until it has shrunk.

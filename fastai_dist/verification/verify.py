@@ -14,6 +14,7 @@ from ..process.job import Job
 from ..process.notices import warnings_held_back
 from ..process.state import current_job
 from ..sharding import placement_of
+from ..snapshot import Snapshot
 from ..training.entry_points import options_of
 from ..training.options import Options
 from ..training.session import session_of
@@ -24,7 +25,6 @@ from .operations import exact_float32
 from .probe import Notes
 from .replay import Batch, NotComparable
 from .runs import Runs, start
-from .snapshot import Snapshot
 
 _NOISE_ROUNDS = 3  # a difference stands once this many pairs of runs with imitated rounding have not explained it
 _COPIES_ON_HOST = 3  # of the weights: to put them back after a step and after the check, and to load them
@@ -76,7 +76,7 @@ class _Check:
         self.job = job
         self.table = report.Table(f"verify_distributed: {job.world_size} ranks against one process")
         self.obstacle = _why_not_whole(learn, job)  # why training and validation are not compared
-        self.snapshot = Snapshot(learn, options, only_data=bool(self.obstacle))
+        self.snapshot = Snapshot.of_learner(learn, options, only_data=bool(self.obstacle))
 
     def run(self) -> str | None:
         """Fill in the table, and return the message for the first difference."""

@@ -88,19 +88,6 @@ def test_a_staged_copy_keeps_values_and_ties_when_its_buffers_are_used_again():
         assert copies["tied"] is copies["large 0"]
 
 
-def test_a_digest_sees_any_changed_bit_and_any_swap():
-    from fastai_dist.checkpoint.frozen import digest
-
-    tensor = torch.randn(5001, generator=torch.Generator().manual_seed(0))
-    variants = [tensor, -tensor, tensor[1:], tensor.view(3, -1), tensor.half()]
-    variants += [tensor[:2048].double(), -tensor[:2048].double()]
-    for one, other in [(0, 1), (0, 2), (0, 2048), (7, 5000), (4999, 5000)]:
-        variants += [tensor.clone(), tensor.clone()]
-        variants[-1][[one, other]] = tensor[[other, one]]
-        variants[-2].view(torch.int32)[other] ^= 1 << one % 31
-    assert len(set(map(digest, variants))) == len(variants) and digest(tensor) == digest(tensor.clone())
-
-
 @pytest.mark.parametrize(
     "listing, folder, limit, stat",
     [

@@ -1,4 +1,4 @@
-"""`Snapshot`: the state of a Learner and of all that it holds, which can be put back in place.
+"""`Snapshot`: the state of some objects and of all that they hold, which can be put back in place.
 
 A deep copy would not do. A loss function, a hook or a metric often closes over the model, and would go on using the
 original; and many models and callbacks cannot be copied at all.
@@ -24,8 +24,8 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from ..compat.verification_internals import hidden_from_function_modes
-from ..model.optimizers import is_sharded
+from .compat.torch_internals import local_shard
+from .compat.verification_internals import hidden_from_function_modes
 
 _MOST_DATA_ENTRIES = 256  # a longer list in a dataset is data: its order is kept, and its entries are not looked into
 _MOST_DATA_BYTES = 1 << 20  # and a larger array there is not copied
@@ -39,22 +39,44 @@ _ATOMS = (str, bytes, int, float, type(None), ModuleType)
 class Snapshot:
     """Follows attributes, containers, closures, and the globals that the user's own code names.
 
-    Tensors are copied to the host, except large ones that only the loaders or a global lead to.
+    Tensors are copied to the host, except large ones that only `data` or a global leads to. The global random
+    generators are not part of it: see `process.rng`.
+
+    Example:
+        snapshot = Snapshot(module, skip=[learn], copy_parameters=False)
+        module(x)
+        snapshot.restore()
     """
 
-    def __init__(self, learn: Learner, options: object, only_data: bool) -> None:
+    def __init__(
+        self,
+        *objects: object,
+        data: Iterable[object] = (),  # Datasets and loaders, whose long lists and large arrays are not looked into
+        skip: Iterable[object] = (),  # Objects that are neither saved nor followed
+        copy_parameters: bool = True,  # If not, a Parameter keeps only its `grad` object and `requires_grad`
+    ) -> None:
         self._undo: list[Callable[[], object]] = []
         self._generators: list[Callable[[], object]] = []
         self._globals: list[Any] = []
-        self._seen: dict[int, Any] = {id(learn): learn, id(learn.dls): learn.dls}  # holds them, so that no id is reused
+        self._copy_parameters = copy_parameters
+        self._seen: dict[int, Any] = {id(obj): obj for obj in skip}  # holds them, so that no id is reused
+        self.add(*objects, data=data)
+
+    @classmethod
+    def of_learner(cls, learn: Learner, options: object = None, only_data: bool = False) -> "Snapshot":
+        """Take a snapshot of a Learner and of `options`, or of just its loaders."""
+        loaders = [vars(learn.dls), vars(learn).get("dl")]
+        if only_data:
+            return cls(data=loaders, skip=[learn, learn.dls, learn.model])
+        snapshot = cls(learn.model, learn.opt, data=loaders, skip=[learn, learn.dls])
+        snapshot.add(vars(learn), options)
+        return snapshot
+
+    def add(self, *objects: object, data: Iterable[object] = ()) -> None:
+        """Save more objects. What has been saved or skipped already stays so."""
         with hidden_from_function_modes():
-            if only_data:
-                self._seen[id(learn.model)] = learn.model
-            else:
-                self._walk([learn.model, learn.opt], is_data=False)
-            self._walk([vars(learn.dls), vars(learn).get("dl")], is_data=True)
-            if not only_data:
-                self._walk([vars(learn), options], is_data=False)
+            self._walk(list(objects), is_data=False)
+            self._walk(list(data), is_data=True)
             self._walk(self._globals, is_data=True)
 
     def restore(self) -> None:
@@ -136,10 +158,13 @@ class Snapshot:
             if array.flags.writeable and not (is_data and array.nbytes > _MOST_DATA_BYTES):
                 self._undo.append(partial(_restore_array, array, array.copy()))
             return []
-        is_dense = array.layout is torch.strided and not (array.is_meta or array.is_nested or is_sharded(array))
+        is_dense = array.layout is torch.strided and not (
+            array.is_meta or array.is_nested or local_shard(array) is not array
+        )
         if not is_dense or nn.parameter.is_lazy(array) or (is_data and array.nbytes > _MOST_DATA_BYTES):
             return []
-        self._undo.append(partial(_restore_tensor, array, array.data, array.data.to("cpu", copy=True)))
+        if self._copy_parameters or not isinstance(array, nn.Parameter):
+            self._undo.append(partial(_restore_tensor, array, array.data, array.data.to("cpu", copy=True)))
         if not array.is_leaf:
             return []
         self._undo.append(partial(_restore_gradient, array, array.grad, array.requires_grad))
