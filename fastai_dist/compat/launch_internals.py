@@ -49,5 +49,5 @@ def is_kept_original(name: str) -> bool:
 
 
 def class_method_parts(value: object) -> list[object]:
-    """What a descriptor made by `@patch(cls_method=True)` holds, its function included. Empty for other values."""
+    """What an older fastcore's `@patch(cls_method=True)` stores, its function included. Empty for other values."""
     return list(vars(value).values()) if type(value).__name__ == "_clsmethod" else []

@@ -9,7 +9,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from fastai.learner import Recorder
-from fastcore.basics import patch_to
 
 from fastai_dist.compat import c10d_internals, launch_internals, torch_version
 from fastai_dist.compat.import_warnings import without_jit_deprecation
@@ -54,25 +53,35 @@ def test_recorder_stateattrs_decides_whether_losses_are_pickled():
     assert "losses" not in vars(pickle.loads(pickle.dumps(recorder)))
 
 
-def test_fastcore_patch_keeps_the_original_where_we_do():
-    def method(self):
-        pass
+def test_methods_that_a_cell_has_patched_in_work_in_another_process():
+    cell = """
+from fastai.basics import *
 
-    theirs, ours = (type("Owner", (), {"method": len}) for _ in range(2))
-    patch_to(theirs)(method)
-    launch_internals.keep_original(ours, "method")
-    assert set(vars(theirs)) == set(vars(ours))
-    assert [value for name, value in vars(theirs).items() if launch_internals.is_kept_original(name)] == [len]
+@patch(cls_method=True)
+def kind(cls: Learner): return cls.__name__
 
+@patch
+def no_bar(self: Learner): return self._orig_no_bar.__name__
+"""
 
-def test_fastcore_clsmethod_holds_the_patched_function():
-    def method(cls):
-        pass
+    def caller(w):
+        from fastai_dist.launchers.caller_state import pack
 
-    owner = type("Owner", (), {})
-    patch_to(owner, cls_method=True)(method)
-    parts = launch_internals.class_method_parts(vars(owner)["method"])
-    assert method.__code__ in [getattr(part, "__code__", None) for part in parts]
+        exec(cell, {"__name__": "__main__"})
+        return pack((print, ()))[1]
+
+    [data] = ranks(caller, 1)
+
+    def worker(w):
+        from fastai.test_utils import synth_learner
+
+        from fastai_dist.launchers.caller_state import unpack
+
+        unpack(data, torch.device("cpu"), warn=False)
+        learn = synth_learner()
+        return learn.kind(), learn.no_bar()
+
+    assert ranks(worker, 1) == [["Learner", "no_bar"]]
 
 
 def test_only_the_jit_deprecation_is_hidden_and_filters_that_imports_add_stay():
