@@ -2,30 +2,43 @@
 
 import errno
 import ipaddress
+import os
+import re
 import socket
+import subprocess
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache
 
 import psutil
 import torch.distributed as dist
 
 from .errors import DistributedError
 
-TRUST_NOTICE = (
-    "this job spans machines and has no secret, so it trusts its network: anyone who can reach its ports can run "
-    "code in it. Give every machine the same FASTAI_DIST_SECRET."
-)
+EVERY_INTERFACE = "0.0.0.0"
 _STORE_TIMEOUT = timedelta(days=30)  # time limits are the watchdog's business
 
 
 def resolve(host: str) -> str:
-    """The IPv4 address of `host`."""
-    try:
+    """The IPv4 address at which this machine reaches `host`, which may be the name of a SLURM node."""
+    if host == EVERY_INTERFACE:
+        return "127.0.0.1"
+    with suppress(OSError):
         return socket.gethostbyname(host)
-    except OSError:
-        raise DistributedError(
-            f"The host {host!r} has no IPv4 address here. Correct MASTER_ADDR (or --rdzv-endpoint)."
-        ) from None
+    with suppress(OSError):
+        if "SLURM_JOB_ID" in os.environ and (address := _slurm_address(host)):
+            return socket.gethostbyname(address)
+    raise DistributedError(f"The host {host!r} has no IPv4 address here. Correct MASTER_ADDR (or --rdzv-endpoint).")
+
+
+@cache
+def _slurm_address(node: str) -> str | None:
+    """The NodeAddr of a SLURM node, whose NodeName need not be a host name. The controller is asked only once."""
+    with suppress(OSError, subprocess.TimeoutExpired):
+        shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True, timeout=60)
+        if found := re.search(r"\bNodeAddr=(\S+)", shown.stdout):
+            return found[1]
+    return None
 
 
 def is_loopback(host: str) -> bool:
@@ -41,8 +54,11 @@ def resolves(host: str) -> bool:
 
 
 def is_own_name(host: str) -> bool:
-    """Whether `host` is a name that stands for loopback here and for this machine elsewhere, as on Debian."""
-    return host.partition(".")[0] not in ("localhost", "127") and is_loopback(host)
+    """Whether `host` stands for this machine, and not for one of its addresses.
+
+    Such are localhost, 0.0.0.0, and a host name that resolves to loopback here, as on Debian.
+    """
+    return not host.startswith("127.") and is_loopback(host)
 
 
 def own_address(peer: str) -> str:
@@ -69,7 +85,7 @@ def serve_store(listener: socket.socket) -> dist.TCPStore:
     """Serve a store on this socket, which it takes over. By itself, c10d listens on every interface."""
     address, port = listener.getsockname()
     return dist.TCPStore(
-        "127.0.0.1" if address == "0.0.0.0" else address,
+        "127.0.0.1" if address == EVERY_INTERFACE else address,
         port,
         is_master=True,
         timeout=_STORE_TIMEOUT,

@@ -2,6 +2,7 @@
 
 import math
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,11 +12,13 @@ from .errors import DistributedError
 DEVICE = "FASTAI_DIST_DEVICE"
 TIMEOUT = "FASTAI_DIST_TIMEOUT"
 SECRET = "FASTAI_DIST_SECRET"
+TRUST_NETWORK = "FASTAI_DIST_TRUST_NETWORK"
 DEVICES = ("cpu", "cuda", "xla")
 DEFAULT_TIMEOUT = 1800.0
 
 # Between our own processes; not for users.
 REPORT_FILE = "_FASTAI_DIST_REPORT"  # where our launcher wants the reason for a failure
+SAVING_MARK = ".saving-"  # follows that name in the files of `saving`
 JOINED_RANK = "_FASTAI_DIST_JOINED"  # tells a rank's children that the RANK they inherit is not theirs
 FOLLOWER_EXIT_CODE = 75  # a healthy rank that ends because another failed
 
@@ -37,6 +40,14 @@ def device() -> str | None:
     return name or None
 
 
+def trusts_network() -> bool:
+    """Whether the user wants the job to run without a secret."""
+    text = os.environ.get(TRUST_NETWORK, "").strip()
+    if text not in ("", "0", "1"):
+        raise DistributedError(f"{TRUST_NETWORK}={text!r} is not 0 or 1. Set it to 1 to run without a secret.")
+    return text == "1"
+
+
 def leave_report(text: str) -> bool:
     """Hand our launcher the reason for a failure; only the first is kept. False if another launcher started us."""
     path = os.environ.get(REPORT_FILE)
@@ -47,6 +58,21 @@ def leave_report(text: str) -> bool:
         draft.write_text(text, encoding="utf-8", errors="replace")
         os.link(draft, path)
     return os.path.exists(path)
+
+
+@contextmanager
+def saving() -> Iterator[None]:
+    """Tell our launcher that this rank writes a checkpoint or waits for one, so that it is given the time."""
+    report = os.environ.get(REPORT_FILE)
+    marker = Path(f"{report}{SAVING_MARK}{uuid.uuid4().hex}")
+    with suppress(OSError):
+        if report:
+            marker.touch()
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            marker.unlink()
 
 
 @contextmanager

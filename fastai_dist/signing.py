@@ -2,10 +2,9 @@
 
 import hashlib
 import hmac
-import os
 
-from . import settings
 from .errors import DistributedError
+from .secret import job_secret
 
 _SIGNATURE_BYTES = hashlib.sha256().digest_size
 
@@ -15,15 +14,10 @@ class BadSignature(DistributedError):
 
 
 class Signer:
-    """Signs and verifies within a `scope`, such as a job's id, with the secret that the environment holds now.
-
-    Without a secret the key is empty: the messages have the same form, and anyone can sign them.
-    """
+    """Signs and verifies within a `scope`, such as a job's id, with this process's secret."""
 
     def __init__(self, scope: str = "") -> None:
-        secret = os.fsencode(os.environ.get(settings.SECRET, "")).strip()  # one read from a file ends in a newline
-        self.has_secret = bool(secret)
-        self._keyed = hmac.new(secret, scope.encode() + b"\0", hashlib.sha256)
+        self._keyed = hmac.new(job_secret(), scope.encode() + b"\0", hashlib.sha256)
 
     def sign(self, message: bytes, context: str) -> bytes:
         """`message` behind its signature. `context` says where it belongs, such as its key in the store."""
@@ -33,9 +27,7 @@ class Signer:
         """The message that `sign` was given. Raises `BadSignature` if the secret, scope or context was another."""
         message = signed[_SIGNATURE_BYTES:]
         if not hmac.compare_digest(signed[:_SIGNATURE_BYTES], self._signature(message, context)):
-            raise BadSignature(
-                f"A message was not signed with this job's secret. Give every machine the same {settings.SECRET}."
-            )
+            raise BadSignature("A message was not signed with this job's secret. Give every machine the same secret.")
         return message
 
     def _signature(self, message: bytes, context: str) -> bytes:

@@ -1,8 +1,13 @@
 import os
+import tempfile
 
 import pytest
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MPLBACKEND="Agg")
+_config = tempfile.TemporaryDirectory(prefix="config-")  # the jobs' secret is made here, and not in the user's home
+os.environ["XDG_CONFIG_HOME"] = _config.name
+for _name in ("FASTAI_DIST_SECRET", "FASTAI_DIST_TRUST_NETWORK"):
+    os.environ.pop(_name, None)
 pytest.register_assert_rewrite("tests.harness")
 
 

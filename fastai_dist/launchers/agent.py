@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from .. import settings
+from ..signing import Signer
 from .clock import AwakeClock
 from .fork_server import ForkServer
 from .launch_options import LaunchOptions
@@ -73,6 +74,8 @@ class Agent:
             write_all(2, f"fastai_dist: starting {size}; this is machine {roster.node}.\n".encode())
         self._output = OutputForwarder(self._options.log_dir, append=self._attempt > 0)
         self._pids = []
+        # Good for this job alone, so a script that logs its environment gives no lasting secret away.
+        ranks_secret = Signer("the ranks' secret").sign(b"", roster.run_id).hex()
         for local_rank in range(self._options.ranks):
             rank = roster.first_rank + local_rank
             variables = {
@@ -89,6 +92,7 @@ class Agent:
                 "TORCHELASTIC_RESTART_COUNT": roster.restarts,
                 "TORCHELASTIC_MAX_RESTARTS": roster.max_restarts,
                 settings.REPORT_FILE: self._report,
+                settings.SECRET: ranks_secret,
             }
             outputs = self._output.connect(rank)
             env = {name: str(value) for name, value in variables.items()}

@@ -139,6 +139,7 @@ def main() -> int:
     try:
         settings.device()
         settings.timeout()
+        settings.trusts_network()
         program = _program(args) if args.command == "launch" else None
         options = _options(args)
         set_up_launcher(vars(args).get("other_ranks"), options.log_dir)

@@ -13,8 +13,6 @@ from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 from .. import settings
 from ..compat.elastic_internals import tune_rendezvous
 from ..errors import DistributedError
-from ..network import TRUST_NOTICE, is_loopback
-from ..signing import Signer
 from .clock import AwakeClock
 from .endpoint import POLL_SECONDS
 from .launch_options import LaunchOptions
@@ -36,7 +34,6 @@ class Cluster(OneMachine):
         tune_rendezvous()
         self._check_signals = check_signals
         self._meeting = Meeting(options)
-        self._owes_trust_notice = not Signer().has_secret
         self._own: NodeResult | None = None
         self._outgoing: list[Any] = []
         self._exchange: Future[tuple[list[Any], bool]] | None = None
@@ -65,12 +62,9 @@ class Cluster(OneMachine):
             if clock.now() - start > settings.timeout() + _START_UP_SECONDS:
                 raise DistributedError(
                     f"{self._waiting(clock)} Start the launcher on {self._options.machines.nnodes} machines, with the "
-                    f"same --rdzv-endpoint, command and {settings.SECRET}."
+                    "same command and secret, and an --rdzv-endpoint that all can reach."
                 )
         self._roster = joined.result()
-        if self._owes_trust_notice and self._roster.node == 0 and not is_loopback(self._roster.master_address):
-            self._owes_trust_notice = False
-            print(f"fastai_dist: {TRUST_NOTICE}", file=sys.stderr, flush=True)
         return self._roster
 
     def _waiting(self, clock: AwakeClock) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..errors import DistributedError
-from ..process.rank_info import Environment, first_host, is_srun_task, port_for, slurm_step
-from .devices import threads_per_rank
+from ..process.cgroups import usable_cores
+from ..process.rank_info import Environment, first_host, is_host_name, is_srun_task, port_for, slurm_step
 from .launch_options import Machines
 
 _RENDEZVOUS_PORT = 29400  # torchrun's defaults
@@ -28,7 +28,7 @@ def count(least: int) -> Callable[[str], int]:
 def ranks(text: str) -> int | None:
     """Parse `--nproc-per-node`, with torchrun's words too. None stands for the default."""
     if text == "cpu":
-        return threads_per_rank(1)
+        return usable_cores()
     return None if text in ("auto", "gpu") else count(1)(text)
 
 
@@ -89,7 +89,7 @@ def take_defaults(args: argparse.Namespace, env: Environment) -> None:
 def _variable(env: Environment, name: str, parse: Callable[[str], Any]) -> Any:
     try:
         return parse(env[name]) if env.get(name) else None
-    except argparse.ArgumentTypeError as error:
+    except (argparse.ArgumentTypeError, ValueError) as error:
         raise DistributedError(f"{name}: {error}. Correct it, or unset it.") from None
 
 
@@ -129,6 +129,8 @@ def find_machines(args: argparse.Namespace, env: Environment) -> Machines:
             f"--nnodes {machines.nnodes} needs --rdzv-endpoint HOST:PORT: machine 0 and a port above 0, the same "
             "on every machine."
         )
+    if not is_host_name(machines.host):
+        raise DistributedError(f"{machines.host!r} is not a host name or an address. Correct --rdzv-endpoint.")
     return machines
 
 

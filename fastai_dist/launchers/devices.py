@@ -1,4 +1,4 @@
-"""How many ranks, and how many threads each, suit this machine. Nothing here touches a device."""
+"""How many ranks suit this machine. Nothing here touches a device."""
 
 import os
 import subprocess
@@ -28,9 +28,3 @@ def default_ranks() -> int:
     if kind in (None, "xla") and (count := tpu_chips()):
         return count
     return CPU_RANKS
-
-
-def threads_per_rank(ranks: int) -> int:
-    """Each rank's share of the cores that this process may use."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // ranks)

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from .. import settings
-from .devices import threads_per_rank
+from ..process.cgroups import usable_cores, visible_cores
 from .foreground import run_detached
 from .fork_server import ForkServer
 from .launch_options import LaunchOptions
@@ -39,11 +39,11 @@ def run_job(program: Program, options: LaunchOptions) -> int:
 def _prepare_environment(options: LaunchOptions) -> None:
     """Set the variables that all ranks of this machine inherit."""
     os.environ.pop(settings.JOINED_RANK, None)
-    if options.ranks > 1:
-        os.environ.setdefault("OMP_NUM_THREADS", str(threads_per_rank(options.ranks)))  # read when torch is imported
+    if (threads := max(1, usable_cores() // options.ranks)) < visible_cores():
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads))  # read when torch is imported
     if options.machines.most > 1:
         return
-    if not os.environ.get(settings.SECRET):
+    if not os.environ.get(settings.SECRET, "").strip():
         os.environ[settings.SECRET] = secrets.token_hex()
     if os.path.exists("/sys/class/net/lo"):  # also for groups that the program makes
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

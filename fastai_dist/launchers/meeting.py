@@ -16,10 +16,10 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 
-from .. import settings
 from ..compat.elastic_internals import Rendezvous
 from ..errors import DistributedError
 from ..network import host_store, resolve, resolves
+from ..process.refusals import RefusalLog, refuse_self
 from ..signing import BadSignature, sign, verified
 from .endpoint import Endpoint, Watch
 from .launch_options import LaunchOptions
@@ -84,6 +84,7 @@ class Meeting:
         self._job: _Job | None = None  # as of the last round that this launcher entered
         self._rendezvous: Rendezvous | None = None
         self._unreachable = ""
+        self._refusals = RefusalLog(options.machines.port)
 
     def join(self, restarts: int) -> Roster:
         """Enter rounds until one starts with this machine. Raises SystemExit if the job ends first."""
@@ -112,11 +113,8 @@ class Meeting:
         try:
             found = self.endpoint.get(_JOB_KEY)
         except BadSignature:
-            raise self._refusal(f"has another {settings.SECRET}. Give all machines of a job the same") from None
+            raise DistributedError(refuse_self(self.endpoint.store, self._machines.port)) from None
         return found and _Job(**found)
-
-    def _refusal(self, reason: str) -> DistributedError:
-        return DistributedError(f"This launcher is refused: the job at {self._machines.endpoint} {reason}.")
 
     def _wait_for_round(self) -> _Job:
         """Wait for a round that this launcher has not been in, and check that the job is this launcher's."""
@@ -130,14 +128,18 @@ class Meeting:
                 f"This machine has --nnodes {self._machines.nnodes}, but machine 0 has {job.nnodes}. Make them equal."
             )
         if not self._belongs_to(job):
-            raise self._refusal(
-                "has another script, other arguments or another --rdzv-id. Give each job its own port; if the "
-                "commands of one job must differ, give all its machines the same --rdzv-id"
+            raise DistributedError(
+                f"This launcher is refused: the job at {self._machines.endpoint} has another script, other arguments "
+                "or another --rdzv-id. Give each job its own port; if the commands of one job must differ, give all "
+                "its machines the same --rdzv-id."
             )
         return job
 
     def _check_round(self) -> None:
-        if not self.endpoint.is_host and self._read_job() != self._job:
+        if self.endpoint.is_host:
+            for line in self._refusals.new_lines(self.endpoint.store):
+                print(f"fastai_dist: {line}", file=sys.stderr, flush=True)
+        elif self._read_job() != self._job:
             raise _RoundOver
 
     def _take_part(self, job: _Job, restarts: int) -> Roster:

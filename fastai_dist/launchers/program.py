@@ -1,7 +1,7 @@
 """What a rank runs, and running it as `python` would."""
 
+import atexit
 import builtins
-import json
 import multiprocessing.util
 import os
 import runpy
@@ -9,13 +9,16 @@ import sys
 import tempfile
 import traceback
 import types
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Literal, NoReturn
 
 from .. import settings
+from ..errors import DistributedError
 from .console import set_up_rank
+from .scratch import Scratch
 
 _unloaded_modules: list[object] = []  # they have left sys.modules, but their code is still on the stack
 
@@ -42,9 +45,8 @@ class Program:
 
     def run_in_new_interpreter(self) -> NoReturn:
         """Replace this process with a new interpreter that runs the program."""
-        os.execv(
-            sys.executable, [sys.executable, "-u", "-m", "fastai_dist.launchers.program", json.dumps(asdict(self))]
-        )
+        python = [sys.executable, "-u", "-m", "fastai_dist.launchers.program"]
+        os.execv(sys.executable, [*python, self.kind, self.target, *self.args])
 
     def run(self) -> NoReturn:
         """Run the program in this process. It ends by SystemExit, so that the interpreter shuts down as usual."""
@@ -86,8 +88,16 @@ def _keep_sockets_in_scratch() -> None:
     """Have multiprocessing, in loader workers too, use a folder that the launcher deletes. A killed process cannot."""
     before = tempfile.tempdir
     tempfile.tempdir = os.path.dirname(os.path.dirname(os.environ[settings.REPORT_FILE]))
-    multiprocessing.util.get_temp_dir()
+    folder = Path(multiprocessing.util.get_temp_dir())
     tempfile.tempdir = before
+    scratch = Scratch(folder.parent)
+
+    def restore() -> None:
+        with suppress(OSError, DistributedError):
+            scratch.restore(folder)
+
+    os.register_at_fork(before=restore)  # each epoch's workers need it
+    atexit.register(restore)  # and multiprocessing complains if there is none to delete
 
 
 def _report(error: BaseException) -> None:
@@ -109,4 +119,4 @@ def _report(error: BaseException) -> None:
 
 
 if __name__ == "__main__":
-    Program(**json.loads(sys.argv[1])).run()
+    Program(sys.argv[1], sys.argv[2], sys.argv[3:]).run()  # type: ignore[arg-type]

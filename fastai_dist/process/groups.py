@@ -1,5 +1,6 @@
 """torch's default process group, which we make on joining but which the script may make or destroy too."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -16,7 +17,8 @@ from ..errors import DistributedError
 class DefaultGroup:
     """Makes and destroys the default process group, also for the script's own calls to torch.
 
-    `group_setup` is a context to make a group in, which gives the group's timeout.
+    `group_setup` is a context to make a group in, which gives the group's timeout. `on_timeout` is called with the
+    timeout that the script gives to `init_process_group`.
     """
 
     def __init__(
@@ -26,12 +28,14 @@ class DefaultGroup:
         world_size: int,
         backend: Backend,
         group_setup: Callable[[], AbstractContextManager[timedelta]],
+        on_timeout: Callable[[timedelta], None],
     ) -> None:
         self._store = store
         self._rank = rank
         self._world_size = world_size
         self._backend = backend
         self._group_setup = group_setup
+        self._on_timeout = on_timeout
         self._groups_made = 0
         c10d_internals.replace_group_functions(self._init_for_script, self.destroy)
 
@@ -65,9 +69,12 @@ class DefaultGroup:
 
     def _init_for_script(self, *args: Any, **kwargs: Any) -> None:
         """Replaces `init_process_group`: check the script's arguments, and make the group only if there is none."""
+        given = inspect.signature(c10d_internals.init_process_group).bind(*args, **kwargs).arguments
         for name, ours in (("rank", self._rank), ("world_size", self._world_size)):
-            if kwargs.get(name, -1) not in (-1, ours):
+            if given.get(name, -1) not in (-1, ours):
                 raise DistributedError(
-                    f"init_process_group was given {name}={kwargs[name]}, but the launcher's is {ours}. Leave it out."
+                    f"init_process_group was given {name}={given[name]}, but the launcher's is {ours}. Leave it out."
                 )
+        if given.get("timeout") is not None:
+            self._on_timeout(given["timeout"])
         self.ensure()

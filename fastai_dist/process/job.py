@@ -17,11 +17,11 @@ from .. import settings
 from ..backends.base import Backend, DeviceRequest
 from ..compat import c10d_internals
 from ..errors import OutOfStepError, PeerError
-from ..network import TRUST_NOTICE, interface_of, is_loopback
+from ..network import interface_of, is_loopback
 from ..signing import Signer
 from . import pickling, rng, runs
 from .groups import DefaultGroup
-from .monitor import Monitor, say
+from .monitor import Monitor
 from .posts import Post, check_in_step, one_has_deserted
 from .rank_info import RankInfo
 from .rendezvous import rendezvous
@@ -55,6 +55,7 @@ class Job:
         self.world_size = info.world_size
         self.pid = os.getpid()
         self.timeout = settings.timeout()
+        self._scripts_timeout: timedelta | None = None
         self.exchanges = 0  # how many this rank has begun
         scripts_store = c10d_internals.default_store() if dist.is_initialized() else None
         joined = rendezvous(info, self.timeout, scripts_store)
@@ -64,7 +65,7 @@ class Job:
         self._address = joined.address
         self.hosts_store = self.rank == 0 and not info.launcher_hosts_store
         self.monitor = Monitor(self.rank, joined.connections, self.timeout)
-        self.group = DefaultGroup(self.store, self.rank, self.world_size, backend, self._group_setup)
+        self.group = DefaultGroup(self.store, self.rank, self.world_size, backend, self._group_setup, self._use_timeout)
         self.memory: SharedMemory | None = None
         self._host_group: dist.ProcessGroupGloo | None = None
         self._host_groups_made = 0
@@ -78,7 +79,7 @@ class Job:
         visible = self.backend.visible()
         own = machine, visible, self.backend.chosen_by_script(), ProcessHandle.own(), uuid.uuid4().hex
         machines, views, choices, handles, nonces = zip(*self.all_gather("the start of the job", own))
-        self._secure("".join(nonces), spans_machines=len(set(machines)) > 1 and not is_loopback(self._address))
+        self._secure("".join(nonces))
         self.nodes = [list(dict.fromkeys(machines)).index(m) for m in machines]
         here = [rank for rank in range(self.world_size) if machines[rank] == machine]
         self.local_rank = here.index(self.rank)
@@ -95,16 +96,13 @@ class Job:
             self.group.ensure()
             self.backend.check(self.world_size)
 
-    def _secure(self, job_id: str, spans_machines: bool) -> None:
+    def _secure(self, job_id: str) -> None:
         """From now on, sign for this job alone. Every rank has chosen a part of the id, so no old message fits."""
         self.signer = Signer(job_id)
         self.signed_store = SignedStore(self.store, self.signer)
         c10d_internals.wrap_object_pickles(  # sharded checkpoints use torch's object collectives
             partial(self.signer.sign, context="torch"), partial(self.signer.verified, context="torch")
         )
-        was_said = self.info.launcher == "fastai-dist" or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        if spans_machines and not self.signer.has_secret and self.rank == 0 and not was_said:
-            say(TRUST_NOTICE)
 
     def _count_calls(self) -> dict[str, int]:
         """How many collectives this rank has begun, on each channel. The watchdog's thread calls this."""
@@ -118,8 +116,16 @@ class Job:
 
     def _group_timeout(self) -> timedelta:
         """The limit on the default group's collectives. Outside a run, the watchdog does not time the script's own."""
-        seconds = min(self.timeout + 120, _NO_TIMEOUT.total_seconds())
-        return _NO_TIMEOUT if self.in_run else timedelta(seconds=seconds)
+        seconds = self._scripts_timeout.total_seconds() if self._scripts_timeout else self.timeout + 120
+        return _NO_TIMEOUT if self.in_run else timedelta(seconds=min(seconds, _NO_TIMEOUT.total_seconds()))
+
+    def _use_timeout(self, timeout: timedelta) -> None:
+        """Take the script's limit for its own collectives. A longer one also replaces the watchdog's default."""
+        self._scripts_timeout = timeout
+        self.group.set_timeout(self._group_timeout())
+        if not os.environ.get(settings.TIMEOUT):
+            self.timeout = max(self.timeout, timeout.total_seconds())
+            self.monitor.timeout = self.timeout
 
     @contextmanager
     def _group_setup(self) -> Iterator[timedelta]:

@@ -1,5 +1,6 @@
 """Which rank of which job this process is, read from the variables that launchers set."""
 
+import multiprocessing
 import os
 import re
 import zlib
@@ -81,12 +82,21 @@ def _read(env: Environment, launcher: str, names: tuple[str, str, str], host: st
         raise DistributedError(
             f"{launcher} does not say which machine has rank 0. Export MASTER_ADDR=<that machine> to every rank."
         )
+    if not is_host_name(address):
+        raise DistributedError(f"MASTER_ADDR={address!r} is not a host name or an address. Name rank 0's machine.")
     port = port_for(job) if job else 29500
     if env.get("MASTER_PORT"):
         port = _number(env, "MASTER_PORT")
         if not 0 < port < 65536:
             raise DistributedError(f"MASTER_PORT={port} is not a port. Choose a free one from 1024 to 65535.")
     return RankInfo(launcher, rank, world_size, address, port, local_rank, one_machine=host == LOOPBACK)
+
+
+def is_host_name(text: str) -> bool:
+    """Whether `text` has the form of a host name or an address, so that it could come to resolve."""
+    with suppress(UnicodeError):
+        return bool(text.encode("idna"))
+    return False
 
 
 def port_for(job: str) -> int:
@@ -107,11 +117,12 @@ def _torchrun(env: Environment) -> RankInfo | None:
     info = _read(env, launcher, _TORCH_NAMES, LOOPBACK)
     # These launchers number each machine's ranks in a row, so the first of them identifies the machine.
     node = "" if info.local_rank is None else str(info.rank - info.local_rank)
+    is_spawned = info.address == "localhost" and multiprocessing.parent_process() is not None  # as by mp.spawn
     return replace(
         info,
         node=node,
         launcher_hosts_store=elastic and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
-        one_machine=env.get("LOCAL_WORLD_SIZE") == env["WORLD_SIZE"],
+        one_machine=env["LOCAL_WORLD_SIZE"] == env["WORLD_SIZE"] if "LOCAL_WORLD_SIZE" in env else is_spawned,
     )
 
 

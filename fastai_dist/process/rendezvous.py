@@ -14,11 +14,20 @@ from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 
-from .. import settings
 from ..errors import DistributedError
-from ..network import connect_store, host_store, is_loopback, is_own_name, own_address, resolve, resolves
+from ..network import (
+    EVERY_INTERFACE,
+    connect_store,
+    host_store,
+    is_loopback,
+    is_own_name,
+    own_address,
+    resolve,
+    resolves,
+)
 from ..signing import BadSignature, sign, verified
 from .rank_info import LOOPBACK, RankInfo
+from .refusals import RefusalLog, refuse_self
 from .stalls import name_ranks, warn_after
 
 _START_UP_SECONDS = 10.0  # on top of the timeout: ranks import at different speeds
@@ -42,6 +51,8 @@ def rendezvous(info: RankInfo, timeout: float, store: dist.Store | None = None) 
     _wait(lambda: None if resolves(info.address) else name, info, timeout, warning_seconds=0)
     if info.one_machine and is_own_name(info.address):
         info = replace(info, address=resolve(info.address))  # no reason to listen on every interface
+    elif info.launcher == "torchrun" and not info.one_machine and info.rank == 0 and is_loopback(info.address):
+        info = replace(info, address=EVERY_INTERFACE)  # as torchrun's store listens, which the others have reached
     if store is not None:
         info = replace(info, address=_first_machine(store, info))
     elif info.rank == 0 and not info.launcher_hosts_store:
@@ -61,7 +72,7 @@ def _first_machine(store: dist.Store, info: RankInfo) -> str:
         return info.address
     if len(set(hosts)) == 1:
         return LOOPBACK
-    return info.address if is_own_name(info.address) else hosts[0]
+    return info.address if hosts[info.rank] == hosts[0] and is_own_name(info.address) else hosts[0]
 
 
 def _connect_to_store(info: RankInfo, timeout: float) -> dist.Store:
@@ -84,7 +95,7 @@ def _connect_to_store(info: RankInfo, timeout: float) -> dist.Store:
 
 def _is_listening(info: RankInfo) -> bool:
     """Whether the store's port answers. Until it does, c10d's own retries would fill stderr."""
-    with suppress(OSError), socket.create_connection((info.address, info.port), timeout=2):
+    with suppress(OSError, DistributedError), socket.create_connection((resolve(info.address), info.port), timeout=2):
         return True
     return False
 
@@ -105,7 +116,7 @@ def _wait(
         if waited > timeout + _START_UP_SECONDS:
             raise DistributedError(
                 f"{text}. Check that all {info.world_size} ranks were started, import fastai_dist, "
-                f"and have the same MASTER_ADDR, MASTER_PORT and {settings.SECRET}."
+                "and have the same secret, the same MASTER_PORT, and a MASTER_ADDR that all can reach."
             )
         if waited > warning_seconds + _START_UP_SECONDS and not warned:
             print(f"fastai_dist: {text}", file=sys.stderr, flush=True)
@@ -137,6 +148,7 @@ def _accept_ranks(handshake: dist.Store, info: RankInfo, timeout: float) -> tupl
     hello_bytes = len(_field(0, attempt))
     connections: dict[int, socket.socket] = {}
     pending: dict[socket.socket, bytes] = {}  # what each new connection has sent so far
+    refusals = RefusalLog(info.port)
 
     def read_hello(connection: socket.socket) -> None:
         with suppress(OSError, BadSignature):
@@ -163,6 +175,8 @@ def _accept_ranks(handshake: dist.Store, info: RankInfo, timeout: float) -> tupl
                     pending[listener.accept()[0]] = b""
             for connection in list(pending):
                 read_hello(connection)
+            for line in refusals.new_lines(handshake):
+                print(f"fastai_dist: {line}", file=sys.stderr, flush=True)
             absent = [rank for rank in range(1, info.world_size) if rank not in connections]
             for rank in absent:
                 with suppress(BadSignature):
@@ -188,11 +202,8 @@ def _connect_to_rank0(
     _wait(lambda: None if handshake.check([_GREETING]) else "rank 0", info, timeout)
     try:
         _take(handshake, _GREETING)
-    except BadSignature:  # nothing has been written yet, so the job is not disturbed
-        raise SystemExit(
-            f"fastai_dist: rank {info.rank} is refused: the job at {info.address}:{info.port} has another "
-            f"{settings.SECRET}. Give all ranks of a job the same."
-        ) from None
+    except BadSignature:  # no nonce has been written yet, so the job is not disturbed
+        raise SystemExit(f"fastai_dist: {refuse_self(handshake, info.port)}") from None
     nonce = f"{os.getpid()}-{uuid.uuid4().hex}"
     _put(handshake, f"nonce/{info.rank}", nonce)
     _wait(lambda: None if handshake.check([nonce]) else "rank 0", info, timeout)

@@ -69,7 +69,7 @@ def run(jobs: Jobs, *options) -> tuple[list[Change], list[Job]]:
     def start(node):
         folder = jobs.folder / f"machine{node}"
         folder.mkdir(exist_ok=True)
-        env = {**OWN_INTERFACE, "FASTAI_DIST_SECRET": None}
+        env = {**OWN_INTERFACE, "XDG_CONFIG_HOME": str(jobs.folder / "shared home")}
         return jobs.start(*network.on(node), *CLI, "launch", *flags, script, folder=folder, env=env)
 
     def steps():

@@ -7,6 +7,7 @@ import pytest
 from fastai_dist.errors import DistributedError
 from fastai_dist.launchers import cli
 from fastai_dist.launchers.launch_options import Machines
+from fastai_dist.process.cgroups import usable_cores
 from fastai_dist.process.rank_info import port_for
 
 PET = dict(PET_NNODES="2", PET_NODE_RANK="1", PET_MASTER_ADDR="master-0", PET_MASTER_PORT="23456")
@@ -51,7 +52,7 @@ def test_ranks_and_restarts_have_defaults_too(options):
     env = {"PET_NPROC_PER_NODE": "5", "PET_MAX_RESTARTS": "4"}
     both = options("", env), options("-n 1 --max-restarts 0", env)
     assert [(found.ranks, found.max_restarts) for found in both] == [(5, 4), (1, 0)]
-    assert options("", {"PET_NPROC_PER_NODE": "cpu"}).ranks == len(os.sched_getaffinity(0))
+    assert options("", {"PET_NPROC_PER_NODE": "cpu"}).ranks == usable_cores()
 
 
 @pytest.mark.parametrize(
@@ -64,6 +65,7 @@ def test_ranks_and_restarts_have_defaults_too(options):
         ("", {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_SIZE": "1"}, "shows several"),
         ("", {**SRUN, "SLURM_STEP_NUM_TASKS": "8"}, "--ntasks-per-node=1"),
         ("", {"PET_NNODES": "many"}, "PET_NNODES: 'many' is not a whole number"),
+        ("--nnodes 2 --rdzv-endpoint 127.0.0..1", {}, "is not a host name"),
         ("", {"PET_NNODES": "2"}, "needs --rdzv-endpoint"),
     ],
 )

@@ -22,5 +22,5 @@ def test_three_machines_then_two_then_three_give_an_unbroken_runs_weights(jobs, 
         assert launcher.err.count("restart 1 of 1") == 1 and "Traceback" not in launcher.err
     assert leaver.err.endswith("this machine has left the job on SIGTERM.\n")
     assert "(host2, 192.0.2.3) has died or is cut off" in first.err
-    assert [launcher.err.count("trusts its network") for launcher in (first, second, third)] == [1, 0, 0]
+    assert (tmp_path / "shared home/fastai_dist/secret").exists()
     assert not (tmp_path / "machine1/checkpoints").exists()

@@ -29,10 +29,10 @@ WAITER = """
 def machine(jobs):
     port = free_port()
 
-    def start(node, *arguments, nodes=2, secret=None):
+    def start(node, *arguments, nodes=2, secret=None, **options):
         place = "--nnodes", nodes, *(() if node is None else ("--node-rank", node))
         env = {"FASTAI_DIST_SECRET": secret}
-        return jobs.launch(*place, "--rdzv-endpoint", f"127.0.0.1:{port}", *arguments, env=env)
+        return jobs.launch(*place, "--rdzv-endpoint", f"127.0.0.1:{port}", *arguments, env=env, **options)
 
     start.port = port
     return start
@@ -130,14 +130,15 @@ def test_strangers_are_refused_in_one_line_and_the_job_runs(machine, tmp_path):
     with connect(machine.port) as telnet, connect(machine.port):  # the second sends nothing at all
         telnet.sendall(b"\r\n")
         strangers = [
-            (machine(1, script, "0.1", secret="open barley"), "has another FASTAI_DIST_SECRET"),
+            (machine(1, script, "0.1", secret="open barley"), "has another secret"),
             (machine(None, script, "0.5", secret="open sesame"), "other arguments"),
         ]
         for stranger, words in strangers:
             assert stranger.ends(1).out == "" and stranger.err.count("\n") == 1 and words in stranger.err
             assert "open " not in stranger.err
         second = machine(1, "-n", 1, script, "with a node rank, arguments may differ", secret="open sesame")
-        assert [(job.ends().out, job.err) for job in (first, second)] == [("ran\n", "")] * 2
+        assert [job.ends().out for job in (first, second)] == ["ran\n"] * 2 and second.err == ""
+    assert first.err.partition(": ")[2] == strangers[0][0].err.partition(": ")[2]
 
 
 def test_a_rendezvous_state_without_the_signature_is_not_unpickled(machine, tmp_path):
@@ -184,6 +185,6 @@ def test_a_spare_machine_takes_the_place_of_one_that_dies_or_ends_with_the_job(m
 def test_kubeflows_variables_make_one_job(jobs, tmp_path):
     script = write(tmp_path / "a.py", WAITER)
     (tmp_path / "go").touch()
-    env = dict(PET_NNODES="2", PET_NPROC_PER_NODE="1", PET_MASTER_ADDR="localhost", PET_MASTER_PORT=str(free_port()))
+    env = dict(PET_NNODES="2", PET_NPROC_PER_NODE="1", PET_MASTER_ADDR="127.0.0.1", PET_MASTER_PORT=str(free_port()))
     both = [jobs.launch(script, env={**env, "PET_NODE_RANK": node}) for node in "01"]
     assert [job.ends().said("ready") for job in both] == [[["0", "2"]], [["1", "2"]]]

@@ -124,7 +124,9 @@ def test_bare_ranks_wait_for_a_name_that_then_is_loopback_on_machine_0(network, 
     both = [jobs.start(*network.on(node), sys.executable, script, env={**env, "RANK": str(node)}) for node in range(2)]
     both[1].wait_until(lambda: "has no IPv4 address" in both[1].err)
     network.hosts(1).write_text(hosts)
-    assert [job.ends().err.count("trusts its network") for job in both] == [1, 0] and ranks(tmp_path) == ONE_ON_EACH
+    for job in both:
+        job.ends()
+    assert ranks(tmp_path) == ONE_ON_EACH
 
 
 def test_torchrun_works_where_machine_0_knows_its_name_as_loopback(network, jobs, tmp_path):
@@ -133,3 +135,25 @@ def test_torchrun_works_where_machine_0_knows_its_name_as_loopback(network, jobs
     for job in [jobs.start(*network.on(n), *torchrun, f"--node-rank={n}", script, env=OWN_INTERFACE) for n in range(2)]:
         job.ends()
     assert ranks(tmp_path) == ONE_ON_EACH
+
+
+@pytest.mark.parametrize(
+    ("launcher", "own_name"),
+    [("torchrun", "127.0.0.1"), ("bare", "localhost"), ("fastai-dist", "0.0.0.0")],
+)
+def test_machine_0_may_call_itself_localhost_as_under_plain_torch(network, jobs, tmp_path, launcher, own_name):
+    source = (
+        "import torch.distributed as dist, fastai_dist\ndist.barrier()\nprint('met', fastai_dist.gather_objects(1))"
+    )
+    script = write(tmp_path / "a.py", source)
+
+    def start(node, host):
+        flags = "--nproc-per-node=1", "--nnodes=2", f"--node-rank={node}", f"--master-addr={host}"
+        command = {
+            "torchrun": [sys.executable, "-m", "torch.distributed.run", *flags],
+            "bare": ["env", f"RANK={node}", "WORLD_SIZE=2", f"MASTER_ADDR={host}", sys.executable],
+            "fastai-dist": [*CLI, "launch", *flags],
+        }
+        return jobs.start(*network.on(node), *command[launcher], script, env=OWN_INTERFACE)
+
+    assert [job.ends().said("met") for job in (start(0, own_name), start(1, address(0)))] == [[[1, 1]]] * 2

@@ -72,6 +72,7 @@ def test_the_first_host_of_a_node_list(nodes, first):
         ({"RANK": "0"}, "WORLD_SIZE is not set"),
         ({"WORLD_SIZE": "2"}, "RANK is not"),
         ({"RANK": "0", "WORLD_SIZE": "2", "MASTER_PORT": "70000"}, "is not a port"),
+        ({"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "10.0.0..1"}, "is not a host name"),
         ({**MPI, "OMPI_COMM_WORLD_LOCAL_SIZE": "1"}, "Export MASTER_ADDR"),
     ],
 )

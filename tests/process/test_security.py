@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import socket
+import tempfile
 
 import psutil
 import pytest
@@ -10,10 +11,10 @@ import torch.distributed as dist
 from fastai.vision.all import *
 
 from fastai_dist.signing import BadSignature, Signer, sign, verified
-from tests.harness import job, ranks, values
+from tests.harness import Processes, ranks, values
 from tests.learners import fitted, learner
-from tests.process.cable import Cable
-from tests.process.faults import LIMIT, own_job
+from tests.ports import free_port
+from tests.process.faults import LIMIT, own_job, until
 
 SECRET = {"FASTAI_DIST_SECRET": "only the ranks know this"}
 
@@ -32,8 +33,9 @@ def test_a_signature_holds_for_one_secret_scope_and_context(monkeypatch):
     assert signer.verified(signed, "key") == b"message" == verified(sign(b"message", "key"), "key")
     refused = [(signer, signed + b"!", "key"), (signer, b"", "key"), (signer, signed, "other key")]
     refused.append((Signer("other job"), signed, "key"))
-    for secret in ("two", ""):
+    for secret, trusts in (("two", "0"), ("", "0"), ("", "1")):
         monkeypatch.setenv("FASTAI_DIST_SECRET", secret)
+        monkeypatch.setenv("FASTAI_DIST_TRUST_NETWORK", trusts)
         refused.append((Signer("job"), signed, "key"))
     for reader, message, context in refused:
         with pytest.raises(BadSignature):
@@ -126,23 +128,43 @@ def test_the_file_server_reads_no_forged_request_and_a_forged_chunk_is_not_loade
     assert not list(tmp_path.rglob("unpickled"))
 
 
-@pytest.mark.slow
-def test_a_rank_with_another_secret_is_refused_with_one_line():
-    secrets = ["the first secret", "the second secret"]
-    env = lambda rank: {"FASTAI_DIST_SECRET": secrets[rank], "FASTAI_DIST_TIMEOUT": 1}
+def test_a_rank_with_another_secret_is_refused_in_a_line_that_rank_0_logs_as_it_goes_on_waiting(tmp_path):
+    place = dict(WORLD_SIZE=2, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
 
     def scenario(w):
         try:
-            import fastai_dist  # noqa: F401
+            import fastai_dist
         except SystemExit as stop:
             print(stop.code, file=sys.stderr)  # as the interpreter does
             sys.exit(1)
-        print("joined")
+        return fastai_dist.gather_objects(int(os.environ["RANK"]))
 
-    outcomes = job(scenario, env=env, imports=False, limit=LIMIT)
-    assert all(o.code and not o.out for o in outcomes)
-    assert not any(secret in o.err for o in outcomes for secret in secrets)
-    assert outcomes[1].err.count("\n") == 1 and "FASTAI_DIST_SECRET" in outcomes[1].err, outcomes[1].err
+    def start(rank, user, **env):
+        return Processes(scenario, env=dict(place, RANK=rank, XDG_CONFIG_HOME=tmp_path / user, **env), imports=False)
+
+    first = start(0, "owner")
+    try:
+        for strangers in (start(1, "stranger"), start(1, "stranger", FASTAI_DIST_TRUST_NETWORK=1)):
+            [refused] = strangers.wait(LIMIT)
+            assert refused.code == 1 and refused.err.count("\n") == 1 and "has another secret. Copy" in refused.err
+        assert until(lambda: first.text(0, ".err"))
+        outcomes = start(1, "owner").wait(LIMIT) + first.wait(LIMIT)
+    finally:
+        first.kill()
+    assert values(outcomes) == [[0, 1]] * 2
+    assert outcomes[1].err == refused.err.replace("/stranger/", "/owner/")
+    assert not any(file.read_text().strip() in refused.err for file in tmp_path.rglob("secret"))
+
+
+def test_the_ranks_of_one_machine_share_a_secret_though_the_home_cannot_be_written(tmp_path):
+    def scenario(w):
+        tempfile.tempdir = str(tmp_path)
+        from fastai_dist import gather_objects
+        from fastai_dist.secret import job_secret
+
+        return gather_objects(len(job_secret()))
+
+    assert ranks(scenario, 3, env={"XDG_CONFIG_HOME": "/proc/home"}, imports=False) == [[64] * 3] * 3
 
 
 def test_stray_and_silent_clients_on_a_ranks_ports_block_nothing():
@@ -160,12 +182,3 @@ def test_stray_and_silent_clients_on_a_ranks_ports_block_nothing():
         return len(listeners)
 
     assert all(ranks(scenario, env=SECRET, machines=2, limit=LIMIT))
-
-
-@pytest.mark.system
-@pytest.mark.parametrize("env, notices", [({}, [1, 0, 0]), (SECRET, [0, 0, 0])])
-def test_a_job_that_spans_machines_without_a_secret_says_so_once(env, notices):
-    with Cable() as cable:
-        outcomes = cable.start(lambda w: w.fd.gather_objects(w.rank), 3, env=env).wait(LIMIT)
-    assert values(outcomes) == [[0, 1, 2]] * 3
-    assert [o.err.count("trusts its network") for o in outcomes] == notices

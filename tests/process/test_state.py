@@ -2,6 +2,7 @@
 
 import multiprocessing
 import subprocess
+from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
@@ -9,6 +10,7 @@ from fastai.vision.all import *
 
 from tests.harness import assert_close, job, oracle, ranks, values
 from tests.learners import Note, fitted, learner
+from tests.process.faults import own_job
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -134,3 +136,16 @@ def test_parallel_ctx_trains_and_unwraps():
         return learn.model.state_dict(), len(learn.cbs)
 
     assert_close(ranks(scenario, 1)[0], oracle(scenario), 0)
+
+
+def test_the_scripts_timeout_holds_for_its_own_collectives_before_and_after_a_fit():
+    def scenario(w):
+        def hours():
+            return dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout / timedelta(hours=1)
+
+        dist.init_process_group("gloo", None, timedelta(hours=4))
+        before = hours()
+        fitted(w, learner(w))
+        return before, hours(), own_job().monitor.timeout / 3600
+
+    assert ranks(scenario) == [[4, 4, 4]] * 2

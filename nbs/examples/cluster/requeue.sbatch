@@ -10,6 +10,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
 
+# A secret for this run alone, which srun passes on, so that the nodes need no shared home.
 FASTAI_DIST_SECRET=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export FASTAI_DIST_SECRET
 

@@ -1,0 +1,31 @@
+"""Threads, ranks and loader workers follow a container's CPU quota."""
+
+import os
+
+import pytest
+
+from fastai_dist.process.cgroups import usable_cores
+from tests.launchers.jobs import write
+
+V1 = "cpu/cpu.cfs_quota_us"
+
+
+@pytest.mark.parametrize(
+    ("listing", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "400000 100000"}, 4),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, 96),
+        ("0::/", {"cpu.max": "20000000 100000"}, 96),
+        ("0::/pod/box", {"pod/cpu.max": "250000 100000", "pod/box/cpu.max": "max 100000"}, 3),
+        ("3:cpuset:/\n2:cpu,cpuacct:/docker/1", {V1: "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+        ("2:cpu,cpuacct:/", {V1: "-1", "cpu/cpu.cfs_period_us": "100000"}, 96),
+        ("0::/", {}, 96),
+    ],
+)
+def test_the_usable_cores_are_the_least_of_the_mask_and_the_quotas(monkeypatch, tmp_path, listing, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(96)))
+    write(tmp_path / "proc/self/cgroup", listing)
+    for name, text in files.items():
+        write(tmp_path / "sys/fs/cgroup" / name, text)
+    assert usable_cores(tmp_path) == cores
