@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.distributed import _composable_state
 
 
@@ -35,6 +36,13 @@ def parameter_slots(model: nn.Module) -> Iterator[ParameterSlot]:
 def initialize_fsdp_root(model: Any) -> None:
     """Make `model` FSDP2's root, unless it is already. Otherwise the first unit to be called takes that place."""
     model._get_fsdp_state()._lazy_init()
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    """The computed tensor that `tensor` is a view of, or else `tensor` itself."""
+    with torch._C.DisableTorchFunctionSubclass():  # fastai's tensors would give a new view
+        base = tensor._base
+        return tensor if base is None or base.is_leaf else base
 
 
 class FsdpUndo:

@@ -23,6 +23,7 @@ from ..model import optimizers, weights
 from ..process.job import Job
 from . import direct_use, parts
 from .allocator import releasing_freed_memory
+from .outputs import exposing_outputs
 from .sharded import Sharded, add_advice, sharded_models
 
 _CANCELS = tuple(kind for name, kind in vars(fastai_events).items() if name.startswith("Cancel"))
@@ -154,7 +155,8 @@ class ShardedModel(Sharded):
         scalars = {param for param in self.model.parameters() if param.ndim == 0}
         self._undo = FsdpUndo(self.model)
         for unit in (*self.units, self.model):
-            fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
+            with exposing_outputs(unit):
+                fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
         self._put(self._shards)
         self._add_hooks()
         self._undo.note_changes()

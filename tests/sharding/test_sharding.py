@@ -280,3 +280,24 @@ def test_an_index_may_name_an_enums_member_as_python_3_11_2_does_but_no_other_at
     for owner in (_MEM_FORMAT_ENCODING, Metadata):
         with pytest.raises(pickle.UnpicklingError, match="__init__"):
             read(owner, "__init__")
+
+
+class Box:
+    def __init__(self, hidden):
+        self.parts = {"hidden": hidden}
+
+
+class Boxing(nn.Linear):
+    """Its output is in an object that FSDP2 does not look into."""
+
+    def forward(self, x):
+        return Box(super().forward(x.parts["hidden"].relu_() if isinstance(x, Box) else x))
+
+
+def test_units_may_return_a_view_that_is_changed_in_place_or_any_object():
+    def model():
+        sequences = [Lambda(lambda x: torch.stack([x, -x], 1)), nn.Linear(5, 7), nn.ReLU(True)]  # Linear gives a view
+        unbox = Lambda(lambda box: box.parts["hidden"].sum(1))
+        return nn.Sequential(*sequences, Boxing(7, 7), Boxing(7, 7), unbox, nn.Linear(7, 3))
+
+    same_as_one(lambda w: fitted(w, learner(w, model=model), 1, {"shard": "model"}), 2, machines=1)

@@ -1,0 +1,56 @@
+"""Showing FSDP2 every tensor through which the backward pass can enter a unit.
+
+FSDP2 gathers a unit's weights for that pass from hooks on the unit's output. But it does not look into objects other
+than containers, and a hook on a view is lost if the view is changed in place, as by `ReLU(inplace=True)`.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..compat.sharding_internals import view_base
+from ..nested import SEQUENCES
+
+
+@contextmanager
+def exposing_outputs(unit: nn.Module) -> Iterator[None]:
+    """The context in which to call `fully_shard(unit)`. It adds a hook before FSDP2's, and one after."""
+    unit.register_forward_hook(_expose)
+    yield
+    unit.register_forward_hook(_restore)
+
+
+@torch.compiler.disable
+def _expose(unit: nn.Module, args: Any, output: Any) -> tuple[Any, ...] | None:
+    if output is None:  # a hook cannot give that back
+        return None
+    tensors = _tensors_within(output, set()) if torch.is_grad_enabled() else ()
+    return lambda: output, *(view_base(tensor) for tensor in tensors if tensor.requires_grad)
+
+
+@torch.compiler.disable
+def _restore(unit: nn.Module, args: Any, exposed: tuple[Any, ...] | None) -> Any:
+    return exposed[0]() if exposed else None
+
+
+def _tensors_within(obj: Any, seen: set[int]) -> Iterator[Tensor]:
+    """The tensors in containers and in the attributes of other objects, at any depth."""
+    if id(obj) in seen or isinstance(obj, nn.Module | type | ModuleType):
+        return
+    seen.add(id(obj))
+    if isinstance(obj, Tensor):
+        yield obj
+        return
+    if isinstance(obj, Mapping):
+        children = list(obj.values())
+    elif isinstance(obj, SEQUENCES):
+        children = list(obj)
+    else:
+        slots = (name for kind in type(obj).__mro__ for name in vars(kind).get("__slots__", ()))
+        children = [*getattr(obj, "__dict__", {}).values(), *(getattr(obj, name, None) for name in slots)]
+    for child in children:
+        yield from _tensors_within(child, seen)
