@@ -215,8 +215,11 @@ class _SumOverRanks(torch.autograd.Function):
         return _SumOverRanks.apply(grad, True), None
 
 
-# The same as an operator, which torch.compile puts in its graph without looking inside.
-_sum_operator = torch.library.custom_op("fastai_dist::sum_over_ranks", _sum_over_ranks, mutates_args=())
+# The same as an operator, which torch.compile puts in its graph without looking inside. The tag keeps it out of CUDA
+# graphs: a replay runs no Python, so it would neither notice a dummy batch nor keep the order of the collectives.
+_sum_operator = torch.library.custom_op(
+    "fastai_dist::sum_over_ranks", _sum_over_ranks, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
 _sum_operator.register_fake(lambda values, is_gradient: torch.empty_like(values))
 _sum_operator.register_autograd(lambda ctx, grad: (_sum_operator(grad, True), None))
 

@@ -45,13 +45,16 @@ class Collectives:
         self.in_dummy_batch = False
         # Set by the gradient reducer during a backward pass, to keep its all-reduces in one order with these.
         self.before_device_collective: Callable[[], None] | None = None
+        # NCCL compares nothing. So the next host sum's tag covers the names and sizes of the device's collectives.
+        self._queued_crc = 0
 
     def all_reduce(self, what: str, tensor: Tensor) -> Tensor:
         """Sum a small flat tensor over the ranks, in place, and return it. On a GPU the host does not wait."""
         if not tensor.is_cpu:
             self._on_device(what, self.job.backend.all_reduce, tensor)
             return tensor
-        tag = zlib.crc32(f"{what} {len(tensor)}".encode())
+        tag = zlib.crc32(f"{what} {len(tensor)}".encode(), self._queued_crc)
+        self._queued_crc = 0
         with self.job.waiting(what, mismatch=OUT_OF_STEP):
             if self.job.memory:
                 in_step = self.job.memory.all_reduce(tensor, tag=tag)
@@ -139,6 +142,7 @@ class Collectives:
     def _on_device(self, what: str, collective: Callable[..., object], *tensors: Tensor) -> None:
         if self.before_device_collective:
             self.before_device_collective()
+        self._queued_crc = zlib.crc32(f"{what} {len(tensors[-1])}".encode(), self._queued_crc)
         with self.job.waiting(what, computing=True):
             collective(*tensors)
         self.job.watch_device(what)

@@ -4,6 +4,7 @@ import os
 import pickle
 import socket
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
@@ -16,7 +17,7 @@ import torch.distributed as dist
 from .. import settings
 from ..backends.base import Backend, DeviceRequest
 from ..compat import c10d_internals
-from ..errors import OutOfStepError, PeerError
+from ..errors import DistributedError, OutOfStepError, PeerError
 from ..network import interface_of, is_loopback
 from ..signing import Signer
 from . import pickling, rng, runs
@@ -29,12 +30,17 @@ from .shared_memory import SharedMemory
 from .signed_store import SignedStore, forged
 from .stacks import ProcessHandle
 from .stalls import ended_early
-from .status import EXCHANGES, DeviceWork, Wait, Waiting
+from .status import EXCHANGES, ON_DEVICE, DeviceWork, Wait, Waiting
 from .timing import timed_wait
 
 NETWORK_ADVICE = (
     "Name the network interface in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME. On GPUs, NCCL_DEBUG=INFO says more, "
     "and NCCL_P2P_DISABLE=1 avoids a faulty link between cards."
+)
+# NCCL tries peer-to-peer even with a card that a cgroup hides: https://github.com/NVIDIA/nccl/issues/1948
+_BINDING_ADVICE = (
+    "The ranks of this machine see different cards, and NCCL may be unable to reach those that are hidden from it. "
+    "Under SLURM, use --gpus-per-node in place of --gpus-per-task, or give srun --gres-flags=allow-task-sharing."
 )
 _UNANIMITY_CHECK = "the other ranks to cancel too"
 # For collectives that the watchdog times: torch's own limit would count the hours for which a job was suspended.
@@ -69,6 +75,7 @@ class Job:
         self.memory: SharedMemory | None = None
         self._host_group: dist.ProcessGroupGloo | None = None
         self._host_groups_made = 0
+        self._device_calls: Counter[str] = Counter()
         self.monitor.observer.count_calls = self._count_calls
         # Ray Train makes the process group before the import. After a good run it destroys that, and kills the ranks.
         self.monitor.is_disbanded = lambda: scripts_store is not None and not dist.is_initialized()
@@ -92,9 +99,17 @@ class Job:
         rng.set_state(self.broadcast("the start of the job", rng.get_state(self.backend)), self.backend)
         if len(here) == self.world_size:
             self.memory = SharedMemory.connect(self.rank, self.world_size, partial(self.all_gather, "shared memory"))
-        with Waiting(self.monitor.status, Wait("the process group", advice=NETWORK_ADVICE)):
-            self.group.ensure()
-            self.backend.check(self.world_size)
+        self._make_group(has_hidden_cards=len(sharers) < len(here))
+
+    def _make_group(self, has_hidden_cards: bool) -> None:
+        """Make the process group and try it. `has_hidden_cards`: another rank of this machine sees other cards."""
+        advice = f"{_BINDING_ADVICE} {NETWORK_ADVICE}" if has_hidden_cards else NETWORK_ADVICE
+        try:
+            with Waiting(self.monitor.status, Wait("the process group", advice=advice)):
+                self.group.ensure()
+                self.backend.check(self.world_size)
+        except dist.DistBackendError as error:
+            raise DistributedError(f"The process group could not be started: {error}\n{advice}") from None
 
     def _secure(self, job_id: str) -> None:
         """From now on, sign for this job alone. Every rank has chosen a part of the id, so no old message fits."""
@@ -111,6 +126,7 @@ class Job:
             EXCHANGES: self.exchanges,
             "shared memory": self.memory.rounds if self.memory else 0,
             "host group": c10d_internals.collectives_begun(group) if group else 0,
+            **self._device_calls,
             **c10d_internals.collectives_begun_by_group(),
         }
 
@@ -134,6 +150,8 @@ class Job:
         names = {"GLOO_SOCKET_IFNAME": interface} if interface else {}
         if interface and is_loopback(self._address) and "NCCL_SOCKET_IFNAME" not in os.environ:
             names["NCCL_SOCKET_IFNAME"] = interface
+        # Otherwise NCCL's thread aborts the process on a CUDA error, before the rank can give that as the reason.
+        names["TORCH_NCCL_RETHROW_CUDA_ERRORS"] = os.environ.get("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
         with settings.variables(**names), c10d_internals.silent_gloo():
             yield self._group_timeout()
 
@@ -184,6 +202,7 @@ class Job:
         is_done = self.backend.record_event()
         if is_done is not None:
             self.monitor.status.wait_count += 1
+            self._device_calls[ON_DEVICE + what] += 1
             self.monitor.device_work = DeviceWork(what, is_done)
 
     def poll(self, done: Callable[[], object]) -> None:

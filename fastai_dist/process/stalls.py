@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import combinations
 
-from .status import EXCHANGES, Status, Wait
+from .status import EXCHANGES, ON_DEVICE, Status, Wait
 
 # Seconds after which a stall is fatal, whatever the timeout.
 _RAISED_SECONDS = 2.0  # of waiting for a rank that has left the run with an exception
+_DEVICE_ERROR_SECONDS = 2.0  # for a rank whose device has failed to raise the error itself, with a traceback
 _DESERTED_SECONDS = 5.0  # after such a rank has ended, even if no other waits for it yet
 _MISMATCH_SECONDS = 5.0  # all ranks are blocked, in different collectives
 _ENDED_SECONDS = 10.0  # of waiting for a rank that has ended: gloo notices that by itself, but NCCL may not
@@ -82,8 +83,8 @@ class StallDetector:
         waited = self._waits.update({rank: (statuses[rank].position, wait.what) for rank, wait in waits.items()}, now)
         still = self._positions.update({rank: status.position for rank, status in statuses.items()}, now)
 
-        fatal = _deserted(statuses, waited, still) or _ended(statuses, waits, waited, still)
-        if fatal := fatal or _stuck(statuses, waits, waited):
+        fatal = _deserted(statuses, waited, still) or _device_failed(statuses, still)
+        if fatal := fatal or _ended(statuses, waits, waited, still) or _stuck(statuses, waits, waited):
             return Stall([], list(waits), max(waited.values(), default=0), fatal)
         if not waits:
             return _idle(statuses, still)
@@ -151,6 +152,18 @@ def _deserted(statuses: Mapping[int, Status], waited: Mapping[int, float], still
     return None
 
 
+def _device_failed(statuses: Mapping[int, Status], still: Mapping[int, float]) -> str | None:
+    """The error message, if a rank stands still in a run with a device that can do no more work."""
+    for rank, status in sorted(statuses.items()):
+        if status.device_error and status.open_runs and still[rank] > _DEVICE_ERROR_SECONDS:
+            return (
+                f"the GPU of rank {rank} failed in {status.doing}: {status.device_error}\n"
+                "A device-side assert usually means a label or an index that is out of range. "
+                "CUDA_LAUNCH_BLOCKING=1 shows the line."
+            )
+    return None
+
+
 def _ended(
     statuses: Mapping[int, Status], waits: Mapping[int, Wait], waited: Mapping[int, float], still: Mapping[int, float]
 ) -> str | None:
@@ -187,7 +200,9 @@ def _have_diverged(calls: Iterable[Mapping[str, int]]) -> bool:
     distinct = [dict(counts) for counts in {tuple(counts.items()) for counts in calls}]
 
     def is_ahead(one: Mapping[str, int], other: Mapping[str, int]) -> bool:
-        return any(count > other.get(channel, count) for channel, count in one.items())
+        # A group that only one of them belongs to says nothing, but both must queue each collective on the device.
+        shared = (channel for channel in one if channel in other or channel.startswith(ON_DEVICE))
+        return any(one[channel] > other.get(channel, 0) for channel in shared)
 
     return any(is_ahead(one, other) and is_ahead(other, one) for one, other in combinations(distinct, 2))
 

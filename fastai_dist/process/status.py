@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from . import stacks
 
 EXCHANGES = "exchanges"  # the store's name in `Status.calls`
+ON_DEVICE = "on the device: "  # there, the prefix of each kind of collective that has been queued on the device
 
 
 class Wait(NamedTuple):
@@ -50,6 +51,7 @@ class Status:
     # Set by its watchdog, while it stands still:
     calls: dict[str, int] = field(default_factory=dict)  # how many collectives it has begun, on each channel
     stack: str = ""
+    device_error: str = ""  # what the device answers to every query, as after a device-side assert
     paused: bool = False  # it is at a debugger's prompt, or its launcher is stopped, as by Ctrl-Z
     # Set by the receiver:
     silent: bool = False  # no heartbeat: stopped, cut off, or in a long C call that holds the GIL
@@ -118,7 +120,12 @@ class Observer:
         status.stack = self._sample.stack
         status.paused = self._sample.at_prompt or any(map(stacks.is_stopped, self._launchers))
         if not status.ended:
-            status.wait = _device_wait(device_work) or self._host_wait(status)
+            status.wait = self._host_wait(status)
+            try:
+                if device_work and not device_work.is_done():
+                    status.wait = Wait(device_work.what, on_device=True)
+            except Exception as error:
+                status.device_error = str(error).strip().partition("\n")[0]
         return status
 
     def _host_wait(self, status: Status) -> Wait | None:
@@ -131,10 +138,3 @@ class Observer:
         if self._sample.in_user_code:
             return None  # it is held up in a hook of the user's, and not by another rank
         return status.wait
-
-
-def _device_wait(work: DeviceWork | None) -> Wait | None:
-    with suppress(Exception):  # after a CUDA error every query raises, and the main thread reports that
-        if work and not work.is_done():
-            return Wait(work.what, on_device=True)
-    return None

@@ -143,3 +143,10 @@ def test_a_layer_that_only_one_rank_runs_ends_the_job_with_the_cause(machines):
 
     outcomes = job(scenario, machines=machines, limit=60)
     assert all(outcome.code for outcome in outcomes) and "same batch-norm layers" in outcomes[0].err
+
+
+def test_cuda_graphs_may_not_capture_the_sum_over_ranks():
+    def scenario(w):
+        return torch.Tag.cudagraph_unsafe in attrgetter("ops.fastai_dist.sum_over_ranks.default.tags")(torch)
+
+    assert ranks(scenario, 1) == [True]

@@ -57,3 +57,51 @@ def test_collectives_work_on_cpu_tensors_too():
         return w.fd.process_state().backend, [total.item() for total in totals]
 
     assert ranks(scenario, gpus=True) == [["nccl", [2, 2]]] * 2
+
+
+class SkipsNorm(nn.Module):
+    """One rank skips batch norm in the third batch, as stochastic depth would."""
+
+    def __init__(self, skips):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Linear(4, 3)
+        self.skips, self.calls = skips, 0
+
+    def forward(self, x):
+        self.calls += self.training
+        x = self.first(x)
+        return self.last(x if self.skips and self.calls == 3 else self.norm(x))
+
+
+@pytest.mark.parametrize(
+    "reads, reason",
+    [(False, "The ranks are out of step"), pytest.param(True, "rank 0: waits for batch norm", marks=pytest.mark.slow)],
+    ids=["the hosts meet", "a host waits for its card"],
+)
+def test_ranks_that_have_queued_different_collectives_are_named_in_seconds(reads, reason):
+    def scenario(w):
+        from tests.simulated_cuda.stream import work_queue
+
+        learn = learner(w, model=lambda: SkipsNorm(w.rank == 1))
+        hang = lambda module, _: work_queue.put(nap) if module.calls == 2 else None  # as NCCL would from here on
+        learn.model.register_forward_pre_hook(hang)
+        if reads:
+            learn.model.norm.register_forward_hook(lambda *_: torch.cuda.synchronize())
+        with learn.no_bar():
+            fitted(w, learn, 1)
+
+    outcomes = job(scenario, gpus=LAZY, limit=LIMIT)
+    assert all(o.code for o in outcomes) and reason in outcomes[0].err and "The job is ended" not in outcomes[0].err
+
+
+def test_a_device_side_assert_is_the_reason_even_if_only_the_watchdog_sees_it():
+    def assert_on_card():
+        def query(event):
+            raise RuntimeError("CUDA error: device-side assert triggered\nCompile with TORCH_USE_CUDA_DSA")
+
+        torch.cuda.Event.query = query
+        nap()
+
+    outcomes = job(fault_in_fit(1, assert_on_card, "after_step"), gpus=LAZY, limit=LIMIT)
+    assert all(o.code for o in outcomes)
+    assert re.search("the GPU of rank 1 failed in training.*: CUDA error: device-side assert", outcomes[0].err)

@@ -52,6 +52,7 @@ def test_heartbeats_go_on_when_sampling_and_the_device_raise(watched, monkeypatc
     monitor.device_work = DeviceWork("batch norm", fail)
     statuses = [heartbeat() for _ in range(12)]  # 3 s
     assert samples and not any(status["wait"] for status in statuses)
+    assert "no attribute" in statuses[-1]["device_error"]
 
 
 def test_the_thread_survives_an_exception_anywhere(watched):

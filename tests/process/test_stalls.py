@@ -204,3 +204,10 @@ def test_a_status_survives_a_heartbeat(wait):
 
 def test_a_long_list_of_ranks_is_cut_short():
     assert name_ranks(range(256)) == "ranks 0, 1, 2, 3, 4, 5, 6, 7, 248 more"
+
+
+def test_a_failed_gpu_is_the_reason_if_its_rank_does_not_say_so_itself():
+    failed = in_fit(GRADIENTS, device_error="CUDA error: device-side assert triggered")
+    assert not after(1, in_fit(GRADIENTS), failed).fatal
+    assert "GPU of rank 1 failed in batch 3: CUDA error: device-side" in after(3, in_fit(GRADIENTS), failed).fatal
+    assert after(99, Status(), Status(device_error=failed.device_error)) is None  # the script has caught it
