@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .compat import supported
+
 __all__ = [
     "CheckpointCallback",
     "DistributedDL",
@@ -32,10 +34,14 @@ def _is_cli() -> bool:
     program = sys.argv[0] if sys.argv else ""
     if program == "-m":  # python is still looking for the module, which is named just before its arguments
         return sys.orig_argv[-len(sys.argv)].removeprefix("-m").split(".")[0] == __name__
-    return Path(program).name == "fastai-dist"
+    return Path(program).name.removesuffix(".exe") == "fastai-dist"
 
 
-if TYPE_CHECKING or not _is_cli():
+if _is_cli() and not TYPE_CHECKING:
+    supported.check_cli()
+else:
+    supported.check_torch()  # first, since the imports below may fail on another version
+
     from . import learner as _learner  # noqa: F401
     from .checkpoint.callback import CheckpointCallback
     from .compat import fastai_patches

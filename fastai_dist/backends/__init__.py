@@ -1,5 +1,6 @@
 """Back ends hold all that is particular to a kind of device. Each is imported only when it is chosen."""
 
+from functools import cache
 from typing import TYPE_CHECKING
 
 from .. import settings
@@ -8,7 +9,7 @@ from .tpu import tpu_chips
 if TYPE_CHECKING:  # the CLI imports this package, and must not wait for torch
     from .base import Backend
 
-__all__ = ["choose", "device_kind", "tpu_chips"]
+__all__ = ["choose", "device_kind", "tpu_chips", "usable"]
 
 
 def device_kind() -> str:
@@ -36,3 +37,14 @@ def choose() -> "Backend":
     from .cpu import CpuBackend
 
     return CpuBackend()
+
+
+@cache
+def usable(chosen: "Backend") -> "Backend":
+    """For a process that trains alone: `chosen`, or like fastai the CPU if torch cannot use the GPU that it sees.
+
+    This opens the driver, after which a fork cannot use CUDA. So it must not be called on import.
+    """
+    from .cpu import CpuBackend
+
+    return chosen if settings.device() or chosen.is_usable() else CpuBackend()

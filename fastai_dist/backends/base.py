@@ -40,6 +40,10 @@ class Backend:
     hosts_model = False  # fastai does not know the device, so we move the model there for each fit
     clock = Clock()
 
+    def is_usable(self) -> bool:
+        """Whether torch can start the device."""
+        return True
+
     def visible(self) -> str:
         """A text that identifies the devices that this process sees. Ranks with the same text share them out."""
         return ""

@@ -28,9 +28,19 @@ class CudaBackend(Backend):
             )
         self.device = torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
 
+    def is_usable(self) -> bool:
+        return torch.cuda.is_available()  # `device_count` also counts cards whose driver is too old
+
     def visible(self) -> str:
+        try:
+            uuids = [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
+        except RuntimeError as error:
+            raise DistributedError(
+                f"This machine has a GPU, but torch {torch.__version__} cannot start it: {error}\n"
+                f"Update the driver to one for CUDA {torch.version.cuda}, or install a build of torch for the CUDA "
+                "version that nvidia-smi shows. Or train on the CPU, with FASTAI_DIST_DEVICE=cpu (--device cpu)."
+            ) from None
         # Under `srun --gpus-per-task=1` every task is told "0" and has another card, so only the UUIDs differ.
-        uuids = [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
         return repr((uuids, [os.environ.get(name, "") for name in _VISIBILITY_VARIABLES]))
 
     def chosen_by_script(self) -> int | None:
@@ -66,10 +76,14 @@ class CudaBackend(Backend):
             return None  # an event inside a CUDA graph cannot be queried
         event = torch.cuda.Event()
         event.record()
+        done = False
 
         def is_done() -> bool:
-            torch.cuda.set_device(self.device)  # a new thread starts on card 0, and must make no context there
-            return bool(event.query())
+            nonlocal done
+            if not done:  # a needless query would break another thread's capture of a CUDA graph
+                torch.cuda.set_device(self.device)  # a new thread starts on card 0, and must make no context there
+                done = bool(event.query())
+            return done
 
         return is_done
 

@@ -24,6 +24,7 @@ from ..evaluation import metrics, predictions
 from ..model import fused_optimizers
 from ..model.optimizers import innermost
 from ..process.hiding import as_one_process
+from ..process.loader_workers import starting_workers
 from ..process.state import ProcessState, process_state
 from ..sharding import recording
 from ..throughput.callback import time_stage
@@ -31,6 +32,7 @@ from ..training import entry_points, outside
 from ..training.cancels import CANCELS
 from ..training.session import Session, open_sessions, session_of
 from ..training.train_step import TrainStep
+from .loader_internals import wrap_worker_start
 from .loop_hooks import call_through, hook, restore_hooks, subclass_as_written
 from .patching import around, rebind
 
@@ -188,6 +190,11 @@ def _export(original: Function, learn: Learner, *args: Any, **kwargs: Any) -> An
         return original(learn, *args, **kwargs)
 
 
+# Loader workers are to outlast a SIGTERM for as long as a checkpoint takes.
+
+wrap_worker_start(starting_workers)
+
+
 # A model that is built on the meta device loses what its constructor computes, unless that is recorded.
 
 recording.start()
@@ -206,6 +213,6 @@ def stand_in_for_fastai_distributed(names: dict[str, Any]) -> None:
 
 def follow_device(state: ProcessState) -> None:
     """fastai puts loaders and models on any GPU that it sees, even if the ranks are to train on the CPU."""
-    on_cpu = state.device.type == "cpu" and (state.world_size > 1 or settings.device())
+    on_cpu = (state.world_size > 1 or settings.device()) and state.device.type == "cpu"  # else, leave the driver shut
     if on_cpu and (torch.cuda.device_count() or torch.backends.mps.is_available()):
         torch_core.defaults.use_cuda = False

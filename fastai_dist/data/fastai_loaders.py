@@ -19,7 +19,7 @@ from ..compat.patching import holding
 from ..errors import DistributedError
 from ..nested import count_rows, has_rows, take_rows, tensors_in
 from ..process.rng import PassRng, seed_host
-from .source import LocalBatch, Source, Start, Task, draw_base_seed, outlast_sigterm
+from .source import LocalBatch, Source, Start, Task, draw_base_seed
 
 
 def is_sliceable(dl: Any) -> bool:
@@ -269,7 +269,6 @@ class _Worker:
 
 
 def _start_worker(_: int) -> None:
-    outlast_sigterm()
     info: Any = torch.utils.data.get_worker_info()
     dl = info.dataset.d
     dl.num_workers = info.num_workers

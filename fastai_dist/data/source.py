@@ -1,10 +1,6 @@
 """`Source`: what it takes to load one rank's slices of a loader's global batches, whatever kind of loader it is."""
 
-import os
-import signal
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -174,18 +170,3 @@ def set_loader_state(dl: Any, state: dict[str, Any]) -> None:
 def draw_base_seed(generator: torch.Generator | None = None) -> int:
     """torch draws one number whenever a loader is iterated. Doing so too keeps later shuffles those of one process."""
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
-
-
-def outlast_sigterm() -> None:
-    """In a loader's worker: if the rank handles SIGTERM, obey only its own, so that it lives to save a checkpoint."""
-    if not callable(signal.getsignal(signal.SIGTERM)) or not hasattr(signal, "sigwaitinfo"):
-        return
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-
-    def listen() -> None:
-        while True:
-            with suppress(InterruptedError):
-                if signal.sigwaitinfo({signal.SIGTERM}).si_pid == os.getppid():
-                    os._exit(0)
-
-    threading.Thread(target=listen, daemon=True).start()

@@ -1,9 +1,8 @@
 """torch's DataLoader over an indexed dataset. Its sampler gives the order, and a copy of it loads our slices."""
 
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Iterator, Sized
 from copy import copy
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,7 +13,7 @@ from ..batching import batch_count
 from ..compat.torch_internals import has_live_iterator, index_sampler, reconfigure
 from ..nested import count_rows
 from ..process.rng import PassRng
-from .source import LocalBatch, Source, Start, Task, draw_base_seed, outlast_sigterm
+from .source import LocalBatch, Source, Start, Task, draw_base_seed
 
 
 def is_indexed(dl: Any) -> bool:
@@ -67,15 +66,8 @@ def _copy_of(dl: Any) -> _LoaderCopy:
             **{"batch_sampler" if dl.batch_sampler is not None else "sampler": ours.indices},
             in_order=True,
             generator=torch.Generator(),
-            worker_init_fn=partial(_start_worker, dl.worker_init_fn),
         )
     return ours
-
-
-def _start_worker(users: Callable[[int], None] | None, worker: int) -> None:
-    outlast_sigterm()
-    if users:
-        users(worker)
 
 
 class TorchSource(Source):

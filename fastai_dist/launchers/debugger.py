@@ -5,13 +5,11 @@ a prompt. The lock is held only at the prompt, so a rank that steps into a colle
 """
 
 import atexit
-import fcntl
 import inspect
 import os
 import pdb
 import sys
 import tempfile
-import termios
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
@@ -24,6 +22,8 @@ _STEP_SECONDS = 0.5  # a rank that stops again within this time keeps the termin
 
 def share_terminal() -> None:
     """In the launcher: if standard input is a terminal, let the ranks inherit it."""
+    import termios  # Windows has none, and must be able to import this file
+
     os.environ.pop(_DESCRIPTORS, None)
     if not os.isatty(0):
         return
@@ -98,6 +98,8 @@ def _prompt_on_terminal(rank: str, terminal: int, lock: int) -> None:
 @contextmanager
 def _turn(lock: int) -> Iterator[None]:
     """Wait until no other rank is at a prompt. The file names the last process that was, and its time says when."""
+    import fcntl
+
     own = b"%10d" % os.getpid()
     while True:
         fcntl.lockf(lock, fcntl.LOCK_EX)

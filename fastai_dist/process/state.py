@@ -12,10 +12,14 @@ import torch.distributed as dist
 
 from .. import backends, settings
 from ..backends.base import Backend, DeviceRequest
-from ..compat import torch_version
+from ..compat.loader_internals import is_being_spawned
+from ..compat.supported import check_can_start_ranks
 from .ending import Ending
 from .job import Job
 from .rank_info import RankInfo, find_rank_info
+
+# For a rank's loader workers, which have no `_job` unless they are forked: its process id, and then its numbers.
+_PLACE = "_FASTAI_DIST_PLACE"
 
 
 @dataclass(frozen=True)
@@ -26,8 +30,11 @@ class ProcessState:
     local_rank: int
     node_rank: int
     world_size: int
-    _backend: Backend = field(repr=False)
     _job: Job | None = field(default=None, repr=False)
+
+    @property
+    def _backend(self) -> Backend:
+        return self._job.backend if self._job else backend()
 
     @property
     def device(self) -> torch.device:
@@ -58,14 +65,16 @@ class ProcessState:
 _job: Job | None = None
 _backend: tuple[str, Backend] | None = None
 _alone = 0  # how many `alone` contexts are open
-_torch_checked = False
 
 
 def backend() -> Backend:
     """The back end of this process's device, in a job or not."""
+    return _job.backend if _job is not None else backends.usable(_chosen_backend())
+
+
+def _chosen_backend() -> Backend:
+    """The back end that the settings and the hardware call for. Its device has not been touched."""
     global _backend
-    if _job is not None:
-        return _job.backend
     asked = os.environ.get(settings.DEVICE, "")
     if _backend is None or _backend[0] != asked:  # a notebook may choose its device after the import
         _backend = asked, backends.choose()
@@ -89,24 +98,17 @@ def process_state() -> ProcessState:
         state = process_state()
         state.print(f"training on {state.world_size} ranks")  # on rank 0 only
     """
-    job = current_job()
-    _check_torch_once(job)
-    # A loader's worker takes no part in the job, but a stream that shards itself needs its rank's numbers.
-    known = job or (_job if not _alone and torch.utils.data.get_worker_info() else None)
-    if known is None:
-        return ProcessState(0, 0, 0, 1, backend())
-    return ProcessState(known.rank, known.local_rank, known.node_rank, known.world_size, known.backend, job)
+    if job := current_job():
+        return ProcessState(job.rank, job.local_rank, job.node_rank, job.world_size, job)
+    return _state_in_worker() or ProcessState(0, 0, 0, 1)
 
 
-def _check_torch_once(job: Job | None) -> None:
-    """Warn of an untested torch: on rank 0 or in a plain process, and not in a rank's children."""
-    global _torch_checked
-    if _torch_checked:
-        return
-    _torch_checked = True
-    is_first = job.rank == 0 if job else settings.JOINED_RANK not in os.environ
-    if is_first:
-        torch_version.warn_if_untested()
+def _state_in_worker() -> ProcessState | None:
+    """In a rank's loader worker, the rank's numbers. It takes no part in the job, but a stream may shard itself."""
+    if not os.environ.get(_PLACE) or not (torch.utils.data.get_worker_info() or is_being_spawned()):
+        return None
+    pid, rank, local_rank, node_rank, world_size = map(int, os.environ[_PLACE].split())
+    return ProcessState(rank, local_rank, node_rank, world_size) if pid == os.getppid() else None
 
 
 def is_alone() -> bool:
@@ -120,7 +122,7 @@ def alone() -> Iterator[None]:
     global _alone
     _alone += 1
     try:
-        with settings.variables(**({"RANK": "0", "WORLD_SIZE": "1"} if "RANK" in os.environ else {})):
+        with settings.variables(**({"RANK": "0", "WORLD_SIZE": "1", _PLACE: ""} if "RANK" in os.environ else {})):
             yield
     finally:
         _alone -= 1
@@ -131,7 +133,8 @@ def _rank_to_join() -> RankInfo | None:
 
     It is asked at each call until there is one: notebook_launcher and mp.spawn make ranks after the import.
     """
-    info = find_rank_info(os.environ, backend().rank_variables())
+    started_inside_alone = settings.JOINED_RANK in os.environ and os.environ.get("WORLD_SIZE") == "1"
+    info = None if started_inside_alone else find_rank_info(os.environ, _chosen_backend().rank_variables())
     if dist.is_initialized():
         known = info or RankInfo("init_process_group", 0, 1, os.environ.get("MASTER_ADDR", "127.0.0.1"))
         info = replace(known, rank=dist.get_rank(), world_size=dist.get_world_size())
@@ -142,7 +145,8 @@ def _rank_to_join() -> RankInfo | None:
 
 def _join(info: RankInfo) -> None:
     global _job
-    chosen = backend()
+    check_can_start_ranks()
+    chosen = _chosen_backend()
     # fastai and its loggers read these two, and MPI and SLURM do not set them.
     os.environ.update(RANK=str(info.rank), WORLD_SIZE=str(info.world_size))
     for name, value in (("MASTER_ADDR", info.address), ("MASTER_PORT", str(info.port))):
@@ -152,6 +156,7 @@ def _join(info: RankInfo) -> None:
     Ending(job)
     job.start()
     os.environ.setdefault("LOCAL_RANK", str(job.local_rank))
+    os.environ[_PLACE] = f"{job.pid} {job.rank} {job.local_rank} {job.node_rank} {job.world_size}"
     _job = job
 
 

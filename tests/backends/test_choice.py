@@ -1,5 +1,6 @@
 """Which device a rank gets. One that cannot be had is an error that says how to get it."""
 
+import os
 from importlib import metadata
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from tests.harness import Gpus, job, ranks
+from tests.learners import learner
 
 
 @pytest.mark.parametrize(
@@ -46,6 +48,20 @@ def test_ranks_that_each_see_another_card_0_take_it():
     assert ranks(device_and_sum, **as_under_srun(lambda rank: rank)) == [["cuda:0", 2]] * 2
 
 
+def test_if_nccl_cannot_reach_another_ranks_card_the_advice_names_slurms_binding():
+    def scenario(w):
+        def refuse(*args, **kwargs):
+            assert os.environ["TORCH_NCCL_RETHROW_CUDA_ERRORS"] == "0"
+            raise dist.DistBackendError("NCCL error: Cuda failure 101 'invalid device ordinal'")
+
+        dist.init_process_group = refuse
+        __import__("fastai_dist")
+
+    outcomes = job(scenario, imports=False, **as_under_srun(lambda rank: rank))
+    assert all(o.code for o in outcomes)
+    assert "invalid device ordinal" in outcomes[0].err and "--gres-flags=allow-task-sharing" in outcomes[0].err
+
+
 def test_ranks_that_see_the_same_single_card_are_refused():
     outcomes = job(device_and_sum, **as_under_srun(lambda rank: 0))
     assert all(outcome.code for outcome in outcomes)
@@ -62,3 +78,37 @@ def test_cards_that_a_script_chose_with_a_group_of_its_own_are_kept(chosen, expe
 
     results = ranks(scenario, imports=False, gpus=Gpus(cards=3, simulated=True, own_card_only=False))
     assert results == [[f"cuda:{index}", 2] for index in expected]
+
+
+def with_too_old_a_driver():
+    """NVML counts the cards, and CUDA cannot start. Returns the calls that would have opened the driver."""
+    calls = []
+
+    def start(*args):
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040).")
+
+    torch.cuda.device_count = lambda: 2
+    torch.cuda.is_available = lambda: calls.append("is_available") or False
+    torch.cuda.get_device_properties = torch.cuda.get_rng_state = start
+    return calls
+
+
+def test_with_too_old_a_driver_one_process_trains_on_the_cpu_as_fastai_does():
+    def scenario(w):
+        calls = with_too_old_a_driver()
+        state = __import__("fastai_dist").process_state()
+        on_import = list(calls)
+        learner(w).fit(1, cbs=w.fd.CheckpointCallback("checkpoints"))
+        return on_import, str(state.device)
+
+    assert ranks(scenario, 1, imports=False, env={"FASTAI_DIST_DEVICE": ""}) == [[[], "cpu"]]
+
+
+def test_with_too_old_a_driver_a_job_names_the_driver_and_the_way_to_the_cpu():
+    def scenario(w):
+        with_too_old_a_driver()
+        __import__("fastai_dist")
+
+    outcomes = job(scenario, imports=False, env={"FASTAI_DIST_DEVICE": ""})
+    assert all(o.code for o in outcomes)
+    assert all(words in outcomes[0].err for words in ("found version 12040", "Update the driver", "--device cpu"))

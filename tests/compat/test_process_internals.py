@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from fastai.learner import Recorder
 
-from fastai_dist.compat import c10d_internals, launch_internals, torch_version
+from fastai_dist.compat import c10d_internals, launch_internals
 from fastai_dist.compat.import_warnings import without_jit_deprecation
-from tests.harness import job, ranks, values
+from tests.harness import ranks
 
 
 def test_c10d_get_default_store_gives_the_groups_store():
@@ -95,19 +95,3 @@ def test_only_the_jit_deprecation_is_hidden_and_filters_that_imports_add_stay():
         warnings.warn("a library's own", stacklevel=1)
         warnings.warn(deprecation, FutureWarning, stacklevel=1)
     assert [str(warning.message) for warning in shown] == ["another", deprecation]
-
-
-@pytest.mark.parametrize("count, newer_by, expected", [(2, 1, [1, 0]), (1, 1, [1]), (2, 0, [0, 0])])
-def test_a_torch_newer_than_the_tested_gets_one_warning(count, newer_by, expected):
-    major, minor = torch_version.NEWEST_TESTED
-
-    def scenario(w):
-        warnings.simplefilter("always")
-        torch.__version__ = type(torch.__version__)(f"{major}.{minor + newer_by}.7+cu130")
-        import fastai_dist
-
-        fastai_dist.process_state().barrier()
-
-    outcomes = job(scenario, count, imports=False)
-    values(outcomes)
-    assert [o.err.count(f"has been tested up to torch {major}.{minor},") for o in outcomes] == expected
