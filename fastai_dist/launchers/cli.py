@@ -15,6 +15,7 @@ from . import cluster_flags
 from .console import OTHER_RANKS_MODES, set_up_launcher
 from .devices import CPU_RANKS, default_ranks
 from .launch_options import LaunchOptions
+from .notebook.reading import is_notebook, notebook_program
 from .program import Program
 
 
@@ -55,6 +56,8 @@ def _parser() -> _Parser:
             option(command, "--" + name.replace("_", "-"), type=flag.parse, metavar=flag.metavar, help=flag.help)
         option(command, "--standalone", action="store_true", help="this machine alone, whatever the environment shows")
     option(launch, "--max-restarts", type=cluster_flags.count(0), metavar="N", help="start again after a failure")
+    grace = "kill the ranks this long after a signal (default: 30, or later if they are saving a checkpoint)"
+    option(launch, "--shutdown-timeout", type=cluster_flags.count(0), metavar="SECONDS", help=grace)
     option(launch, "--log-dir", type=Path, metavar="DIR", help="also keep each rank's output in DIR/rank-R.log")
     option(launch, "--other-ranks", choices=OTHER_RANKS_MODES, help="the output of ranks above 0 (default: show)")
     option(launch, "-m", "--module", action="store_true", help="TARGET is a module, as in python -m")
@@ -85,9 +88,7 @@ def _program(args: argparse.Namespace) -> Program:
         raise DistributedError(f"{target} {problem}. Name a script or a notebook, or a module after -m.")
     if not args.module and not os.access(target, os.R_OK):
         raise DistributedError(f"{target} cannot be read. Check its permissions.")
-    if not args.module and target.lower().endswith(".ipynb"):
-        from .notebook.reading import notebook_program
-
+    if not args.module and is_notebook(Path(target)):
         trailing = _Parser(allow_abbrev=False, add_help=False)  # papermill's users put these after the notebook
         _add_notebook_options(trailing)
         if unknown := trailing.parse_known_args(rest, args)[1]:
@@ -125,7 +126,13 @@ def _options(args: argparse.Namespace) -> LaunchOptions:
     target, *rest = _words(args)
     command = os.path.basename(target), *rest, *map(str, args.parameter or [])
     return LaunchOptions(
-        args.nproc_per_node or default_ranks(), machines, command, args.max_restarts or 0, args.log_dir, args.report
+        args.nproc_per_node or default_ranks(),
+        machines,
+        command,
+        args.max_restarts or 0,
+        args.log_dir,
+        args.report,
+        args.shutdown_timeout,
     )
 
 
@@ -143,7 +150,7 @@ def main() -> int:
         program = _program(args) if args.command == "launch" else None
         options = _options(args)
         set_up_launcher(vars(args).get("other_ranks"), options.log_dir)
-    except DistributedError as error:
+    except (DistributedError, OSError) as error:
         parser.error(str(error))
     try:
         if program is None:

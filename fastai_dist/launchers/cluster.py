@@ -1,6 +1,5 @@
 """The job's machines, as one launcher sees them: who takes part in an attempt, and how it went on each."""
 
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -18,7 +17,8 @@ from .endpoint import POLL_SECONDS
 from .launch_options import LaunchOptions
 from .meeting import Meeting
 from .one_machine import OneMachine
-from .roster import NodeResult, Roster
+from .output import say
+from .roster import History, NodeResult, Roster
 
 _START_UP_SECONDS = 10.0  # on top of the timeout: launchers import at different speeds
 _WARNING_SECONDS = 30.0
@@ -38,7 +38,7 @@ class Cluster(OneMachine):
         self._outgoing: list[Any] = []
         self._exchange: Future[tuple[list[Any], bool]] | None = None
 
-    def join(self, restarts: int) -> Roster:
+    def join(self, history: History) -> Roster:
         self.results = {}
         self.newcomer_waits = False
         self._own = None
@@ -47,15 +47,15 @@ class Cluster(OneMachine):
         clock = AwakeClock()
         start = 0.0
         warned = False
-        joined = self._meeting.endpoint.submit(self._meeting.join, restarts)
+        joined = self._meeting.endpoint.submit(self._meeting.join, history)
         while not wait([joined], POLL_SECONDS).done or isinstance(joined.exception(), _CONNECTION_ERRORS):
             self._check_signals()
             if joined.done() or self._meeting.endpoint.is_lost():
                 self._reconnect()
                 time.sleep(0.2)
-                joined = self._meeting.endpoint.submit(self._meeting.join, restarts)
+                joined = self._meeting.endpoint.submit(self._meeting.join, history)
             if clock.now() > _WARNING_SECONDS and not warned:
-                print(f"fastai_dist: {self._waiting(clock)}", file=sys.stderr, flush=True)
+                say(f"fastai_dist: {self._waiting(clock)}\n")
                 warned = True
             if self._options.machines.elastic and self._meeting.has_spares():
                 start = clock.now()  # a spare waits for as long as the job runs
@@ -80,6 +80,9 @@ class Cluster(OneMachine):
         self._own = result
         self._publish(self._roster.node, result)
 
+    def announce_leaving(self) -> None:
+        self._outgoing.append([self._roster.node, None])
+
     def _publish(self, node: int, result: NodeResult) -> None:
         """A machine's first result in the store counts, so all launchers come to the same ones, in the same order."""
         self._outgoing.append([node, asdict(result)])
@@ -89,8 +92,13 @@ class Cluster(OneMachine):
         exchange = self._exchange
         if exchange and exchange.done() and not isinstance(exchange.exception(), _CONNECTION_ERRORS):
             published, self.newcomer_waits = exchange.result()
+            leavers = set()
             for node, result in published:
-                self.results.setdefault(node, NodeResult(**result))
+                if result is None:
+                    leavers.add(node)
+                elif node not in self.results:
+                    self.results[node] = NodeResult(**result)
+                    self.results[node].leaving |= node in leavers
             exchange = None
         if (exchange and exchange.done()) or meeting.endpoint.is_lost():
             self._go_on_alone(lost=0)
@@ -122,10 +130,8 @@ class Cluster(OneMachine):
             self.results[node] = self._loss(node if lost is None else lost)
 
     def _loss(self, node: int) -> NodeResult:
-        member = self._roster.members[node]
-        address = member.address if node else self._roster.master_address
-        machine = f"machine {node} ({member.name}, {address})"
-        return NodeResult(1, f"fastai_dist: the launcher of {machine} has died or is cut off.\n")
+        machine = self._roster.describe(node)
+        return NodeResult(1, f"fastai_dist: the launcher of {machine} has died or is cut off.\n", lost=True)
 
     def close(self, code: int) -> None:
         meeting = self._meeting

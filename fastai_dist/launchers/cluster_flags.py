@@ -1,6 +1,7 @@
 """The flags that say which machines a job has, with their defaults from Kubeflow's and SLURM's variables."""
 
 import argparse
+import os
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -74,7 +75,8 @@ FLAGS = {
     "rdzv_id": Flag(str, "ID", "the job's name; machines that have one may differ in the script's arguments"),
     "rdzv_backend": Flag(_backend, "c10d|static", "as in torchrun: with c10d, --node-rank is ignored"),
 }
-_PARSERS = {name: flag.parse for name, flag in FLAGS.items()} | {"nproc_per_node": ranks, "max_restarts": count(0)}
+_PARSERS = {name: flag.parse for name, flag in FLAGS.items()}
+_PARSERS |= {"nproc_per_node": ranks, "max_restarts": count(0), "shutdown_timeout": count(0)}
 
 
 def take_defaults(args: argparse.Namespace, env: Environment) -> None:
@@ -84,6 +86,8 @@ def take_defaults(args: argparse.Namespace, env: Environment) -> None:
         overruled = (name == "rdzv_endpoint" and has_master_addr) or (name in FLAGS and args.standalone)
         if vars(args).get(name, "") is None and not overruled:
             setattr(args, name, _variable(env, f"PET_{name.upper()}", parse))
+    if vars(args).get("shutdown_timeout", "") is None:
+        args.shutdown_timeout = _variable(os.environ, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", count(0))
 
 
 def _variable(env: Environment, name: str, parse: Callable[[str], Any]) -> Any:

@@ -1,4 +1,4 @@
-"""How many ranks suit this machine. Nothing here touches a device."""
+"""How many ranks, and how many threads each, suit this machine. Nothing here touches a device."""
 
 import os
 import subprocess
@@ -6,6 +6,7 @@ import sys
 
 from .. import settings
 from ..backends import tpu_chips
+from ..process.cgroups import usable_cores
 
 CPU_RANKS = 2  # not the number of cores: the global batch, and so the result, would then depend on the machine
 GPU_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # the drivers of NVIDIA, AMD and WSL
@@ -28,3 +29,8 @@ def default_ranks() -> int:
     if kind in (None, "xla") and (count := tpu_chips()):
         return count
     return CPU_RANKS
+
+
+def threads_per_rank(ranks: int) -> int:
+    """Each rank's share of the cores that this process may use."""
+    return max(1, usable_cores() // ranks)

@@ -1,6 +1,7 @@
 """The doctor's checks. They run on every rank, and each returns what is wrong, if anything."""
 
 import os
+import shutil
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -16,11 +17,14 @@ from fastai.torch_core import default_device, set_seed
 from torch import nn
 
 from ..errors import DistributedError
+from ..process.ending import SHM_ADVICE
 from ..process.job import NETWORK_ADVICE
 from ..process.once import gather_objects, rank0_first
 from ..process.state import backend, current_job, process_state
 
 _BS = 4
+_SHM = "/dev/shm"
+_SHM_PER_RANK = 4 * 64 * 3 * 224 * 224 * 4  # bytes: two workers, each with two batches of 64 float images ready
 
 
 def collectives() -> str | None:
@@ -48,6 +52,15 @@ def run_once() -> str | None:
 
     results, counts = zip(*gather_objects((rank0_first(token), len(calls))))
     return None if sum(counts) == len(set(results)) == 1 else f"{sum(counts)} calls gave {len(set(results))} results"
+
+
+def shared_memory() -> str | None:
+    """Check that /dev/shm has room for an ordinary vision job's batches, and that a loader worker can hand one over."""
+    needed = _SHM_PER_RANK * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if os.path.isdir(_SHM) and (free := shutil.disk_usage(_SHM).free) < needed:
+        return f"{_SHM} has {free >> 20} MiB free, and these ranks' batches of 64 images would take {needed >> 20}"
+    (batch,) = torch.utils.data.DataLoader(range(_BS), _BS, num_workers=1, timeout=60)  # type: ignore[arg-type]
+    return None if batch.tolist() == list(range(_BS)) else "a loader worker's batch did not arrive intact"
 
 
 def _learner(items: int, bs: int, seen: list[int], model: nn.Module) -> Learner:
@@ -121,6 +134,7 @@ _Check = tuple[Callable[[], str | None], str]  # and what to try if it fails
 _CHECKS: dict[str, _Check] = {
     "collectives": (collectives, NETWORK_ADVICE),
     "run once": (run_once, "Give each job a port of its own, and install the same fastai_dist on every machine."),
+    "shared memory": (shared_memory, SHM_ADVICE),
     "shuffles agree": (shuffles, "Install the same Python, NumPy and torch on every machine."),
     "fit equals one process": (
         tiny_fit,

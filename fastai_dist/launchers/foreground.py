@@ -10,11 +10,11 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NoReturn
 
 from ..errors import DistributedError
 from .fork_server import FORWARDED_SIGNALS
+from .output import say, stopping
 
 Work = Callable[[list[int]], int]
 _END = 0  # in place of a signal's number: the agent is to exit at once
@@ -61,6 +61,7 @@ def _run_child(work: Work, reader: int) -> NoReturn:
     def receive() -> None:
         while (data := os.read(reader, 1)) and data[0] != _END:
             signals.append(data[0])
+            stopping.set()
         os._exit(1)
 
     code = 1
@@ -71,9 +72,8 @@ def _run_child(work: Work, reader: int) -> NoReturn:
     except SystemExit as stop:
         code = int(stop.code or 0)
     except (DistributedError, OSError) as error:
-        with suppress(OSError):
-            print(f"fastai-dist: {error}", file=sys.stderr, flush=True)
+        say(f"fastai-dist: {error}\n")
     except BaseException:
-        traceback.print_exc()
+        say(traceback.format_exc())
     finally:
         os._exit(code)  # a thread may be blocked for good, in a call to a machine that has vanished

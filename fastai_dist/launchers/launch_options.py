@@ -41,3 +41,4 @@ class LaunchOptions:
     max_restarts: int = 0
     log_dir: Path | None = None
     report: Path | None = None  # for `launch(fn)`: leave a failure's reason here, and end when the caller does
+    shutdown_timeout: int | None = None  # seconds that the ranks get after a signal. None: as long as they save

@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 
 from .. import settings
-from ..process.cgroups import usable_cores, visible_cores
+from ..process.cgroups import visible_cores
+from .devices import threads_per_rank
 from .foreground import run_detached
 from .fork_server import ForkServer
 from .launch_options import LaunchOptions
@@ -39,7 +40,7 @@ def run_job(program: Program, options: LaunchOptions) -> int:
 def _prepare_environment(options: LaunchOptions) -> None:
     """Set the variables that all ranks of this machine inherit."""
     os.environ.pop(settings.JOINED_RANK, None)
-    if (threads := max(1, usable_cores() // options.ranks)) < visible_cores():
+    if (threads := threads_per_rank(options.ranks)) < visible_cores():
         os.environ.setdefault("OMP_NUM_THREADS", str(threads))  # read when torch is imported
     if options.machines.most > 1:
         return

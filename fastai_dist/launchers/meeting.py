@@ -6,7 +6,6 @@ anything, so one that belongs to another job is refused without disturbing this 
 
 import json
 import socket
-import sys
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,7 +22,8 @@ from ..process.refusals import RefusalLog, refuse_self
 from ..signing import BadSignature, sign, verified
 from .endpoint import Endpoint, Watch
 from .launch_options import LaunchOptions
-from .roster import Member, Roster
+from .output import say
+from .roster import History, Member, Roster
 
 _JOB_KEY = "fastai_dist/job"
 _FIRST_LAST_CALL = 10.0  # seconds for which an elastic job that has enough machines waits for more
@@ -86,14 +86,14 @@ class Meeting:
         self._unreachable = ""
         self._refusals = RefusalLog(options.machines.port)
 
-    def join(self, restarts: int) -> Roster:
+    def join(self, history: History) -> Roster:
         """Enter rounds until one starts with this machine. Raises SystemExit if the job ends first."""
         if not self.endpoint.is_open:
             self.endpoint.open()
         while True:
             self._job = self._begin_round() if self.endpoint.is_host else self._wait_for_round()
             with suppress(_RoundOver):
-                return self._take_part(self._job, restarts)
+                return self._take_part(self._job, history)
 
     def _belongs_to(self, job: _Job) -> bool:
         """A machine that was given the job's name or its own place in it may have other arguments, such as a path."""
@@ -120,7 +120,7 @@ class Meeting:
         """Wait for a round that this launcher has not been in, and check that the job is this launcher's."""
         while (job := self._read_job()) is None or job == self._job or job.code is not None:
             if job and self._job and job.code is not None:  # at first sight, it would be the previous job
-                print("fastai_dist: the job has ended without this machine.", file=sys.stderr, flush=True)
+                say("fastai_dist: the job has ended without this machine.\n")
                 raise SystemExit(job.code)
             self.endpoint.pause()
         if job.nnodes != self._machines.nnodes:
@@ -138,15 +138,15 @@ class Meeting:
     def _check_round(self) -> None:
         if self.endpoint.is_host:
             for line in self._refusals.new_lines(self.endpoint.store):
-                print(f"fastai_dist: {line}", file=sys.stderr, flush=True)
+                say(f"fastai_dist: {line}\n")
         elif self._read_job() != self._job:
             raise _RoundOver
 
-    def _take_part(self, job: _Job, restarts: int) -> Roster:
+    def _take_part(self, job: _Job, history: History) -> Roster:
         """Join one round, and wait until machine 0 has checked its members."""
         endpoint = self.endpoint
         store = host_store(self._machines.host, 0) if endpoint.is_host else None
-        own = self._describe(restarts, store.port if store else 0)
+        own = self._describe(history, store.port if store else 0)
         backend = _SignedBackend(endpoint.store, job.round_key, self._check_round)
         while not endpoint.is_host and backend.get_state() is None:  # so that no round is complete without machine 0
             endpoint.pause()
@@ -167,7 +167,7 @@ class Meeting:
             raise _RoundOver
         return Roster(members, node, job.id, store)
 
-    def _describe(self, restarts: int, store_port: int) -> Member:
+    def _describe(self, history: History, store_port: int) -> Member:
         node_rank = self._machines.node_rank
         address, port = self.endpoint.presence.getsockname()
         order = "0" if self.endpoint.is_host else f"1 {node_rank:08}" if node_rank else "2"
@@ -178,10 +178,10 @@ class Meeting:
             port=port,
             node_rank=node_rank,
             ranks=self._options.ranks,
-            restarts=restarts,
             max_restarts=self._options.max_restarts,
             host_address=resolve(self._machines.host),
             store_port=store_port,
+            **vars(history),
         )
 
     def _watch(self, members: list[Member]) -> bool:

@@ -5,7 +5,7 @@ import uuid
 from ..network import host_store
 from ..process.rank_info import LOOPBACK
 from .launch_options import LaunchOptions
-from .roster import Member, NodeResult, Roster
+from .roster import History, Member, NodeResult, Roster
 
 
 class OneMachine:
@@ -17,17 +17,20 @@ class OneMachine:
         self.results: dict[int, NodeResult] = {}  # of this attempt, by machine, in the order of their arrival
         self.newcomer_waits = False  # on machine 0: a new machine asks to be let in
 
-    def join(self, restarts: int) -> Roster:
-        """Wait for the machines of the next attempt. `restarts` is how many the job has used."""
+    def join(self, history: History) -> Roster:
+        """Wait for the machines of the next attempt."""
         self.results = {}
         store = host_store(LOOPBACK, 0)
         options = self._options
-        own = Member(ranks=options.ranks, restarts=restarts, max_restarts=options.max_restarts, store_port=store.port)
+        own = Member(ranks=options.ranks, max_restarts=options.max_restarts, store_port=store.port, **vars(history))
         return Roster([own], 0, self._run_id, store)
 
     def announce(self, result: NodeResult) -> None:
         """Tell all machines this one's result."""
         self.results[0] = result
+
+    def announce_leaving(self) -> None:
+        """Tell all machines that this one has had a signal, in case it is gone before it has a result."""
 
     def poll(self) -> None:
         """Take in the news of the other machines."""

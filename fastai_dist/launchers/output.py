@@ -1,15 +1,13 @@
 """Forwarding the ranks' output in whole lines, with rank 0's progress bar live on a terminal."""
 
-import fcntl
 import os
 import re
 import select
 import selectors
 import shutil
 import struct
-import termios
 import threading
-import tty
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,11 +16,22 @@ from .console import other_ranks
 
 _DRAWN_OVER = re.compile(rb"^[^\n]*\r(?=[^\r\n])", re.MULTILINE)  # a progress bar's earlier states
 _LINE = re.compile(rb"[^\n]*\n")
+_ERROR = re.compile(r"error|exception|assert|what\(\)", re.IGNORECASE)
+_NOT_A_CAUSE = ("fastai_dist:", "frame #", "Exception raised from", "Fatal Python error", "File ")
+_TAIL_BYTES = 1 << 16  # of a rank's stderr, in which its last error is looked for
 _LONGEST_BAR = 2048  # bytes; a longer unfinished line is not erased and drawn again
+_POLL_SECONDS = 0.2
+_PATIENCE_POLLS = 15  # that a write may take after a signal
+
+stopping = threading.Event()  # the launcher has had a signal
 
 
 def open_terminal() -> tuple[int, int]:
     """The reading and writing ends of a pseudo-terminal that is as wide as ours, and changes no byte."""
+    import fcntl  # Windows has none of these, and imports this module too
+    import termios
+    import tty
+
     reader, writer = os.openpty()
     tty.setraw(writer)
     columns, rows = shutil.get_terminal_size((100, 24))
@@ -73,22 +82,46 @@ class LineBuffer:
         return lines
 
 
-@dataclass
 class _Destination:
-    """The launcher's stdout or stderr, or a log file. When a write fails it says so, and takes no more."""
+    """The launcher's stdout or stderr, or a log file. When a write fails it says so, and takes no more.
 
-    name: str
-    descriptor: int
-    failed: bool = False
+    A write waits for the reader, and so holds the ranks up. Once the launcher is `stopping`, what nobody reads is
+    dropped, so that the ranks can save and the launcher can end. A blocked write cannot be cancelled, hence the thread.
+    """
+
+    def __init__(self, name: str, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._name = name
+        self._failed = False
+        self._thread = ThreadPoolExecutor(1)
+        self._unread: Future[OSError | None] | None = None  # the last write that was not waited for to the end
 
     def write(self, data: bytes) -> None:
-        if not self.failed and (error := write_all(self.descriptor, data)):
-            self.failed = True
-            _say_unwritable(self.name, error)
+        if not data or self._failed or (self._unread and not self._unread.done()):
+            return
+        written = self._thread.submit(write_all, self.descriptor, data)
+        polls_left = _PATIENCE_POLLS
+        while not wait([written], _POLL_SECONDS).done:
+            polls_left -= stopping.is_set()
+            if not polls_left:
+                self._unread = written
+                say(f"fastai_dist: nobody reads {self._name}. What it does not take is dropped.\n")
+                return
+        if error := written.result():
+            self._failed = True
+            _say_unwritable(self._name, error)
+
+
+_stderr = _Destination("standard error", 2)
+
+
+def say(text: str) -> None:
+    """Write to the launcher's stderr, without outlasting a signal if nobody reads that."""
+    _stderr.write(text.encode(errors="replace"))
 
 
 def _say_unwritable(name: str, error: OSError) -> None:
-    write_all(2, os.fsencode(f"fastai_dist: cannot write to {name} ({error.strerror}). The job goes on without it.\n"))
+    say(f"fastai_dist: cannot write to {name} ({error.strerror}). The job goes on without it.\n")
 
 
 @dataclass
@@ -102,6 +135,8 @@ class _RankOutput:
     label: bytes
     buffer: LineBuffer = field(default_factory=LineBuffer)
     erased: bool = False  # its unfinished line has been taken off the screen
+    tail: bytes = b""  # its last lines
+    closed: threading.Event = field(default_factory=threading.Event)
 
 
 class OutputForwarder:
@@ -110,8 +145,9 @@ class OutputForwarder:
     def __init__(self, log_dir: Path | None, append: bool) -> None:
         self._log_dir = log_dir
         self._mode = os.O_APPEND if append else os.O_APPEND | os.O_TRUNC
-        self._targets = [_Destination("standard output", 1), _Destination("standard error", 2)]
+        self._targets = [_Destination("standard output", 1), _stderr]
         self._logs: list[_Destination] = []
+        self._stderr_of: dict[int, _RankOutput] = {}
         self._selector = selectors.DefaultSelector()
         self._on_screen: _RankOutput | None = None  # whose unfinished line the cursor is in
         self._finishing = False
@@ -126,13 +162,23 @@ class OutputForwarder:
         for target in self._targets:
             live = rank == 0 and os.isatty(target.descriptor)
             reader, writer = open_terminal() if live else os.pipe()
-            self._selector.register(reader, selectors.EVENT_READ, _RankOutput(target, log, live, mode == "hide", label))
+            stream = _RankOutput(target, log, live, mode == "hide", label)
+            self._selector.register(reader, selectors.EVENT_READ, stream)
             ends.append(writer)
+        self._stderr_of[rank] = stream
         return ends
 
     def start(self) -> None:
         """Start the forwarding thread."""
         self._thread.start()
+
+    def last_error(self, rank: int) -> str:
+        """The last line on a dead rank's stderr that reads as an error, if there is one."""
+        stream = self._stderr_of[rank]
+        stream.closed.wait(2)
+        lines = [line.strip() for line in stream.tail.decode(errors="replace").splitlines()]
+        errors = [line for line in lines if _ERROR.search(line) and not line.startswith(_NOT_A_CAUSE)]
+        return errors[-1][:300] if errors else ""
 
     def finish(self, report: str = "") -> None:
         """Pass on what is left, then add `report` to the first rank's log."""
@@ -174,6 +220,7 @@ class OutputForwarder:
             self._forward(key.data, b"\n")
         self._selector.unregister(key.fd)
         os.close(key.fd)
+        key.data.closed.set()
 
     def _forward(self, stream: _RankOutput, data: bytes) -> None:
         if stream.live:
@@ -182,6 +229,8 @@ class OutputForwarder:
                 self._redraw(stream)
             stream.target.write(data)
         lines = stream.buffer.feed(data)
+        if stream.target is _stderr:
+            stream.tail = (stream.tail + lines)[-_TAIL_BYTES:]
         if stream.log:
             stream.log.write(lines)
         if stream.live:

@@ -68,7 +68,8 @@ class Preloaded:
         for folder in self.folders:
             shared = folder.name  # stays until the job ends, for code that has kept the name
             renew(folder, scratch)
-            shutil.copytree(shared, folder.name, dirs_exist_ok=True)
+            if os.path.isdir(shared):  # unless a cleaner of /tmp has come before a restart
+                shutil.copytree(shared, folder.name, dirs_exist_ok=True)
 
 
 def preload(program: Program) -> Preloaded:

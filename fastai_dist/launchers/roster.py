@@ -9,6 +9,15 @@ from ..process.rank_info import LOOPBACK
 
 
 @dataclass(frozen=True)
+class History:
+    """What a launcher brings to an attempt from those before it."""
+
+    restarts: int = 0  # that it knows the job to have used
+    is_new: bool = True  # it has been in no attempt yet
+    failed_alone: bool = False  # in the last one, its ranks failed and the other machines' did not
+
+
+@dataclass(frozen=True)
 class Member:
     """What a launcher tells the others of itself."""
 
@@ -18,7 +27,9 @@ class Member:
     port: int = 0
     node_rank: int | None = None  # as the user gave it
     ranks: int = 1
-    restarts: int = 0  # that it knows the job to have used
+    restarts: int = 0  # these three are its `History`
+    is_new: bool = True
+    failed_alone: bool = False
     max_restarts: int = 0
     host_address: str = LOOPBACK  # where it has found machine 0
     store_port: int = 0  # on machine 0: of the ranks' store, which is new for each attempt
@@ -58,6 +69,15 @@ class Roster:
         """How many restarts all machines allow."""
         return min(member.max_restarts for member in self.members)
 
+    def is_newcomer(self, node: int) -> bool:
+        """Whether a machine has come with this attempt, to a job that was running."""
+        return self.members[node].is_new and not self.members[0].is_new
+
+    def describe(self, node: int) -> str:
+        """A machine's number, name and address."""
+        member = self.members[node]
+        return f"machine {node} ({member.name}, {member.address if node else self.master_address})"
+
 
 @dataclass
 class NodeResult:
@@ -67,3 +87,4 @@ class NodeResult:
     report: str = ""
     leaving: bool = False  # its launcher has had a signal, and will take part in no other attempt
     making_room: bool = False  # its launcher has asked the ranks to save and exit, to let a new machine in
+    lost: bool = False  # its launcher has died or is cut off, and another speaks for it

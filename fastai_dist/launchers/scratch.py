@@ -1,8 +1,12 @@
 """The job's temporary folder, which a cleaner of /tmp may delete while the job runs."""
 
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from ..errors import DistributedError
+
+_NEARLY_FULL = 1 << 20  # bytes free
 
 
 class Scratch:
@@ -18,6 +22,12 @@ class Scratch:
         if _access(self.path) != self._access:  # in a shared /tmp, its name was free for anyone to take
             raise DistributedError(f"{self.path} was deleted, and is now open to another user. Set TMPDIR.")
         inner.mkdir(mode=0o700, exist_ok=True)
+
+    def is_full(self) -> bool:
+        """Whether the folder's disk has next to no room."""
+        with suppress(OSError):
+            return shutil.disk_usage(self.path).free < _NEARLY_FULL
+        return False
 
 
 def _access(path: Path) -> tuple[int, int]:

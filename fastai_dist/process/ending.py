@@ -3,6 +3,7 @@
 import atexit
 import multiprocessing.util
 import os
+import re
 import sys
 import time
 import traceback
@@ -15,6 +16,12 @@ from .leftovers import remove_worker_folders_at_exit
 from .runs import is_lost_connection
 from .stacks import format_error
 from .stalls import ended_early
+
+SHM_ADVICE = (
+    "Loader workers hand batches over through /dev/shm. Give it more room: `docker run --shm-size=8g`, or in "
+    "Kubernetes an emptyDir with `medium: Memory` mounted there. Or build the DataLoaders with num_workers=0."
+)
+_OUT_OF_SHM = re.compile(r"(allocate|out of|insufficient) shared memory|unable to write to file </torch_")
 
 
 class Ending:
@@ -51,6 +58,8 @@ class Ending:
                 time.sleep(5)  # the watchdog is ending this process
             if monitor.ended and not isinstance(error, PeerError) and error.__cause__ is None:
                 text = ended_early(min(monitor.ended), rank, monitor.status.doing)
+        if _OUT_OF_SHM.search(str(error)):
+            text += f"\n{SHM_ADVICE}"
         monitor.fail(text, "".join(traceback.format_exception_only(error)).strip())
 
     def _leave_child(self) -> None:
@@ -63,6 +72,8 @@ class Ending:
         if self.job.backend.name != "nccl":
             return True
         monitor = self.job.monitor
+        if monitor.status.failed_run:  # the last heartbeats may be from before that run began
+            time.sleep(1)
         deadline = time.monotonic() + 2  # the last heartbeats may be from before the end of the run
         self.job.poll(lambda: not monitor.others_in_run() or time.monotonic() > deadline)
         return not monitor.others_in_run()

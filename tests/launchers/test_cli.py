@@ -37,6 +37,11 @@ TWO = "--nnodes 2 --rdzv-endpoint 127.0.0.1:29400"
         ("tagged.ipynb -p rate 1", "sets no such variable"),
         ("--output ./plain.ipynb plain.ipynb", "is the notebook itself"),
         ("--output gone/out.ipynb plain.ipynb", "cannot be written"),
+        ("--output dangling plain.ipynb", "cannot be written"),
+        pytest.param(f"--output {'a' * 300} plain.ipynb", "File name too long", id="long --output"),
+        ("deep.ipynb -p lr 1", "cannot parse the 'parameters' cell"),
+        ("settings.json", "settings.json is not a notebook"),
+        ("--shutdown-timeout soon a.py", "'soon' is not a whole number"),
     ],
 )
 def test_bad_input_gets_one_line(jobs, tmp_path, arguments, words):
@@ -47,6 +52,9 @@ def test_bad_input_gets_one_line(jobs, tmp_path, arguments, words):
     write(tmp_path / "r.ipynb", json.dumps(notebook("1", kernelspec={"language": "R"})))
     write_notebook(tmp_path / "plain.ipynb", "print('ran')")
     write_notebook(tmp_path / "tagged.ipynb", code("lr = 1", "parameters"))
+    write_notebook(tmp_path / "deep.ipynb", code("lr = 1" + "+1" * 50_000, "parameters"))
+    write(tmp_path / "settings.json", '{"lr": 1}')
+    (tmp_path / "dangling").symlink_to("gone/out.ipynb")
     write(tmp_path / "torch.py", "raise SystemExit('torch was imported')")
     job = jobs.launch(*arguments.split()).ends(2)
     assert job.out == "" and job.err.count("\n") == 1 and words in job.err

@@ -7,7 +7,7 @@ from tests.launchers.jobs import CLI, write
 
 pytestmark = pytest.mark.slow
 
-CHECKS = ["collectives", "run once", "shuffles agree", "fit equals one process"]
+CHECKS = ["collectives", "run once", "shared memory", "shuffles agree", "fit equals one process"]
 
 
 def test_a_healthy_machine_passes(jobs):
@@ -67,3 +67,16 @@ def test_a_first_nccl_collective_that_hangs_gets_advice_before_the_timeout(jobs,
     warning, _, report = job.err.partition("NCCL_P2P_DISABLE=1")
     assert "warning: the ranks have waited" in warning and "in a collective that all have reached" in warning
     assert "NCCL_P2P_DISABLE=1" in report and "did not pass" in job.lines[-1]
+
+
+@pytest.mark.system
+def test_dockers_small_shared_memory_is_named_by_the_doctor_and_by_a_job_that_fills_it(jobs, tmp_path):
+    source = """
+        import torch, fastai_dist
+        list(torch.utils.data.DataLoader([torch.zeros(1 << 20)] * 32, 32, num_workers=1))
+    """
+    docker = "unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=64m shm /dev/shm && exec "$@"', "sh"
+    doctor = jobs.start(*docker, *CLI, "doctor").ends(1)
+    assert "FAILED    shared memory: /dev/shm has 6" in doctor.out and "--shm-size" in doctor.out
+    job = jobs.start(*docker, *CLI, "launch", write(tmp_path / "a.py", source)).ends(1)
+    assert "--shm-size" in job.err.splitlines()[-1]

@@ -1,6 +1,9 @@
 """However a job ends, the launcher says why once, returns its code, and leaves nothing behind."""
 
+import os
+import platform
 import signal
+import tempfile
 import time
 from pathlib import Path
 
@@ -68,6 +71,21 @@ def test_a_killed_rank_is_named(jobs, tmp_path):
     """
     job = jobs.launch(write(tmp_path / "a.py", source)).ends(137)
     assert "rank 1 was killed by SIGKILL" in job.err and "Traceback" not in job.err
+
+
+def test_a_rank_that_aborts_in_native_code_is_named_with_its_last_error(jobs, tmp_path):
+    source = """
+        import os, resource, time
+        from fastai_dist import *
+        if process_state().rank == 1:
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            os.write(2, b"  what():  CUDA error: device-side assert\\nframe #0: c10::Error::Error()\\n")
+            os.abort()
+        time.sleep(600)
+    """
+    job = jobs.launch("--other-ranks", "hide", write(tmp_path / "a.py", source)).ends(134)
+    reason = "rank 1 was killed by SIGABRT. Its last error was: what():  CUDA error: device-side assert"
+    assert job.err == f"fastai_dist: {reason}\n"
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
@@ -176,3 +194,92 @@ def test_ranks_and_loader_workers_that_are_killed_leave_no_file(jobs, tmp_path):
     job = jobs.start("unshare", "--mount", "sh", "-c", shell, "sh", *command, env={"TMPDIR": "/dev/shm"}).ends()
     assert min(job.said("held")) > 2 and "killed by SIGKILL" in job.err
     assert [line for line in job.lines if "/dev/shm" in line and "torchinductor" not in line] == []
+
+
+def test_ranks_save_and_the_launcher_ends_on_a_signal_though_nobody_reads_its_output(jobs, tmp_path):
+    source = """
+        import os, signal, sys
+        signals = []
+        signal.signal(signal.SIGTERM, lambda number, frame: signals.append(number))
+        open("ready-" + os.environ["RANK"], "w").close()
+        while not signals:
+            print("x" * 100)
+        print("more than a pipe holds\\n" * 10000)
+        open("saved-" + os.environ["RANK"], "w").close()
+        sys.exit(143)
+    """
+    reader, writer = os.pipe()
+    with open(reader), open(writer):
+        command = *CLI, "launch", write(tmp_path / "a.py", source)
+        job = jobs.start("sh", "-c", 'exec "$@" 2>&1', "sh", *command, stdout=writer)
+        job.wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 2)
+        job.process.terminate()
+        job.ends(143)
+    assert len(list(tmp_path.glob("saved-*"))) == 2
+
+
+SHORT_GRACE = """
+    import sys
+    from fastai_dist.launchers import cli, deadline
+    deadline.GRACE_SECONDS = 3
+    sys.exit(cli.main())
+"""
+SLOW_SAVER = """
+    import contextlib, signal, sys, time
+    sys.argv[0] = "fastai-dist"  # so that the import joins no job
+    from fastai_dist import settings
+    def save(number, frame):
+        with settings.saving() if "says so" in sys.argv else contextlib.nullcontext():
+            time.sleep(7)
+        print("saved 1")
+        sys.exit(143)
+    signal.signal(signal.SIGTERM, save)
+    print("ready 1")
+    time.sleep(600)
+"""
+
+
+def test_a_slow_save_is_waited_for_unless_a_shutdown_timeout_is_set(jobs, tmp_path):
+    launch = CLI[0], write(tmp_path / "bin" / "fastai-dist", SHORT_GRACE), "launch", "-n", 1
+    script = write(tmp_path / "a.py", SLOW_SAVER)
+    variable = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "300"}
+    waited_for = [jobs.start(*launch, script, "says so"), jobs.start(*launch, script, env=variable)]
+    killed = [jobs.start(*launch, script), jobs.start(*launch, "--shutdown_timeout=1", script, "says so", env=variable)]
+    for job in waited_for + killed:
+        job.wait_until_said("ready", 1)
+        job.process.terminate()
+    assert [job.ends(143).said("saved") for job in waited_for + killed] == [[1], [1], [], []]
+    assert all("had not ended on SIGTERM. --shutdown-timeout" in job.err for job in killed)
+
+
+def test_loader_workers_and_a_restart_outlast_a_cleaner_of_the_temporary_folder(jobs, tmp_path):
+    source = """
+        import os, torch
+        os.rename(os.environ["TMPDIR"], f"cleaned-{os.getpid()}")
+        print("loaded", len(list(torch.utils.data.DataLoader(torch.ones(3), num_workers=1, timeout=60))))
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            os.rename(os.environ["TMPDIR"], "cleaned again")
+            os._exit(3)
+    """
+    with tempfile.TemporaryDirectory() as temporary:
+        arguments = "-n", 1, "--max-restarts", 1, write(tmp_path / "a.py", source)
+        job = jobs.launch(*arguments, env={"TMPDIR": temporary}).ends()
+        assert os.listdir(temporary) == []
+    assert job.said("loaded") == [3, 3] and f"{temporary} was emptied" in job.err and "Traceback" not in job.err
+
+
+@pytest.mark.system
+def test_a_full_temporary_folder_is_named(jobs, tmp_path):
+    source = "import os\nos.system('cat /dev/zero > /mnt/filler 2> /dev/null')\nraise ValueError('no luck')"
+    small = "unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=4m tmp /mnt && exec "$@"', "sh"
+    job = jobs.start(*small, *CLI, "launch", write(tmp_path / "a.py", source), env={"TMPDIR": "/mnt"}).ends(1)
+    assert "ValueError: no luck" in job.err and "the temporary folder /mnt is full" in job.err
+
+
+def test_thousands_of_arguments_reach_a_rank_that_needs_a_new_interpreter(jobs, tmp_path):
+    write(tmp_path / "run 12:30/platform.py", Path(platform.__file__).read_text())  # shadows one of the launcher's
+    source = "import json, sys\nprint('got', json.dumps([sys.argv[1:], open('/proc/self/cmdline').read(200)]))"
+    names = ["-n", "", *(f"data/train/img_{index:06}.jpg" for index in range(6000))]
+    job = jobs.launch("-n", 1, write(tmp_path / "run 12:30/a.py", source), *names).ends()
+    [(arguments, command)] = job.said("got")
+    assert arguments == names and "launchers.program" in command

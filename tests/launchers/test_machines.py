@@ -188,3 +188,48 @@ def test_kubeflows_variables_make_one_job(jobs, tmp_path):
     env = dict(PET_NNODES="2", PET_NPROC_PER_NODE="1", PET_MASTER_ADDR="127.0.0.1", PET_MASTER_PORT=str(free_port()))
     both = [jobs.launch(script, env={**env, "PET_NODE_RANK": node}) for node in "01"]
     assert [job.ends().said("ready") for job in both] == [[["0", "2"]], [["1", "2"]]]
+
+
+ELASTIC = """
+    import json, os, signal, sys, time
+    open("data").close()
+    def save(number, frame):
+        time.sleep(600 if os.environ["RANK"] != "0" else 0)
+        sys.exit(128 + number)
+    signal.signal(signal.SIGTERM, save)
+    signal.signal(signal.SIGUSR1, save)
+    print("ready", os.environ["WORLD_SIZE"])
+    while not os.path.exists("go"):
+        if os.path.exists("save") and os.environ["WORLD_SIZE"] == "2":  # as a fit passes one rank's signal on
+            save(signal.SIGTERM, None)
+        time.sleep(0.05)
+"""
+
+
+def test_a_newcomer_that_keeps_failing_is_left_out_and_uses_no_restart(machine, tmp_path):
+    arguments = "-n", 1, write(tmp_path / "a.py", ELASTIC)
+    (tmp_path / "data").touch()
+    (tmp_path / "empty").mkdir()
+    healthy = machine(None, *arguments, nodes="1:2")
+    healthy.wait_until_said("ready", 1)
+    newcomer = machine(None, *arguments, nodes="1:2", folder=tmp_path / "empty").ends(1)
+    assert newcomer.err.count("FileNotFoundError") == 2 and newcomer.err.endswith("the job goes on without it.\n")
+    (tmp_path / "go").touch()
+    assert healthy.ends().lines[-1] == "ready 1" and "which has failed twice in a row" in healthy.err
+
+
+def test_a_machine_that_is_lost_after_its_signal_is_named_and_uses_no_restart(machine, tmp_path):
+    arguments = "-n", 1, write(tmp_path / "a.py", ELASTIC)
+    (tmp_path / "data").touch()
+    steady = machine(None, *arguments, nodes="1:2")
+    connect(machine.port).close()
+    preempted = machine(None, *arguments, nodes="1:2")
+    steady.wait_until(lambda: 2 in steady.said("ready") and preempted.said("ready"))
+    preempted.process.terminate()
+    (tmp_path / "save").touch()
+    steady.wait_until(lambda: len(steady.processes()) <= 3)  # its rank has saved and ended
+    time.sleep(1)
+    preempted.kill()
+    (tmp_path / "go").touch()
+    assert steady.ends().lines[-1] == "ready 1"
+    assert "launcher of machine 1 (" in steady.err and "starting again, without machine 1." in steady.err

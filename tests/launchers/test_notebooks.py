@@ -1,12 +1,15 @@
 """`fastai-dist launch train.ipynb` runs the notebook on every rank, in real kernels."""
 
 import json
+import os
 import signal
+import stat
+import tempfile
 
 import nbformat
 import pytest
 
-from fastai_dist.launchers.notebook.reading import read
+from fastai_dist.launchers.notebook.reading import is_notebook, read
 from tests.launchers.jobs import Jobs, code, notebook, write, write_notebook
 
 pytestmark = pytest.mark.slow
@@ -171,3 +174,33 @@ def test_format_3_and_utf_16_are_read(tmp_path):
     (tmp_path / "wide.ipynb").write_text(json.dumps(notebook("x = 'é'\r\nx"), ensure_ascii=False), encoding="utf-16")
     for name in ("old.ipynb", "wide.ipynb"):
         assert [cell.source for cell in read(tmp_path / name, []).cells] == ["x = 'é'\nx"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_notebook_is_known_by_its_content(tmp_path, encoding):
+    (tmp_path / "a.py").write_text("\r\n" + json.dumps(notebook("é" * 2000), ensure_ascii=False), encoding=encoding)
+    assert is_notebook(tmp_path / "a.py")
+    assert not any(is_notebook(write(tmp_path / "a.ipynb.txt", source)) for source in ("", "{1: print(1)}", "x = {}"))
+
+
+def test_an_odd_notebook_outlasts_a_cleaner_and_is_written_through_a_link(jobs, tmp_path):
+    cleaner = '!rm -r "$TMPDIR"/fastai_dist-*/*/cell-*'
+    cells = code("layers = [1]", "parameters"), cleaner, "!echo once >> ran", "print('got', layers)"
+    odd = notebook(*cells, "import sys; sys.exit(False)", kernelspec="python3")
+    odd["cells"][1]["metadata"]["tags"] = None
+    (tmp_path / "link").symlink_to(write(tmp_path / "real", "old"))
+    saved = write(tmp_path / "run 12:30/a.ipynb.txt", json.dumps(odd))
+    with tempfile.TemporaryDirectory(prefix="12:30") as temporary:
+        job = jobs.launch("--output", "link", saved, "-p", "layers", "[10,5]", env={"TMPDIR": temporary}).ends()
+    assert job.said("got") == [[10, 5]] * 2 and (tmp_path / "ran").read_text() == "once\n" and job.err == ""
+    assert (tmp_path / "link").is_symlink() and len(nbformat.read(tmp_path / "real", 4).cells) == 6
+
+
+def test_the_output_may_be_a_pipe_and_a_full_device_gets_a_line(jobs, tmp_path):
+    saved = write_notebook(tmp_path / "a.ipynb", "x = 1")
+    assert json.loads(jobs.launch("-n", 1, "--output", "/dev/stdout", saved).ends().out)["cells"]
+    if os.geteuid() == 0:
+        os.mknod(tmp_path / "full", stat.S_IFCHR | 0o666, os.stat("/dev/full").st_rdev)
+        job = jobs.launch("-n", 1, "--output", "full", saved).ends(1)
+        assert "--output full could not be written: No space" in job.err and "Traceback" not in job.err
+        assert (tmp_path / "full").is_char_device()

@@ -19,6 +19,9 @@ name = (
 )
 title = "run %d" % n
 note = None
+layers = [200, 100]
+betas = (0.9, 0.99)
+widths = [8] * n
 small = n < 5
 folder = "a".upper()
 if small:
@@ -57,6 +60,16 @@ def given(name, text):
         ("folder", "')\nraise SystemExit #", "')\nraise SystemExit #"),
         ("rate", "1e-2", 0.01),
         ("never", "1", 1),
+        *[(name, text, [10, 5]) for name in ("layers", "widths") for text in ("[10,5]", " [10, 5]", "10,5")],
+        ("layers", "[]", []),
+        ("layers", "7", 7),
+        ("betas", "0.5,0.6", (0.5, 0.6)),
+        ("note", '{"a": [true, null]}', {"a": [True, None]}),
+        ("note", "10,5", "10,5"),
+        ("note", "[draft] run", "[draft] run"),
+        ("note", "[exit()]", "[exit()]"),
+        ("name", "[10,5]", "[10,5]"),
+        ("folder", "[10,5]", "[10,5]"),
     ],
 )
 def test_a_value_is_read_by_its_default(name, text, expected):
@@ -73,6 +86,16 @@ def test_a_word_that_the_cell_only_mentions_is_refused(name):
 def test_a_bool_refuses_other_words():
     with pytest.raises(DistributedError, match="is a bool. Give true or false"):
         given("debug", "flase")
+
+
+@pytest.mark.parametrize(
+    "text", ["[a,b]", "a,b", "[10, 5", "[1e999]", "[exit()]", "[" * 500], ids=lambda text: text[:9]
+)
+def test_a_list_refuses_what_only_looks_like_one(text):
+    with pytest.raises(DistributedError, match="is a list. Write it as in Python"):
+        given("layers", text)
+    with pytest.raises(ValueError, match="is a list"):
+        given("widths", text)
 
 
 def test_a_cell_that_is_not_python_is_refused():

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from fastai_dist.process.cgroups import usable_cores
+from tests.harness import ranks
 from tests.launchers.jobs import write
 
 V1 = "cpu/cpu.cfs_quota_us"
@@ -29,3 +30,20 @@ def test_the_usable_cores_are_the_least_of_the_mask_and_the_quotas(monkeypatch, 
     for name, text in files.items():
         write(tmp_path / "sys/fs/cgroup" / name, text)
     assert usable_cores(tmp_path) == cores
+
+
+def test_under_a_quota_each_rank_takes_its_share_as_threads_and_as_loader_workers():
+    def scenario(w):
+        import torch
+        from fastai.data.core import TfmdDL
+
+        from fastai_dist.compat import cpu_quota
+
+        cpu_quota.visible_cores = lambda: 96
+        cpu_quota.usable_cores = lambda: 6
+        del os.environ["OMP_NUM_THREADS"]
+        torch.set_num_threads(96)
+        cpu_quota.share_cpu_quota()
+        return torch.get_num_threads(), TfmdDL([0]).fake_l.num_workers
+
+    assert ranks(scenario) == [[3, 3]] * 2

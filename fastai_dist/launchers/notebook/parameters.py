@@ -1,6 +1,7 @@
 """Turning `-p NAME VALUE` into code, by the defaults that a notebook's 'parameters' cell sets."""
 
 import ast
+import json
 import math
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from ...errors import DistributedError
 
 _CONSTANTS = {"True": True, "False": False, "None": None}
+_COLLECTIONS = (list, tuple, dict, set)
 _BOOLS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -36,6 +38,8 @@ def _default_types(path: Path, cells: list[str]) -> dict[str, type | None]:
         raise DistributedError(
             f"The 'parameters' cell of {path} is not valid Python (line {error.lineno}: {error.msg}). Correct it."
         ) from None
+    except (RecursionError, MemoryError, ValueError) as error:  # it nests too deeply, or holds a null byte
+        raise DistributedError(f"Python cannot parse the 'parameters' cell of {path} ({error}). Correct it.") from None
     types: dict[str, type | None] = {}
     for statement in (statement for tree in trees for statement in tree.body):
         for node in ast.walk(statement):
@@ -51,32 +55,56 @@ def _written_type(statement: ast.stmt, target: ast.Name) -> type | None:
     if isinstance(statement, ast.AnnAssign) and ast.unparse(statement.annotation) in ("bool", "bool | None"):
         return bool
     if isinstance(statement, ast.Assign) and target in statement.targets:
-        with suppress(ValueError, TypeError):
+        with suppress(ValueError, TypeError, RecursionError):
             return type(ast.literal_eval(statement.value))
     return None
 
 
 def _value(name: str, text: str, default: type) -> object:
-    """A number, True, False or None if it reads as one and the default is no string; else the text itself."""
+    """A number, True, False, None or a collection if it reads as one and the default is no string; else the text."""
     if default is str:
         return text
     for kind in (int, float):
         with suppress(ValueError, OverflowError):
             if math.isfinite(number := kind(text)):
                 return number
-    if text in _CONSTANTS or default is not bool:
-        return _CONSTANTS.get(text, text)
+    if text in _CONSTANTS:
+        return _CONSTANTS[text]
+    if default is not bool:
+        return _collection(name, text, default)
     if (word := text.strip().lower()) not in _BOOLS:
         raise DistributedError(f"-p {name} {text!r}: the notebook's value of {name} is a bool. Give true or false.")
     return _BOOLS[word]
 
 
+def _collection(name: str, text: str, default: type) -> object:
+    """The list, tuple, dict or set that `text` spells in Python or JSON; else the text. It is never run as code."""
+    has_brackets = text.lstrip().startswith(("[", "(", "{"))
+    if not has_brackets and not (default in _COLLECTIONS and "," in text):
+        return text
+    for parse in (ast.literal_eval, json.loads):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            value = ast.literal_eval(repr(parse(text.strip())))  # it reaches the kernel as its repr
+            if isinstance(value, _COLLECTIONS):
+                return value if has_brackets else default(value)
+    if default in _COLLECTIONS:
+        raise DistributedError(
+            f"-p {name} {text!r}: the notebook's value of {name} is a {default.__name__}. "
+            "Write it as in Python, with quotes around strings."
+        )
+    return text
+
+
 def _decided_in_kernel(name: str, text: str) -> str:
     """Code that reads `text` as `_value` does, by the type that the variable turns out to have."""
-    default = f"globals().get({name!r})"
-    if not isinstance(value := _value(name, text, object), str):
-        return f"{name} = {text!r} if isinstance({default}, str) else {value!r}"
-    try:
-        return f"{name} = {_value(name, text, bool)!r} if isinstance({default}, bool) else {text!r}"
-    except DistributedError as refusal:
-        return f"if isinstance({default}, bool):\n    raise ValueError({str(refusal)!r})\n{name} = {text!r}"
+    otherwise = f"{name} = {_value(name, text, object)!r}"
+    branches: list[str] = []
+    for default in (str, bool, *_COLLECTIONS):
+        try:
+            statement = f"{name} = {_value(name, text, default)!r}"
+        except DistributedError as refusal:
+            statement = f"raise ValueError({str(refusal)!r})"
+        if statement != otherwise:
+            keyword = "elif" if branches else "if"
+            branches.append(f"{keyword} isinstance(globals().get({name!r}), {default.__name__}):\n    {statement}")
+    return "\n".join([*branches, f"else:\n    {otherwise}"]) if branches else otherwise

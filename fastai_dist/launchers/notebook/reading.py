@@ -3,7 +3,9 @@
 import importlib.util
 import json
 import os
+import stat
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,17 +19,27 @@ if TYPE_CHECKING:
 INJECTED = "injected-parameters"
 
 
+def is_notebook(path: Path) -> bool:
+    """Whether the file is a notebook by its name or its content. As a script, one could pass for a dict literal."""
+    if path.suffix.lower() == ".ipynb":
+        return True
+    with path.open("rb") as file:
+        head = file.read(1024)
+        with suppress(ValueError, RecursionError):
+            if head.decode(json.detect_encoding(head), "ignore").lstrip().startswith("{"):
+                return isinstance(json.loads(head + file.read()), dict)
+    return False
+
+
 def notebook_program(path: Path, output: Path | None, parameters: list[list[str]]) -> Program:
     """What each rank runs for this notebook. Whatever is wrong with the input is refused here, before any starts."""
     if missing := [name for name in ("nbformat", "nbclient", "ipykernel") if not importlib.util.find_spec(name)]:
         raise DistributedError(f"Running a notebook needs {missing[0]}. Run: pip install nbclient ipykernel")
     read(path, parameters)
-    if output and output.exists() and output.samefile(path):
-        raise DistributedError(f"--output {output} is the notebook itself, which is never changed. Give another name.")
-    if output and (output.is_dir() or not os.access(output.parent, os.W_OK) or not output.parent.is_dir()):
-        raise DistributedError(f"--output {output} cannot be written. Name a file in a folder that exists.")
-    arguments = json.dumps([str(path), output and str(output), parameters])
-    return Program("module", "fastai_dist.launchers.notebook.runner", [arguments])
+    if output:
+        _check_output(output, path)
+    words = [word for parameter in parameters for word in parameter]
+    return Program("module", "fastai_dist.launchers.notebook.runner", [str(path), str(output or ""), *words])
 
 
 def read(path: Path, parameters: list[list[str]]) -> "NotebookNode":
@@ -62,6 +74,9 @@ def _normalise(raw: dict[str, Any]) -> "NotebookNode":
             raw = nbformat.convert(nbformat.reader.reads(json.dumps(raw)), 4)
     notebook = v4.new_notebook()
     notebook.metadata = nbformat.from_dict({k: v for k, v in (raw.get("metadata") or {}).items() if v is not None})
+    for key in ("kernelspec", "language_info"):
+        if not isinstance(notebook.metadata.get(key, {}), dict):
+            del notebook.metadata[key]
     notebook.metadata.pop("widgets", None)  # they belong to the old outputs
     makers = {"code": v4.new_code_cell, "markdown": v4.new_markdown_cell, "raw": v4.new_raw_cell}
     for number, old in enumerate(raw["cells"], 1):
@@ -70,10 +85,31 @@ def _normalise(raw: dict[str, Any]) -> "NotebookNode":
         cell = makers[old["cell_type"]]("".join(old.get("source") or "").replace("\r\n", "\n"))
         cell.metadata = nbformat.from_dict(old.get("metadata") or {})
         cell.metadata.pop("execution", None)
+        if not isinstance(found := cell.metadata.get("tags", []), list):
+            cell.metadata.tags = [found] if isinstance(found, str) else []
         if old.get("attachments") and cell.cell_type != "code":
             cell.attachments = nbformat.from_dict(old["attachments"])
         notebook.cells.append(cell)
     return notebook
+
+
+def _check_output(output: Path, notebook: Path) -> None:
+    """Refuse an `--output` that could not be written at the end. It may be a link, a device or a pipe."""
+    try:
+        found = output.stat()
+    except FileNotFoundError:
+        folder = os.path.dirname(os.path.realpath(output))
+        is_writable = os.access(folder, os.W_OK)
+    except OSError as error:
+        raise DistributedError(f"--output {output} cannot be written: {error.strerror}. Give another name.") from None
+    else:
+        if os.path.samestat(found, notebook.stat()):
+            raise DistributedError(
+                f"--output {output} is the notebook itself, which is never changed. Give another name."
+            )
+        is_writable = not stat.S_ISDIR(found.st_mode) and os.access(output, os.W_OK)
+    if not is_writable:
+        raise DistributedError(f"--output {output} cannot be written. Name a file in a folder that exists.")
 
 
 def tags(cell: "NotebookNode") -> list[str]:

@@ -1,7 +1,6 @@
 """The process of one rank of a notebook: it starts the kernel, feeds it the cells, and reports how that ends."""
 
 import asyncio
-import json
 import os
 import re
 import signal
@@ -18,8 +17,10 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 
 from ... import settings
+from ...process.replacing import replacing
 from ..console import warnings_folder
 from ..debugger import shared_descriptors
+from ..scratch import Scratch
 from .reading import read
 from .screen import Screen, strip_colours
 
@@ -55,6 +56,9 @@ class Runner(NotebookClient):
         self._rank = int(os.environ["RANK"])
         self._local_rank = os.environ["LOCAL_RANK"]
         self._report = Path(os.environ[settings.REPORT_FILE])
+        self._scratch = Scratch(self._report.parent.parent)
+        self._progress = self._report.with_name(f"cell-{self._local_rank}")
+        self._cells_begun = 0
         self._screen = Screen(rich=self._rank == 0)
         self._place = "as its kernel started"
         self._reply: dict[str, Any] = {"ename": "", "evalue": "", "traceback": []}
@@ -79,6 +83,9 @@ class Runner(NotebookClient):
         polls_left = 20
         while not cells.done() and polls_left > 0:
             await asyncio.wait([cells], timeout=0.05)
+            if not self._progress.exists():
+                with suppress(OSError):  # the cleaner is still at work
+                    self._show_progress()
             # Once the kernel or another rank has gone, wait only a moment for the last output.
             if process.poll() is not None:
                 polls_left -= 5
@@ -86,8 +93,8 @@ class Runner(NotebookClient):
                 polls_left -= 1
         error = cells.exception() if cells.done() else DeadKernelError("")
         code = self._conclude(error, process.poll())
-        if output and self._rank == 0:
-            self._save(Path(output))
+        if output and self._rank == 0 and not self._save(Path(output)):
+            code = code or 1
         if error is None or self._reply["ename"] == "SystemExit":
             self.nb.cells.append(nbformat.v4.new_code_cell("get_ipython().run_exit_handlers()"))
             with suppress(CellExecutionError, DeadKernelError):
@@ -114,8 +121,15 @@ class Runner(NotebookClient):
 
     def _advance(self) -> None:
         """Tell the machine's other kernels how far this one is."""
-        with self._report.with_name(f"cell-{self._local_rank}").open("ab") as file:
-            file.write(b".")
+        self._cells_begun += 1
+        self._show_progress()
+
+    def _show_progress(self) -> None:
+        """Keep that number as the size of a file, which takes no room on the disk, and which a cleaner may delete."""
+        if not self._progress.exists():
+            self._scratch.restore(self._progress.parent)
+        with self._progress.open("ab") as file:
+            file.truncate(self._cells_begun)
 
     def _conclude(self, error: BaseException | None, kernel_code: int | None) -> int:
         """Report a failure, and return this rank's exit code. `kernel_code` is None while the kernel lives."""
@@ -134,8 +148,9 @@ class Runner(NotebookClient):
     def _cell_failed(self) -> int:
         name = self._reply["ename"]
         value = str(self._reply["evalue"])
-        if name == "SystemExit" and re.fullmatch(r"\d*|None", value):
-            return int(value) if value.isdecimal() else 0
+        value = {"": "0", "None": "0", "False": "0", "True": "1"}.get(value, value) if name == "SystemExit" else value
+        if name == "SystemExit" and re.fullmatch(r"-?\d+", value):
+            return int(value) % 256
         if name == "KeyboardInterrupt":
             settings.leave_report(f"fastai_dist: rank {self._rank} was interrupted {self._place}.\n")
             return 130
@@ -148,20 +163,22 @@ class Runner(NotebookClient):
         settings.leave_report(f"fastai_dist: rank {self._rank} failed {self._place}:\n{text}\n")
         return 1
 
-    def _save(self, output: Path) -> None:
+    def _save(self, output: Path) -> bool:
+        """Write the executed notebook, or say why that failed and return False."""
         self.set_widgets_metadata()
-        draft = output.with_name(f".{output.name}.{os.getpid()}")
         try:
-            draft.write_text(nbformat.v4.writes(self.nb) + "\n", encoding="utf-8", errors="replace")
-            draft.replace(output)
-        finally:
-            with suppress(OSError):
-                draft.unlink()
+            with replacing(output) as draft:
+                draft.write_text(nbformat.v4.writes(self.nb) + "\n", encoding="utf-8", errors="replace")
+        except OSError as error:
+            print(f"fastai_dist: --output {output} could not be written: {error.strerror}.", file=sys.stderr)
+            return False
+        return True
 
 
 def main() -> None:
     """Run the notebook that `notebook_program` has described in `sys.argv`, and exit."""
-    path, output, parameters = json.loads(sys.argv[1])
+    path, output, *words = sys.argv[1:]
+    parameters = [[name, text] for name, text in zip(words[::2], words[1::2])]
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a kernel's output is any Unicode
     code = asyncio.new_event_loop().run_until_complete(Runner(path, parameters).run(output))
     sys.stdout.flush()

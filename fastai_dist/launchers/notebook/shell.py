@@ -57,21 +57,29 @@ class Shell:
 
     def _cell_of(self, rank: int) -> int:
         """How many cells `rank` has begun: its runner adds a byte to a file for each."""
-        path = self._folder / f"cell-{rank}"
-        return path.stat().st_size if path.exists() else 0
+        try:
+            return (self._folder / f"cell-{rank}").stat().st_size
+        except FileNotFoundError:
+            return 0
+
+    def _own_cell(self) -> int:
+        """The number of this rank's cell. If a cleaner has deleted its file, the runner is about to make it again."""
+        while not (cell := self._cell_of(self._rank)):
+            time.sleep(0.02)
+        return cell
 
     def _place(self) -> str:
         """Names this call so that ranks agree on it, also when only some of them took an earlier branch."""
         frame = sys._getframe()  # noqa: SLF001
         while frame.f_back and frame.f_globals is not self._ipython.user_global_ns:
             frame = frame.f_back
-        place = self._cell_of(self._rank), zlib.crc32(f"{frame.f_code.co_name}:{frame.f_lineno}".encode())
+        place = self._own_cell(), zlib.crc32(f"{frame.f_code.co_name}:{frame.f_lineno}".encode())
         self._visits[place] += 1
         return f"{place[0]}-{place[1]}-{self._visits[place]}"
 
     def _once(self, command: str, run: Callable[[], Any]) -> Any:
         """Run `command` on the machine's first rank, and return that result on each rank that has the same one."""
-        cell = self._cell_of(self._rank)
+        cell = self._own_cell()
         path = self._folder / f"command-{self._place()}"
         if self._rank == 0:
             _wait(lambda: all(self._cell_of(rank) >= cell for rank in range(self._ranks)))
