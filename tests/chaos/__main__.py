@@ -1,7 +1,8 @@
 """A seeded chaos run: `python -m tests.chaos ROUNDS [SEED [FIRST]]`, where FIRST is the number of the first round.
 
 Each round strikes a random rank of a job at a random moment, and then runs the job again. It passes if the job ends
-in time, says why, leaves nothing behind, and ends up with the very bits of an unbroken run.
+in time, says why, leaves nothing behind, and ends up with the very bits of an unbroken run. A fault
+that comes too late to break the job proves nothing, so its round is played again with an earlier one.
 """
 
 import os
@@ -35,10 +36,15 @@ def main(rounds=100, seed=0, first=1):
             dealt = Round.deal(number - 1, seed, has_namespaces)
             print(f"round {number}: {dealt}: ", end="", flush=True)
             took = dealt.play(new_folder(), unbroken(dealt.place, dealt.n))
-            print("came too late" if took is None else f"ended in {took:.1f} s", flush=True)
+            if took is None:
+                dealt = dealt.sooner()
+                print(f"came too late; again, at batch {dealt.batch}: ", end="", flush=True)
+                took = dealt.play(new_folder(), unbroken(dealt.place, dealt.n))
+            assert took is not None, "the fault did not break the job"
+            print(f"ended in {took:.1f} s", flush=True)
             labels = dealt.launcher, dealt.place, dealt.nuisance, dealt.in_save and "in a save"
-            tally.update(filter(None, [*labels, took is None and "came too late"]))
-            slowest[dealt.fault] = max(slowest.get(dealt.fault, 0), took or 0)
+            tally.update(filter(None, labels))
+            slowest[dealt.fault] = max(slowest.get(dealt.fault, 0), took)
     print(f"{rounds} of {rounds} rounds passed:", ", ".join(f"{label} {n}" for label, n in sorted(tally.items())))
     print("The slowest ends:", ", ".join(f"{fault} {seconds:.1f} s" for fault, seconds in slowest.items()))
 

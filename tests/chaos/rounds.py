@@ -5,7 +5,7 @@ import random
 import re
 import signal
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 import psutil
@@ -44,6 +44,12 @@ _EPOCHS = 3
 _ITEMS = 103
 
 
+def _batches_to_strike(n, nuisance):
+    """The first and the last batch at which a fault may come. A nuisance has the first epoch to itself."""
+    per_epoch = _ITEMS // (4 * n)
+    return per_epoch + 1 if nuisance else 1, _EPOCHS * per_epoch - 4
+
+
 @dataclass
 class Round:
     fault: str
@@ -69,10 +75,13 @@ class Round:
         if launcher == "torchrun" and place != ONE_MACHINE:
             launcher = "fastai-dist"
         n = dice.choice([2, 3])
-        per_epoch = _ITEMS // (4 * n)
-        batch = dice.randint(per_epoch + 1 if nuisance else 1, _EPOCHS * per_epoch - 4)
+        batch = dice.randint(*_batches_to_strike(n, nuisance))
         in_save = dice.random() < 0.3 and FAULTS[fault].signal is not None
         return cls(fault, nuisance, place, launcher, n, dice.randrange(n), batch, dice.uniform(0, 0.03), in_save)
+
+    def sooner(self):
+        """This round, with its fault at the first batch that may have one."""
+        return replace(self, batch=_batches_to_strike(self.n, self.nuisance)[0], delay=0, in_save=False)
 
     def __str__(self):
         fault = f"{self.fault} on rank {self.rank} at batch {self.batch}{' in a save' * self.in_save}"
