@@ -25,7 +25,8 @@ from .compat.torch_internals import uncompiled, uncompiled_name
 from .data.own_card import move_to_own_card
 from .errors import DistributedError
 from .process.alone import warn_if_shared
-from .process.files import note_save, reading, replacing
+from .process.files import note_save, reading
+from .process.replacing import replacing
 from .process.state import backend, current_job, is_alone
 from .sharding import is_on_meta, placement_of, unsharded
 from .sharding.allocator import releasing_freed_memory

@@ -9,7 +9,7 @@ from typing import IO, Any
 from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
 
-from ..process.files import replacing
+from ..process.replacing import replacing
 from .contents import named_callbacks
 from .storage import CHUNK, Storage
 

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from ..process.files import DRAFT_SUFFIX
+from ..process.replacing import DRAFT_SUFFIX
 from .storage import Storage
 
 FORMAT = 2

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import fsspec
 
-from ..process.files import DRAFT_SUFFIX, replacing
+from ..process.replacing import DRAFT_SUFFIX, replacing
 
 CHUNK = 4 << 20
 Location = str | os.PathLike[str]

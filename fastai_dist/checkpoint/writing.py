@@ -16,6 +16,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from .. import settings
 from ..compat.torch_internals import local_shard
 from ..errors import DistributedError
 from ..model.optimizers import is_sharded
@@ -121,6 +122,7 @@ class Writer:
         if snapshot.is_copied:
             snapshot.tensors = self._staging.copy(snapshot.tensors)
 
+    @settings.saving()
     def write(self, snapshot: Snapshot) -> None:
         """Begin to write a checkpoint. Training can go on when this returns."""
         self.stage(snapshot)
@@ -134,6 +136,7 @@ class Writer:
             self.join()
 
     def _start(self, work: Callable[[], None]) -> None:
+        @settings.saving()
         def run() -> None:
             try:
                 work()
@@ -148,6 +151,7 @@ class Writer:
         if self._thread:
             self._thread.join()
 
+    @settings.saving()
     def wait(self) -> None:
         """Wait until the last checkpoint is complete. If that has failed on any rank, all raise its error."""
 

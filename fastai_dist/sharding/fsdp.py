@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -233,6 +233,11 @@ class ShardedModel(Sharded):
         with self._ordinary(partial(parts.gather_on_rank0, rank=self.job.rank)):
             self.model.cpu()
             yield
+
+    def hollow(self) -> AbstractContextManager[None]:
+        """An ordinary model whose parameters have their shapes and take no memory. A rank may enter this alone."""
+        device = self.job.backend.device
+        return self._ordinary(lambda shard: torch.zeros((), dtype=shard.dtype, device=device).expand(shard.shape))
 
     @contextmanager
     def _ordinary(self, gather: Callable[[Tensor], Tensor]) -> Iterator[None]:
