@@ -1,6 +1,7 @@
 """Importing a program's heavy libraries once, in the launcher, so that forked ranks share the time and the memory."""
 
 import ast
+import atexit
 import gc
 import importlib
 import os
@@ -72,6 +73,12 @@ class Preloaded:
                 shutil.copytree(shared, folder.name, dirs_exist_ok=True)
 
 
+def _reports_leaks() -> bool:
+    """Whether frozen objects must be collected at exit, which is slow. From 3.9, triton lists those that remain."""
+    version = getattr(sys.modules.get("triton"), "__version__", "0.0")
+    return [int(part) for part in version.split(".")[:2]] >= [3, 9]
+
+
 def preload(program: Program) -> Preloaded:
     """Import what can be shared."""
     if sys.platform != "linux":
@@ -91,6 +98,8 @@ def preload(program: Program) -> Preloaded:
     finally:
         gc.freeze()  # or each rank's collector would write to, and so copy, every page
         gc.enable()
+        if _reports_leaks():
+            atexit.register(gc.unfreeze)  # the ranks inherit this
     shadowed = {module.name for module in pkgutil.iter_modules([program.home])} & set(sys.modules)
     temporary = os.path.join(os.path.realpath(tempfile.gettempdir()), "")
     obstacles = (
