@@ -57,9 +57,22 @@ class Raised:
         error: BaseException = DistributedError(self.text.splitlines()[-1])
         with suppress(Exception):
             kind = loads(self.kind or b"")
-            error = kind.__new__(kind, self.message)  # its __init__ may want arguments that were not kept
+            error = _without_init(kind, self.message)
             whole = loads(self.whole or b"")
             if str(whole) == self.message:
                 error = whole
         error.__cause__ = RemoteTraceback(f"raised on rank {self.rank}:\n{self.text}")
         return error
+
+
+def _without_init(kind: type[BaseException], message: str) -> BaseException:
+    """An instance of `kind`, whose `__init__` may want arguments that were not kept.
+
+    If that cannot be printed, as with urllib's HTTPError, it is one of a subclass that can.
+    """
+    error = kind.__new__(kind, message)
+    with suppress(Exception):
+        if str(error) == message and traceback.format_exception_only(error):
+            return error
+    methods = {"__str__": lambda _: message, "__getattr__": object.__getattribute__, "__module__": kind.__module__}
+    return kind.__new__(type(kind.__name__, (kind,), methods), message)

@@ -12,6 +12,7 @@ from ..errors import Raised
 from . import pickling, rng
 from .hiding import as_one_process
 from .job import Job
+from .shared_writes import as_one_stretch
 from .stalls import name_ranks
 from .state import current_job
 
@@ -65,6 +66,11 @@ def main_process_first(local: bool = False) -> Iterator[None]:
     if job is None:
         yield
         return
+    with as_one_stretch(job):
+        yield from _leader_first(job, local)
+
+
+def _leader_first(job: Job, local: bool) -> Iterator[None]:
     what = "main_process_first"
     raised = None
     is_leader = job.rank == _leader(job, local)
