@@ -4,14 +4,14 @@ import os
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MPLBACKEND="Agg", PYTHONWARNINGS="ignore")
 
-from . import checkpoints, comparison, memory, speed, startup, throughput  # noqa: E402 - torch reads that at import
+from . import checkpoints, comparison, live, memory, speed, startup, throughput  # noqa: E402 - torch reads that
 
 parser = argparse.ArgumentParser("python -m benchmarks")
 parser.add_argument(
     "parts",
     nargs="*",
-    help="speed, losses, alone, startup, planning, predictions, sharding, never-whole, checkpoints, throughput or "
-    "comparison; default: all",
+    help="speed, losses, alone, startup, planning, predictions, sharding, never-whole, checkpoints, throughput, "
+    "live or comparison; default: all",
 )
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--workloads", nargs="+", choices=speed.WORKLOADS, default=list(speed.WORKLOADS))
@@ -24,6 +24,7 @@ PARTS = {
     "losses": lambda: speed.own_losses(args.rounds),
     "alone": lambda: speed.alone(args.rounds),
     "startup": lambda: startup.run(args.rounds),
+    "live": lambda: live.run(args.rounds),
     "planning": memory.planning,
     "predictions": memory.predictions,
     "sharding": memory.sharding,

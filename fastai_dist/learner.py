@@ -10,6 +10,8 @@ from fastcore.meta import delegates
 
 from . import sharding
 from .checkpoint.loading import load_checkpoint
+from .live.hooks import verify_with_workers
+from .live.ranks import ranks_to_start
 from .process.state import backend, current_job
 from .training.trainer import DistributedTrainer, ParallelTrainer
 from .verification.verify import verify
@@ -29,6 +31,7 @@ def to_distributed(
     """
     trainer = DistributedTrainer(sync_bn, **kwargs)
     options = trainer.distrib_options
+    ranks_to_start(options)  # refuses what cannot be done, before any weights are loaded
     sharding.prepare(self, current_job(), backend(), options.shard, options.shard_units, options.weights)
     return self.detach_distributed().add_cbs([trainer])
 
@@ -54,6 +57,9 @@ def distrib_ctx(
     **kwargs: Any,
 ) -> Iterator[Learner]:
     """Train and evaluate on all the ranks inside this context, with the result that one process would give.
+
+    A launcher starts the ranks. With none, as in a notebook, give `nprocs`: this process is then rank 0, and it starts
+    workers for the other ranks, which last from one call to the next.
 
     Example:
         with learn.distrib_ctx():
@@ -98,7 +104,7 @@ def verify_distributed(
         with learn.distrib_ctx():
             learn.fit(1)
     """
-    verify(self, options)
+    verify_with_workers(verify, self, options)
 
 
 @patch

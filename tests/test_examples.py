@@ -7,6 +7,7 @@ import ast
 import inspect
 import runpy
 import textwrap
+from contextlib import nullcontext
 
 import pytest
 from fastai.vision.all import *
@@ -97,7 +98,8 @@ def test_the_examples_run():
             (root / name).mkdir(exist_ok=True)
             os.chdir(root / name)
             learn = make_learner()
-            run(IMPORTS + example, name, w.rank, learn=learn, dls=learn.dls, make_learner=make_learner)
+            with w.fd.run_alone() if "parallel" in name.lower() else nullcontext():  # those are for one process
+                run(IMPORTS + example, name, w.rank, learn=learn, dls=learn.dls, make_learner=make_learner)
             w.fd.process_state().barrier()
 
     outcomes = job(scenario, limit=200)
@@ -122,3 +124,6 @@ def test_the_first_snippet_of_the_readme_runs():
     assert_close(second, first, 0)
     assert "".join(outcome.out for outcome in outcomes).count("downloading") == 1
     assert "2 ranks" in outcomes[0].out
+
+    [alone] = job(scenario, 1, imports=False, limit=200)  # with no launcher, it starts its own worker
+    assert values([alone])[0][1] == in_order and "2 ranks" in alone.out

@@ -66,6 +66,19 @@ def wrap_object_pickles(wrap: Callable[[bytes], bytes], unwrap: Callable[[bytes]
 
 
 @contextmanager
+def patches_undone() -> Iterator[None]:
+    """After this block, take back what `replace_group_functions` and `wrap_object_pickles` have done in it."""
+    functions = {name: getattr(dist, name) for name in ("init_process_group", "destroy_process_group")}
+    picklers = {name: getattr(dist.distributed_c10d, name) for name in ("_pickler", "_unpickler")}
+    try:
+        yield
+    finally:
+        vars(dist.distributed_c10d).update(picklers)
+        for name, function in functions.items():
+            rebind(getattr(dist, name), function, name)
+
+
+@contextmanager
 def silent_gloo() -> Iterator[None]:
     """Hide the line that torch 2.9's gloo writes to stdout on every rank whenever a group is made."""
     if not torch.__version__.startswith("2.9."):

@@ -37,10 +37,9 @@ def switch_to_notebook_bars() -> None:
                 setattr(module, name, notebook)
 
 
-def keep_original(cls: type, name: str) -> None:
-    """Keep a method that is about to be replaced under the name where `@patch` keeps it."""
-    if hasattr(cls, name) and not hasattr(cls, _ORIGINAL_PREFIX + name):
-        setattr(cls, _ORIGINAL_PREFIX + name, getattr(cls, name))
+def name_to_keep_original(cls: type, name: str) -> str | None:
+    """The name under which `@patch` would keep the method that it replaces. None if it would keep none."""
+    return _ORIGINAL_PREFIX + name if hasattr(cls, name) and not hasattr(cls, _ORIGINAL_PREFIX + name) else None
 
 
 def is_kept_original(name: str) -> bool:

@@ -10,9 +10,9 @@ from typing import Any
 Function = Callable[..., Any]
 
 
-def rebind(old: Callable[..., Any], new: Callable[..., Any]) -> None:
+def rebind(old: Callable[..., Any], new: Callable[..., Any], name: str = "") -> None:
     """Point every loaded module that knows `old` by its name at `new`. Our own modules keep the original."""
-    name = old.__name__
+    name = name or old.__name__
     for module_name, module in list(sys.modules.items()):
         names = getattr(module, "__dict__", {})
         if names.get(name) is old and not module_name.startswith("fastai_dist."):

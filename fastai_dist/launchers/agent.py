@@ -192,10 +192,11 @@ class Agent:
         """Decide what follows the attempt, and print its report."""
         verdict = decide(self._cluster.results, roster, self._options.machines, self._signals)
         self._output.finish(verdict.report)
-        if self._options.report:
-            self._options.report.write_text(verdict.report, encoding="utf-8")
-        else:
-            say(verdict.report)
+        with suppress(OSError):  # on a full disk, it is printed instead
+            if self._options.report:
+                self._options.report.write_text(verdict.report, encoding="utf-8")
+                return verdict
+        say(verdict.report)
         return verdict
 
 

@@ -1,47 +1,33 @@
-"""Copying a function, and the calling session's changes to the libraries, into the workers of `launch(fn)`.
+"""Copying a call, and the calling session's changes to the libraries, into the workers of `launch(fn)` or `nprocs`.
 
 Pickling takes along what the function refers to. It misses what cells have done to other objects: methods added by
 `@patch`, `encodes` added to a transform, imports that patch, and settings. Those are found here and done again.
 """
 
 import functools
+import io
 import linecache
-import random
+import pickle
 import sys
 import types
 import warnings
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
-from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-import matplotlib
-import numpy as np
 import torch
-from fastcore.basics import defaults
+from fastai.learner import Learner
 from plum import Function
 
 from ..compat import launch_internals
-from ..errors import DistributedError
+from ..compat.pickling_internals import send_to_spawned_children
 from ..process import pickling
-from .drift import differences, is_small_constant, snapshot
+from . import drift, unsendable
+from .caller_settings import get_settings, set_settings
 
 _PATCHED_BY_IMPORTS = ("fastai", "fastcore", "fasttransform", "torch")
 _NOT_FOR_WORKERS = ("__main__", "__mp_main__", "IPython", "ipykernel", "sys", "builtins")
-_NOT_STYLE = ("backend", "backend_fallback", "interactive")  # of Matplotlib's rcParams
-_CUDNN = ("benchmark", "deterministic", "enabled")
-# The holders of torch's `fp32_precision` switches, under `torch`. Each comes before those that inherit from it.
-_PRECISION_HOLDERS = (
-    "backends",
-    "backends.cudnn",
-    "backends.cudnn.conv",
-    "backends.cudnn.rnn",
-    "backends.cuda.matmul",
-    "backends.mkldnn.conv",
-    "backends.mkldnn.rnn",
-    "backends.mkldnn.matmul",
-)
 
 
 @dataclass
@@ -53,57 +39,102 @@ class Change:
     value: Any
     dispatched: bool = False
 
-    def apply(self) -> None:
-        """Make the same change in this process."""
+    def apply(self, undo: ExitStack) -> None:
+        """Make the same change in this process. `undo` takes it back, unless it is a dispatcher's."""
         owner = self.owner
         name = self.name
         if not self.dispatched:
-            if isinstance(owner, type):
-                launch_internals.keep_original(owner, name)
-            setattr(owner, name, self.value)
+            if isinstance(owner, type) and (kept := launch_internals.name_to_keep_original(owner, name)):
+                _assign(owner, kept, getattr(owner, name), undo)
+            _assign(owner, name, self.value, undo)
         elif isinstance(dispatcher := getattr(owner, name, None), Function):
             dispatcher.dispatch(self.value)
         else:
             setattr(owner, name, Function(self.value).dispatch(self.value))
 
 
-def pack(call: tuple[Any, ...]) -> tuple[list[str], bytes]:
-    """Return the modules that a worker must import first, and a pickle of the call with all else that it needs."""
-    imports, changes = _find_changes()
-    defined: list[Any] = []  # filled while the rest is pickled, so it comes last
-
-    def note(obj: Any) -> bool:
-        if getattr(sys.modules["__main__"], obj.__qualname__, None) is obj:
-            defined.append(obj)
-        return False
-
-    changes = [change for change in changes if _can_be_sent(change)]
-    try:
-        return imports, pickling.dumps((changes, call, _settings(), snapshot(), _cell_sources(), defined), note)
-    except Exception as error:
-        raise DistributedError(
-            f"launch: the function cannot be sent to the workers ({type(error).__name__}: {error}). It, or an "
-            f"argument, uses something that cannot be pickled{_unpicklable_globals(call[0])}. "
-            "Make that inside the function."
-        ) from error
+def _assign(owner: Any, name: str, value: Any, undo: ExitStack) -> None:
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, value)
 
 
-def unpack(data: bytes, device: torch.device, warn: bool) -> tuple[Any, ...]:
-    """Make this process like the caller's, and return the call."""
-    changes, call, settings, theirs, sources, defined = pickling.loads(data, device)
-    linecache.cache.update(sources)
+class CallerState(NamedTuple):
+    """A call, and all that a worker needs of the caller's session to make it."""
+
+    changes: list[Change]
+    call: tuple[Any, ...]
+    settings: dict[str, Any]
+    modules: drift.Snapshot
+    sources: dict[str, Any]
+    # These two are filled while the rest is pickled, so they come last.
+    defined: list[Any]  # the functions and classes of `__main__`
+    learners: list[tuple[str, Learner]]  # with what a message calls each
+
+    def apply(self, device: torch.device, undo: ExitStack) -> None:
+        """Make this process like the caller's. `undo` takes the definitions and the changes back."""
+        linecache.cache.update(self.sources)
+        _define(self.changes, self.defined, undo)
+        send_to_spawned_children(_ForLoaderWorkers(self, device))
+        undo.callback(send_to_spawned_children, None)
+        set_settings(self.settings)
+
+
+def _define(changes: list[Change], defined: list[Any], undo: ExitStack) -> None:
     for obj in defined:
-        setattr(sys.modules["__main__"], obj.__qualname__, obj)
+        _assign(sys.modules["__main__"], obj.__qualname__, obj, undo)
     for change in changes:
-        change.apply()
-    if warn and (names := differences(theirs)):
+        change.apply(undo)
+
+
+class Packed(NamedTuple):
+    """A pickled `CallerState`, and what could not be put in it."""
+
+    imports: list[str]  # the modules that a worker must import first
+    data: bytes
+    left_out: list[unsendable.Part]  # of the call
+    unsent_changes: list[tuple[Change, str]]  # each with the reason
+
+
+def pack(
+    call: tuple[Any, ...],
+    stand_ins: Mapping[int, str] | None = None,
+    buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None,
+) -> Packed:
+    """Pickle a call with all else that it needs. The other arguments are those of `unsendable.Pickler`."""
+    imports, changes = _find_changes()
+    unsent = [(change, parts[0].reason) for change in changes if (parts := unsendable.parts_of(change, stand_ins))]
+    changes = [change for change in changes if all(change is not other for other, _ in unsent)]
+    state = CallerState(changes, call, get_settings(), drift.snapshot(), _cell_sources(), [], [])
+    variables = vars(sys.modules["__main__"])
+
+    def note(obj: Any) -> None:
+        if isinstance(obj, Learner):
+            names = [name for name, value in variables.items() if value is obj and not name.startswith("_")]
+            state.learners.append((f"`{names[0]}`" if names else "one of your Learners", obj))
+        is_of_main = isinstance(obj, type | types.FunctionType) and obj.__module__ == "__main__"
+        if is_of_main and variables.get(obj.__qualname__) is obj:
+            state.defined.append(obj)
+
+    file = io.BytesIO()
+    pickler = unsendable.Pickler(file, stand_ins, note, receiver_has=lambda _: False, buffer_callback=buffer_callback)
+    pickler.dump(state)
+    return Packed(imports, file.getvalue(), pickler.left_out, unsent)
+
+
+def unpack(data: bytes, device: torch.device, warn: bool) -> CallerState:
+    """Make this process like the caller's for good. With `warn`, say what differs in the user's own modules."""
+    state: CallerState = pickling.loads(data, device)
+    state.apply(device, ExitStack())
+    if warn and (names := drift.differences(state.modules)):
         text = (
             f"launch: {', '.join(names)} changed in the calling session (or on disk) after the import, so the "
             "workers have another value. Make the change inside the function, or restart the kernel."
         )
         warnings.warn_explicit(text, UserWarning, "fastai_dist", 0)
-    _apply_settings(settings)
-    return tuple(call)
+    return state
 
 
 def _find_changes() -> tuple[list[str], list[Change]]:
@@ -161,121 +192,24 @@ def _functions_in(value: Any, depth: int = 3) -> list[types.FunctionType]:
     return [function for part in parts for function in _functions_in(part, depth - 1)] if depth else []
 
 
-def _can_be_sent(change: Change) -> bool:
-    """Whether the change can be pickled. Warns if not."""
-    try:
-        pickling.dumps(change, lambda _: False)
-    except Exception as error:
-        warnings.warn(
-            f"launch: the workers will not have your {change.owner.__name__}.{change.name} "
-            f"({type(error).__name__}: {error}). Define it inside the function.",
-            stacklevel=5,
-        )
-        return False
-    return True
-
-
-def _unpicklable_globals(function: Any) -> str:
-    """For an error message: the function's global variables that cannot be pickled, in brackets."""
-    names = []
-    for name in getattr(getattr(function, "__code__", None), "co_names", ()):
-        try:
-            pickling.dumps(function.__globals__.get(name), lambda _: False)
-        except Exception:
-            names.append(name)
-    return f" ({', '.join(names)})" if names else ""
-
-
 def _cell_sources() -> dict[str, Any]:
     """The source of the session's cells, which are on no disk, so that a worker's traceback shows their lines."""
     return {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None}
 
 
-def get_random_state() -> tuple[Any, ...]:
-    """The state of the host's generators. Reading a device's would make this process take the device."""
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+class _ForLoaderWorkers:
+    """Unpickling this gives a loader's worker the caller's definitions and changes, which only a fork inherits."""
+
+    def __init__(self, state: CallerState, device: torch.device) -> None:
+        self._parts = state.changes, state.defined
+        self._device = device
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        file = io.BytesIO()
+        unsendable.ForgivingPickler(file, receiver_has=lambda _: False).dump(self._parts)
+        return _define_in_loader_worker, (file.getvalue(), self._device)
 
 
-def set_random_state(state: tuple[Any, ...]) -> None:
-    """Restore what `get_random_state` gave."""
-    python, numpy, host = state
-    random.setstate(python)
-    np.random.set_state(numpy)
-    torch.set_rng_state(host)
-
-
-def _settings() -> dict[str, Any]:
-    """The session's random state, its warning filters, and its settings of torch, fastai and Matplotlib."""
-    return {
-        "seed": torch.initial_seed(),
-        "random": get_random_state(),
-        "filters": _warning_filters(),
-        "cudnn": {name: getattr(torch.backends.cudnn, name) for name in _CUDNN},
-        "dtype": torch.get_default_dtype(),
-        "precision": _float32_precision(),
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "style": {name: matplotlib.rcParams[name] for name in matplotlib.rcParams if name not in _NOT_STYLE},
-        "defaults": {
-            name: value for name, value in vars(defaults).items() if is_small_constant(value) or _is_code(value)
-        },
-    }
-
-
-def _warning_filters() -> list[tuple[Any, ...]]:
-    """The filters, with each category by name: to unpickle the class would import a library that may not be needed."""
-
-    def text(pattern: Any) -> str:
-        return getattr(pattern, "pattern", pattern) or ""
-
-    return [
-        (action, text(message), category.__module__, category.__name__, text(module), line)
-        for action, message, category, module, line in warnings.filters
-        if isinstance(category, type)
-    ]
-
-
-def _set_warning_filters(filters: list[tuple[Any, ...]]) -> None:
-    for action, message, home, name, module, line in reversed(filters):
-        if category := getattr(sys.modules.get(home), name, None):
-            warnings.filterwarnings(action, message, category, module, line)
-
-
-def _float32_precision() -> dict[str, Any]:
-    """torch's TF32 switches, old and new. It refuses to read an old one once a new one disagrees with it."""
-    switches = {name: attrgetter(name)(torch).fp32_precision for name in _PRECISION_HOLDERS}
-    with suppress(RuntimeError):
-        switches["matmul_precision"] = torch.get_float32_matmul_precision()
-    with suppress(RuntimeError):
-        switches["cudnn_allow_tf32"] = torch.backends.cudnn.allow_tf32
-    return switches
-
-
-def _set_float32_precision(switches: dict[str, Any]) -> None:
-    """Set only the switches that differ, so that old and new are mixed only if the caller mixed them."""
-    own = _float32_precision()
-    if switches.get("matmul_precision") not in (None, own.get("matmul_precision")):
-        torch.set_float32_matmul_precision(switches["matmul_precision"])
-    if switches.get("cudnn_allow_tf32") not in (None, own.get("cudnn_allow_tf32")):
-        torch.backends.cudnn.allow_tf32 = switches["cudnn_allow_tf32"]
-    for name in _PRECISION_HOLDERS:
-        holder = attrgetter(name)(torch)
-        if holder.fp32_precision != switches[name]:
-            holder.fp32_precision = switches[name]
-
-
-def _is_code(value: Any) -> bool:
-    return isinstance(value, type) or (isinstance(value, list) and all(isinstance(item, type) for item in value))
-
-
-def _apply_settings(settings: dict[str, Any]) -> None:
-    for name, value in settings["cudnn"].items():
-        setattr(torch.backends.cudnn, name, value)
-    torch.set_default_dtype(settings["dtype"])
-    _set_float32_precision(settings["precision"])
-    if settings["deterministic"]:
-        torch.use_deterministic_algorithms(True)
-    vars(defaults).update(settings["defaults"])
-    matplotlib.rcParams.update({k: v for k, v in settings["style"].items() if matplotlib.rcParams.get(k, v) != v})
-    _set_warning_filters(settings["filters"])
-    torch.manual_seed(settings["seed"])  # for the devices
-    set_random_state(settings["random"])
+def _define_in_loader_worker(data: bytes, device: torch.device) -> None:
+    changes, defined = pickling.loads(data, device)
+    _define(changes, defined, ExitStack())

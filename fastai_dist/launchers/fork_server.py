@@ -153,7 +153,7 @@ def _cleans_up(process: psutil.Process) -> bool:
 def _set_up_rank(env: dict[str, str], outputs: tuple[int, int]) -> None:
     """Give a new rank its own session, its variables, its standard streams and the usual signal handling."""
     os.setsid()
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     os.environ.update(env)
     redirections = {1: outputs[0], 2: outputs[1]}
     if env["RANK"] != "0":
@@ -182,6 +182,11 @@ def _reopen(name: str) -> None:
     new = io.TextIOWrapper(binary, old.encoding, old.errors, line_buffering=True, write_through=old.write_through)
     setattr(sys, name, new)
     setattr(sys, f"__{name}__", new)
+
+
+def die_with_parent() -> None:
+    """Have Linux kill this process when the thread that started it ends."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _prctl(option: int, value: int) -> None:

@@ -22,14 +22,17 @@ from typing import IO, Any, TypeVar
 
 import torch
 
-from ..compat.launch_internals import keeping_history
+from ..compat.supported import check_can_start_ranks
 from ..errors import DistributedError
-from ..process import pickling
+from ..process import ledger, pickling
 from ..process.state import current_job
-from .caller_state import pack, set_random_state
+from .caller_settings import import_path, set_random_state, worker_environment
+from .caller_state import pack
 from .cell_output import CellOutput, find_frontend
 from .console import other_ranks
 from .output import open_terminal, read_some, write_all
+from .unsendable import paths_to
+from .worker import RESULT, Result, pack_result
 
 T = TypeVar("T")
 _STOP_SECONDS = 5.0  # seconds that interrupted workers get
@@ -71,24 +74,52 @@ def launch(
             raise DistributedError(
                 f"launch was given nprocs={nprocs} inside a job of {job.world_size} ranks. Leave nprocs out."
             )
-        result = fn(*args, **kwargs)
-        with keeping_history():
-            return job.all_gather_user_object("the result of launch", result if job.rank == 0 else None)[0]
+        value = fn(*args, **kwargs)
+        sent = job.broadcast("the result of launch", pack_result(value, []) if job.rank == 0 else None)
+        return value if job.rank == 0 else pickling.loads(sent.data, job.backend.device)
+    check_can_start_ranks()
     other_ranks()  # refuses a bad setting
     with _guarded_folder() as (folder, guard):
-        imports, data = pack((fn, args, kwargs, find_frontend()))
-        (folder / "call").write_bytes(pickle.dumps((imports, data)))
-        del data
+        _write_call(folder, fn, args, kwargs)
         _release_gpu_memory()
-        (folder / "launch.py").write_text(_script(imports, folder), encoding="utf-8")
         ranks = ["-n", str(nprocs)] if nprocs else []
         arguments = ["launch", *ranks, "--report", str(folder / "report"), str(folder / "launch.py")]
-        code = _run_cli(arguments, folder, guard)
-        if code or not (folder / "result").exists():
+        received = bytearray()
+        with ledger.shared_through(folder):
+            code = _run_cli(arguments, folder, guard, received.extend)
+        if code or not received:
             raise _failure(folder, code)
-        result, random_state = _load((folder / "result").read_bytes())
-    set_random_state(random_state)  # or each call would repeat the last one's splits, weights and batches
-    return result
+    result: Result = pickle.loads(received)
+    del received
+    value = _load(result.data)
+    set_random_state(result.random_state)  # or each call would repeat the last one's splits, weights and batches
+    for text in result.warnings:
+        with suppress(UserWarning):  # not even a filter that makes warnings errors may lose the result
+            warnings.warn(text, stacklevel=2)
+    return value
+
+
+def _write_call(folder: Path, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Leave the call and the workers' script in `folder`."""
+    packed = pack((fn, args, kwargs, find_frontend()))
+    if packed.left_out:
+        paths = dict.fromkeys(paths_to(packed.left_out, {"fn": fn, "args": args, **kwargs}))
+        raise DistributedError(
+            f"launch: the function cannot be sent to the workers ({packed.left_out[0].reason}). It, or an argument, "
+            f"uses something that cannot be pickled ({', '.join(paths)}). Make that inside the function."
+        )
+    for change, reason in packed.unsent_changes:
+        name = f"{change.owner.__name__}.{change.name}"
+        text = f"launch: the workers will not have your {name} ({reason}). Define it inside the function."
+        warnings.warn(text, stacklevel=3)
+    try:
+        (folder / "call").write_bytes(pickle.dumps((import_path(), packed.imports, packed.data)))
+        (folder / "launch.py").write_text(_script(packed.imports, folder), encoding="utf-8")
+    except OSError as error:
+        raise DistributedError(
+            f"launch: cannot write the function and its data to {folder.parent}: {error.strerror}. Make room there, "
+            "or set TMPDIR to another folder."
+        ) from None
 
 
 @contextmanager
@@ -125,7 +156,8 @@ def _script(imports: list[str], folder: Path) -> str:
     """The workers' script. It begins with plain imports, which the launcher does once for all ranks."""
     lines = [f"import {name}" for name in imports if name.startswith("fastai.") and name != "fastai.distributed"]
     lines += ["import pathlib", "import fastai_dist.launchers.worker"]
-    return "\n".join([*lines, f"fastai_dist.launchers.worker.work(pathlib.Path({str(folder)!r}))\n"])
+    lines += ['if __name__ == "__main__":']  # a loader's worker imports this script, unless it is forked
+    return "\n".join([*lines, f"    fastai_dist.launchers.worker.work(pathlib.Path({str(folder)!r}))\n"])
 
 
 def _load(data: bytes) -> Any:
@@ -143,26 +175,21 @@ def _failure(folder: Path, code: int) -> BaseException:
     return DistributedError(report or f"launch: the workers ended with exit code {code} and no result.")
 
 
-def _environment() -> dict[str, str]:
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(os.path.abspath(str(entry)) for entry in sys.path)}
-    env["PYTHONIOENCODING"] = "utf-8:backslashreplace"  # what `CellOutput` reads, in any locale
-    if "inline" in env.get("MPLBACKEND", ""):  # it needs a kernel
-        env["MPLBACKEND"] = "agg"
-    return env
-
-
-def _run_cli(arguments: list[str], folder: Path, guard: IO[bytes]) -> int:
+def _run_cli(arguments: list[str], folder: Path, guard: IO[bytes], on_result: Callable[[bytes], None]) -> int:
     """Run the CLI, with its output going to `sys.stdout` and `sys.stderr`, and rank 0's displays to the cell."""
     out = open_terminal() if sys.stdout and sys.stdout.isatty() else os.pipe()
     err = os.pipe()
+    os.mkfifo(folder / RESULT)
+    result = os.open(folder / RESULT, os.O_RDWR | os.O_NONBLOCK)
     with selectors.DefaultSelector() as selector, closing(CellOutput(folder)) as cell:
+        selector.register(result, selectors.EVENT_READ, on_result)
         selector.register(cell.descriptor, selectors.EVENT_READ, cell.feed)
         selector.register(out[0], selectors.EVENT_READ, partial(cell.feed_text, "stdout"))
         selector.register(err[0], selectors.EVENT_READ, partial(cell.feed_text, "stderr"))
         command = [sys.executable, "-m", "fastai_dist", *arguments]
         stdin = None if os.isatty(0) else subprocess.DEVNULL  # a terminal is for breakpoints
         process = subprocess.Popen(
-            command, stdin=stdin, stdout=out[1], stderr=err[1], env=_environment(), start_new_session=True
+            command, stdin=stdin, stdout=out[1], stderr=err[1], env=worker_environment(), start_new_session=True
         )
         os.close(out[1])
         os.close(err[1])
@@ -178,14 +205,14 @@ def _run_cli(arguments: list[str], folder: Path, guard: IO[bytes]) -> int:
             if _is_running(selector):
                 process.kill()  # and its fork server kills the ranks
             process.wait()
-            os.close(out[0])
-            os.close(err[0])
+            for descriptor in (out[0], err[0], result):
+                os.close(descriptor)
     return process.returncode
 
 
 def _is_running(selector: selectors.BaseSelector) -> bool:
-    """Whether the CLI's stdout or stderr is open. The pipe for displays always is."""
-    return len(selector.get_map()) > 1
+    """Whether the CLI's stdout or stderr is open. The pipes for displays and for the result always are."""
+    return len(selector.get_map()) > 2
 
 
 def _relay(selector: selectors.BaseSelector, deadline: float = float("inf")) -> None:

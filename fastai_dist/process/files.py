@@ -11,9 +11,6 @@ import os
 import sys
 import tempfile
 import threading
-import time
-import uuid
-import zipfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -29,33 +26,8 @@ from .job import Job
 _CHUNK = 4 << 20
 _MOST_OPEN_FILES = 64
 _MOST_SAVES = 256  # paths that are remembered
-DRAFT_SUFFIX = ".fastai_dist-draft"
+_FIRST_FRAMES = ("<module>", "run_on_this_rank")  # the stacks of the ranks are alike from there on
 _LOADS_ALONE = "The ranks have taken different paths: one loads a file in mid-fit, and rank 0 does not. Load it on all."
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Write a file atomically: yields a temporary path, which replaces `path` if the block ends without an error."""
-    path = Path(os.path.realpath(path))
-    if path.exists() and not path.is_file():  # a device or a pipe
-        yield path
-        return
-    for old in path.parent.glob(f".*{DRAFT_SUFFIX}"):  # left by a kill
-        with suppress(OSError):
-            if old.name.startswith(f".{path.name[:100]}.") and time.time() - old.stat().st_mtime > 600:
-                old.unlink()
-    draft = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
-    try:
-        yield draft
-        with draft.open("rb") as written:
-            os.fsync(written.fileno())
-            if written.read(2) == b"PK" and not zipfile.is_zipfile(written):  # torch 2.9 can miss a failed write
-                raise OSError(f"{path} could not be written in full, and is left as it was. Is the disk full?")
-        if path.exists():
-            draft.chmod(path.stat().st_mode)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 class _Version(NamedTuple):
@@ -101,6 +73,7 @@ class _FileServer:
         self.open_files: dict[_Version | None, IO[bytes]] = {}
         self.has_published = False
         self._thread: threading.Thread | None = None
+        self._stop = threading.Event()
 
     def next_key(self, exchanges: int) -> str:
         """The key for the save or load being made. It names the call site, so calls of rank 0 alone shift nothing."""
@@ -113,7 +86,7 @@ class _FileServer:
         call_site = hashlib.md5(usedforsecurity=False)
         while frame:
             call_site.update(f"{frame.f_code.co_name}:{frame.f_lineno}".encode())
-            frame = frame.f_back if frame.f_code.co_name != "<module>" else None
+            frame = frame.f_back if frame.f_code.co_name not in _FIRST_FRAMES else None
         self.calls[call_site.hexdigest()] += 1
         return f"file/{exchanges}/{call_site.hexdigest()}/{self.calls[call_site.hexdigest()]}"
 
@@ -135,15 +108,16 @@ class _FileServer:
             return version
         return None
 
-    def join(self) -> None:
-        """Wait for the serving thread, which `stop_serving` has told to stop."""
+    def stop(self) -> None:
+        """End the serving thread."""
+        self._stop.set()
         if self._thread:
             self._thread.join(1)
 
     def _serve(self) -> None:
         served = 0
         with suppress(RuntimeError):  # the store has gone: the job is over
-            while not _stop.wait(0.02):
+            while not self._stop.wait(0.02):
                 while self.has_published and self.store.check([f"wanted/{served + 1}"]):
                     served += 1
                     chunk = b""
@@ -176,7 +150,6 @@ class _FileServer:
 
 
 _servers: WeakKeyDictionary[Job, _FileServer] = WeakKeyDictionary()
-_stop = threading.Event()
 
 
 def is_serving(job: Job) -> bool:
@@ -186,10 +159,9 @@ def is_serving(job: Job) -> bool:
 
 
 def stop_serving() -> None:
-    """Stop the threads that send files, before the interpreter shuts down."""
-    _stop.set()
-    for server in _servers.values():
-        server.join()
+    """Stop the threads that send files, before the interpreter shuts down or a temporary job ends."""
+    while _servers:
+        _servers.popitem()[1].stop()
 
 
 def note_save(job: Job | None, file: Any) -> None:

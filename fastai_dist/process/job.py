@@ -54,7 +54,7 @@ class Job:
     and not a hang. Making a Job waits for all ranks; `start` completes it.
     """
 
-    def __init__(self, info: RankInfo, backend: Backend) -> None:
+    def __init__(self, info: RankInfo, backend: Backend, on_failure: Callable[[str], None] | None = None) -> None:
         self.info = info
         self.backend = backend
         self.rank = info.rank
@@ -62,6 +62,7 @@ class Job:
         self.pid = os.getpid()
         self.timeout = settings.timeout()
         self._scripts_timeout: timedelta | None = None
+        self.is_announced = False  # a fit has said what is training
         self.exchanges = 0  # how many this rank has begun
         scripts_store = c10d_internals.default_store() if dist.is_initialized() else None
         joined = rendezvous(info, self.timeout, scripts_store)
@@ -70,7 +71,7 @@ class Job:
         self.signed_store = SignedStore(self.store, self.signer)
         self._address = joined.address
         self.hosts_store = self.rank == 0 and not info.launcher_hosts_store
-        self.monitor = Monitor(self.rank, joined.connections, self.timeout)
+        self.monitor = Monitor(self.rank, joined.connections, self.timeout, on_failure)
         self.group = DefaultGroup(self.store, self.rank, self.world_size, backend, self._group_setup, self._use_timeout)
         self.memory: SharedMemory | None = None
         self._host_group: dist.ProcessGroupGloo | None = None
@@ -296,3 +297,13 @@ class Job:
         """Destroy the process groups. They are made again when they are needed."""
         self._host_group = None
         self.group.destroy()
+
+    def close(self) -> None:
+        """Free all that the job holds, in a process that lives on. A traceback may keep this object for long."""
+        self.monitor.close()
+        self.monitor.observer.count_calls = dict
+        if self.memory:
+            self.memory.close()
+            self.memory = None
+        self.close_groups()
+        del self.store, self.signed_store, self.group

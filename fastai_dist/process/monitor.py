@@ -15,6 +15,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from .. import settings
+from ..errors import DistributedError
 from ..signing import BadSignature
 from . import leftovers, stacks
 from .connection import Connection, lost_after
@@ -34,9 +35,18 @@ def say(text: str) -> None:
 
 
 class Monitor:
-    """One rank's watchdog thread: it exchanges heartbeats, looks for stalls, and exits the process on a failure."""
+    """One rank's watchdog thread: it exchanges heartbeats, looks for stalls, and exits the process on a failure.
 
-    def __init__(self, rank: int, connections: dict[int, socket.socket], timeout: float) -> None:
+    A process that is to outlive its job gives `on_failure`, which is then called with the reason instead.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        connections: dict[int, socket.socket],
+        timeout: float,
+        on_failure: Callable[[str], None] | None = None,
+    ) -> None:
         self.rank = rank
         self.timeout = timeout
         self.status = Status()  # the main thread keeps this up to date
@@ -59,8 +69,9 @@ class Monitor:
         self._warned = False
         self._lock = threading.RLock()
         self._closed = False
+        self._on_failure = on_failure
 
-        os.register_at_fork(after_in_child=self._close_in_child)
+        os.register_at_fork(after_in_child=self._close_connections)
         threading.Thread(target=self._watch, name="fastai_dist watchdog", daemon=True).start()
 
     def fail(self, text: str, summary: str) -> None:
@@ -101,8 +112,8 @@ class Monitor:
                 with suppress(OSError):
                     connection.socket.shutdown(socket.SHUT_WR)
 
-    def _close_in_child(self) -> None:
-        """Close a forked child's copies of the connections: a loader's worker that kept them would hide a death."""
+    def _close_connections(self) -> None:
+        """Close the connections. A forked child must: a loader's worker that kept them would hide a death."""
         for connection in self._connections.values():
             connection.socket.close()
 
@@ -124,6 +135,8 @@ class Monitor:
                 except Exception:
                     # Without this thread, the job could hang for good. The next round starts from fresh statuses.
                     time.sleep(_HEARTBEAT_SECONDS)
+        if self._on_failure:
+            self._close_connections()
 
     def _tick(self) -> None:
         interval = min(_SAMPLE_SECONDS, warn_after(self.timeout) / 2)  # so that the first warning has a stack
@@ -236,6 +249,10 @@ class Monitor:
 
     def _abort(self, text: str, relayed: bool = False, stall: Stall | None = None) -> NoReturn:
         """Exit this process, whatever its main thread is in."""
+        if self._on_failure:
+            self._closed = True
+            self._on_failure(text)
+            raise DistributedError(text)  # which ends this thread's round
         if relayed:
             self._report(text, relayed)
         else:

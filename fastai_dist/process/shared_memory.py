@@ -60,7 +60,10 @@ class SharedMemory:
             connected = None
         all_connected = all(all_gather(connected is not None))
         os.close(memory)
-        return connected if all_connected else None
+        if connected and all_connected:
+            connected.descriptors += [read_end, write_end]
+            return connected
+        return None
 
     def __init__(self, rank: int, read_end: int, endpoints: list[_Endpoint]) -> None:
         for endpoint in endpoints:
@@ -78,9 +81,15 @@ class SharedMemory:
         poller.register(read_end, select.POLLIN)
         self._is_readable = partial(poller.poll, 0)
         self._pipes = [os.open(other.pipe, os.O_WRONLY) for index, other in enumerate(endpoints) if index != rank]
+        self.descriptors = list(self._pipes)
         self._tags = np.frombuffer(shared, np.int64, 2 * len(endpoints), 64).reshape(2, -1)
         self._slots = torch.frombuffer(shared, dtype=torch.uint8, offset=_HEADER_BYTES).view(2, -1, _SLOT_BYTES)
         self._views: dict[tuple[torch.dtype, int], list[tuple[Tensor, ...]]] = {}
+
+    def close(self) -> None:
+        """Close the pipes. The memory goes with this object."""
+        while self.descriptors:
+            os.close(self.descriptors.pop())
 
     def all_reduce(self, tensor: Tensor, factor: float = 1.0, tag: int = 0) -> bool:
         """Replace a flat tensor with the sum over the ranks of `factor` times it.

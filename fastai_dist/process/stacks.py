@@ -134,6 +134,13 @@ class ProcessHandle:
             faulthandler.register(_DUMP_SIGNAL, _dump, all_threads=False)
         return cls(os.getpid(), psutil.Process().create_time(), _dump.fileno() if _dump else None)
 
+    @staticmethod
+    def release() -> None:
+        """Stop dumping this process's stack when it is signalled."""
+        if _DUMP_SIGNAL and _dump:
+            faulthandler.unregister(_DUMP_SIGNAL)
+            _dump.close()
+
     def _process(self) -> psutil.Process:
         process = psutil.Process(self.pid)
         if process.create_time() != self.start_time:

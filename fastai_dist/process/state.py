@@ -88,6 +88,11 @@ def current_job() -> Job | None:
         return None
     if _job is None and (info := _rank_to_join()):
         _join(info)
+    return joined_job()
+
+
+def joined_job() -> Job | None:
+    """The job that this process has joined, even inside `alone`. It joins none."""
     return _job if _job is not None and _job.pid == os.getpid() else None
 
 
@@ -156,8 +161,24 @@ def _join(info: RankInfo) -> None:
     Ending(job)
     job.start()
     os.environ.setdefault("LOCAL_RANK", str(job.local_rank))
-    os.environ[_PLACE] = f"{job.pid} {job.rank} {job.local_rank} {job.node_rank} {job.world_size}"
+    os.environ[_PLACE] = _place(job)
     _job = job
+
+
+def _place(job: Job) -> str:
+    return f"{job.pid} {job.rank} {job.local_rank} {job.node_rank} {job.world_size}"
+
+
+@contextmanager
+def working_in(job: Job) -> Iterator[None]:
+    """Make a job this process's own for a while."""
+    global _job
+    _job = job
+    try:
+        with settings.variables(**{_PLACE: _place(job)}):
+            yield
+    finally:
+        _job = None
 
 
 def setup_distrib(gpu: int | str | None = None) -> int | None:

@@ -1,7 +1,6 @@
 """The line with which a job's first fit says what is training."""
 
 from typing import Any
-from weakref import WeakSet
 
 from fastai.callback.progress import ProgressCallback
 from fastai.imports import noop
@@ -10,14 +9,12 @@ from fastai.learner import Learner
 from ..data.loader import source_for, unwrap
 from ..process.job import Job
 
-_announced: WeakSet[Job] = WeakSet()
-
 
 def announce(job: Job, learn: Learner, split_batches: bool) -> None:
     """Log the ranks, machines, device and batch sizes: on rank 0, in the first fit that logs anything."""
-    if job.rank or job in _announced or learn.logger is noop:
+    if job.rank or job.is_announced or learn.logger is noop:
         return
-    _announced.add(job)
+    job.is_announced = True
     machines = len(set(job.nodes))
     where = f"{machines} machine{'s' * (machines > 1)}, {job.backend.device.type}"
     sizes = _batch_sizes(unwrap(learn.dls.train), job.world_size, split_batches)

@@ -39,7 +39,7 @@ def evaluate(original: Method, learn: Learner, *args: Any, **kwargs: Any) -> Any
             if (unwrapped := other.loaders.original(dl)) is not dl:
                 arguments["dl"] = unwrapped
         return original(learn, **arguments)
-    if _is_one_batch(given, what) or (session and _is_alone_in_a_callback(session, what)):
+    if is_one_batch(given, what) or (session and _is_alone_in_a_callback(session, what)):
         return on_this_rank(original, learn, *args, **kwargs)
     dl = unwrap(learn.dls[arguments.get("ds_idx", 1)] if given is None else given)
     with nullcontext(session) if session else Session(learn, options).open(what) as session:
@@ -62,7 +62,7 @@ def _is_presharded(dl: Any) -> bool:
     return source_for(dl, 0, 1, split_batches=False, training=False).presharded
 
 
-def _is_one_batch(dl: Any, what: str) -> bool:
+def is_one_batch(dl: Any, what: str) -> bool:
     """Ready-made batches come from show_results and summary, and a single item from a subclass's `predict`."""
     is_single_item = what == "get_preds" and isinstance(dl, DataLoader) and dl.n == 1
     return isinstance(dl, list | tuple) or (is_single_item and not _is_presharded(dl))

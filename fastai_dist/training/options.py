@@ -39,6 +39,7 @@ class Options:
     """The keywords, checked."""
 
     sync_bn: bool = True
+    nprocs: int | str | None = None
     split_batches: bool = False
     shard: str | None = None
     shard_units: Any = None
@@ -48,6 +49,8 @@ class Options:
     comm_hook: tuple[Any, Callable[..., Any]] | None = None  # the arguments of DDP's register_comm_hook
 
     def __post_init__(self) -> None:
+        if self.nprocs not in (None, "all") and (type(self.nprocs) is not int or self.nprocs < 1):
+            raise ValueError(f"nprocs={self.nprocs!r} is not known. Give a whole number from 1 up, or 'all'.")
         if self.shard not in _SHARDS:
             raise ValueError(
                 f"shard={self.shard!r} is not known. Use shard='optimizer', shard='model', or leave it out."

@@ -27,6 +27,7 @@ class DistributedTrainer(Callback):
         self,
         sync_bn: bool = True,  # Batch norm uses the statistics of the global batch
         *,
+        nprocs: int | str | None = None,  # With no launcher: train on this many processes, or on 'all' the GPUs
         split_batches: bool = False,  # The loader's `bs` is the global batch size, not each rank's
         shard: str | None = None,  # Each rank keeps only its part of the 'optimizer' state, or of the 'model' too
         shard_units: Any = None,  # With shard='model': the submodules that are gathered one at a time
@@ -46,6 +47,7 @@ class DistributedTrainer(Callback):
         bucket_cap_mb, comm_hook = from_handlers(kwargs_handlers or (), bucket_cap_mb, comm_hook)
         self.distrib_options = Options(
             sync_bn=checked_sync_bn(sync_bn),
+            nprocs=nprocs,
             split_batches=split_batches,
             shard=shard,
             shard_units=shard_units,

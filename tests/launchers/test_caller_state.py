@@ -56,7 +56,7 @@ def test_a_function_that_sets_a_switch_itself_can_be_sent():
 
         cell = {"__name__": "__main__"}
         exec("import torch\ndef train(): torch.backends.cudnn.benchmark = True", cell)
-        train, _ = unpack(pack((cell["train"], ()))[1], torch.device("cpu"), warn=False)
+        train, _ = unpack(pack((cell["train"], ()))[1], torch.device("cpu"), warn=False).call
         train()
         return attrgetter("backends.cudnn.benchmark")(torch)
 

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -251,20 +252,80 @@ def test_an_interrupt_stops_the_workers_and_the_kernel_goes_on(kernel):
     assert kernel("print(launch(lambda: process_state().world_size, nprocs=1))") == "1\n"
 
 
-def test_a_worker_that_dies_and_a_result_that_cannot_return_are_errors(kernel):
+def test_a_worker_that_dies_is_an_error(kernel):
     shown = kernel("""
-        for function in (lambda: os.kill(os.getpid(), 9), lambda: threading.Lock()):
-            try:
-                launch(function, nprocs=1)
-            except RuntimeError as error:
-                print(error)
+        try:
+            launch(lambda: os.kill(os.getpid(), 9), nprocs=1)
+        except RuntimeError as error:
+            print(error)
     """)
-    assert "rank 0 was killed by SIGKILL" in shown and "result cannot be sent back" in shown
+    assert "rank 0 was killed by SIGKILL" in shown
+
+
+def test_a_finished_run_is_not_lost_and_a_learner_that_is_dropped_is_named(kernel):
+    shown = kernel("""
+        logged, dropped, weighed = synth_learner(cbs=CSVLogger()), synth_learner(), synth_learner()
+        def train_all():
+            for each in (logged, dropped, weighed):
+                each.fit(1)
+            return logged, weighed.model.state_dict()
+
+        back, _ = launch(train_all, nprocs=1)
+        assert back.model.a != logged.model.a
+        back.fit(1)
+    """)
+    assert "result[0].csv_logger.file cannot be sent back" in shown
+    assert re.findall("trained a copy of `(.*?)`", shown) == ["dropped"]
+
+
+def test_with_nprocs_the_kernel_trains_its_own_learner_and_outlives_an_interrupt(kernel):
+    kernel("""
+        sets = [[(x, 2 * x) for x in torch.rand(n, 1)] for n in (33, 7)]
+        own = Learner(DataLoaders.from_dsets(*sets, bs=4, num_workers=1), Net(), loss_func=MSELossFlat())
+        class Signals(Callback):
+            def after_epoch(self): Path("training").touch()
+        with own.distrib_ctx(nprocs=2):
+            own.fit(2, cbs=ShowGraphCallback())
+    """)
+    seen = outline(kernel.outputs)
+    assert sum("train_loss" in str(what) for _, what in seen) == 1 and [kind for kind, _ in seen].count("image") == 1
+    assert "stderr" not in [kind for kind, _ in seen]
+    workers = kernel.process.children()
+
+    def interrupt():
+        wait_for((kernel.folder / "training").exists)
+        for process in (kernel.process, *(child for child in kernel.process.children() if child not in workers)):
+            with suppress(psutil.Error):  # Jupyter signals the kernel's group, which its loaders' workers are in
+                process.send_signal(signal.SIGINT)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    shown = kernel("""
+        before = own.model.layer.weight.item()
+        try:
+            with own.distrib_ctx(nprocs=2):
+                own.fit(10_000, cbs=Signals())
+        except KeyboardInterrupt:
+            print("interrupted", own.model.layer.weight.item() != before)
+    """)
+    assert shown == "interrupted True\n"
+    kernel("""
+        class Net(Module):
+            def __init__(self): self.layer = nn.Linear(1, 1)
+            def forward(self, x): return self.layer(x) - 5
+        own.model = Net()
+        with own.distrib_ctx(nprocs=2):
+            together = own.get_preds()[0]
+        test_close(together, own.get_preds()[0])
+    """)
+    assert all(worker.is_running() for worker in workers)
+    kernel("sys.modules['fastai_dist.live.caller'].pool.close()")  # other tests count the kernel's children
 
 
 @pytest.mark.parametrize("launched", [False, True])
 def test_a_script_needs_no_main_guard_and_runs_under_the_cli_too(jobs, tmp_path, launched):
-    script = write(tmp_path / "a.py", "from fastai_dist import *\nprint('got', launch(gather_objects, 5))")
+    folder = tmp_path / "run 12:30"  # PYTHONPATH cannot hold it
+    write(folder / "own.py", "from fastai_dist import *\ndef five(): return gather_objects(5)")
+    script = write(folder / "a.py", "from own import *\nprint('got', launch(five))")
     job = jobs.launch(script) if launched else jobs.start(sys.executable, script)
     assert job.ends().said("got") == [[5, 5]] * (2 if launched else 1) and job.err == ""
 

@@ -1,0 +1,58 @@
+"""The private names that are needed to copy a Learner to another process: torch's, and multiprocessing's."""
+
+import multiprocessing
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.storage import TypedStorage, UntypedStorage
+
+
+def untyped(storage: TypedStorage | UntypedStorage) -> UntypedStorage:
+    """The memory under a storage. `TypedStorage.untyped` would warn that the class is deprecated."""
+    return storage._untyped_storage if isinstance(storage, TypedStorage) else storage
+
+
+def typed(storage: UntypedStorage, dtype: torch.dtype) -> TypedStorage:
+    """A storage in the form from which torch rebuilds a pickled tensor."""
+    return TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def address_of(storage: UntypedStorage) -> int:
+    """A number that all the wrappers of one storage share."""
+    return int(storage._cdata)
+
+
+@dataclass
+class Unpickled:
+    """What pickling leaves out of a model: gradients, the hooks of parameters, and `Module.compile`."""
+
+    parameters: list[tuple[Tensor, Tensor | None, list[Callable[..., Any]], list[Callable[..., Any]]]]
+    compiled: list[nn.Module]
+
+    @classmethod
+    def of(cls, parameters: list[Tensor], model: nn.Module) -> "Unpickled":
+        """Collect it, to be pickled together with the model."""
+        found = [
+            (p, p.grad, [*(p._backward_hooks or {}).values()], [*(p._post_accumulate_grad_hooks or {}).values()])
+            for p in parameters
+        ]
+        return cls(found, [module for module in model.modules() if module._compiled_call_impl is not None])
+
+    def restore(self) -> None:
+        """Give it to the unpickled model."""
+        for parameter, grad, hooks, late_hooks in self.parameters:
+            parameter.grad = grad
+            for hook in hooks if parameter.requires_grad else ():
+                parameter.register_hook(hook)
+            for hook in late_hooks if parameter.requires_grad else ():
+                parameter.register_post_accumulate_grad_hook(hook)
+        for module in self.compiled:
+            module.compile()
+
+
+def send_to_spawned_children(obj: object) -> None:
+    """Have each child that starts by spawn or forkserver unpickle `obj`, before its target and its arguments."""
+    multiprocessing.current_process()._config["fastai_dist"] = obj  # type: ignore[attr-defined]

@@ -1,0 +1,145 @@
+"""The calling session's random state and settings, which the workers of `launch(fn)` and of `nprocs` take over."""
+
+import multiprocessing
+import os
+import random
+import sys
+import warnings
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+import matplotlib
+import numpy as np
+import torch
+from fastcore.basics import defaults
+
+from .drift import is_small_constant
+
+_NOT_STYLE = ("backend", "backend_fallback", "interactive")  # of Matplotlib's rcParams
+_CUDNN = ("benchmark", "deterministic", "enabled")
+# The holders of torch's `fp32_precision` switches, under `torch`. Each comes before those that inherit from it.
+_PRECISION_HOLDERS = (
+    "backends",
+    "backends.cudnn",
+    "backends.cudnn.conv",
+    "backends.cudnn.rnn",
+    "backends.cuda.matmul",
+    "backends.mkldnn.conv",
+    "backends.mkldnn.rnn",
+    "backends.mkldnn.matmul",
+)
+
+
+def import_path() -> list[str]:
+    """`sys.path`, for a worker."""
+    return [os.path.abspath(str(entry)) for entry in sys.path]
+
+
+def worker_environment() -> dict[str, str]:
+    """This process's variables, for a worker. PYTHONPATH cannot hold every folder, so send `import_path` too."""
+    folders = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    folders += [entry for entry in import_path() if os.pathsep not in entry]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(dict.fromkeys(folders))}
+    env["PYTHONIOENCODING"] = "utf-8:backslashreplace"  # what the caller reads, in any locale
+    if "inline" in env.get("MPLBACKEND", ""):  # it needs a kernel
+        env["MPLBACKEND"] = "agg"
+    return env
+
+
+def get_random_state() -> tuple[Any, ...]:
+    """The state of the host's generators. Reading a device's would make this process take the device."""
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def set_random_state(state: tuple[Any, ...]) -> None:
+    """Restore what `get_random_state` gave."""
+    python, numpy, host = state
+    random.setstate(python)
+    np.random.set_state(numpy)
+    torch.set_rng_state(host)
+
+
+def get_settings() -> dict[str, Any]:
+    """The session's random state, its warning filters, and its settings of the libraries."""
+    return {
+        "seed": torch.initial_seed(),
+        "random": get_random_state(),
+        "filters": _warning_filters(),
+        "cudnn": {name: getattr(torch.backends.cudnn, name) for name in _CUDNN},
+        "dtype": torch.get_default_dtype(),
+        "precision": _float32_precision(),
+        "deterministic": _determinism(),
+        "start method": multiprocessing.get_start_method(allow_none=True),
+        "style": {name: matplotlib.rcParams[name] for name in matplotlib.rcParams if name not in _NOT_STYLE},
+        "defaults": {
+            name: value for name, value in vars(defaults).items() if is_small_constant(value) or _is_code(value)
+        },
+    }
+
+
+def _determinism() -> tuple[bool, bool]:
+    return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+def _warning_filters() -> list[tuple[Any, ...]]:
+    """The filters, with each category by name: to unpickle the class would import a library that may not be needed."""
+
+    def text(pattern: Any) -> str:
+        return getattr(pattern, "pattern", pattern) or ""
+
+    return [
+        (action, text(message), category.__module__, category.__name__, text(module), line)
+        for action, message, category, module, line in warnings.filters
+        if isinstance(category, type)
+    ]
+
+
+def _set_warning_filters(filters: list[tuple[Any, ...]]) -> None:
+    for action, message, home, name, module, line in reversed(filters):
+        if category := getattr(sys.modules.get(home), name, None):
+            warnings.filterwarnings(action, message, category, module, line)
+
+
+def _float32_precision() -> dict[str, Any]:
+    """torch's TF32 switches, old and new. It refuses to read an old one once a new one disagrees with it."""
+    switches = {name: attrgetter(name)(torch).fp32_precision for name in _PRECISION_HOLDERS}
+    with suppress(RuntimeError):
+        switches["matmul_precision"] = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        switches["cudnn_allow_tf32"] = torch.backends.cudnn.allow_tf32
+    return switches
+
+
+def _set_float32_precision(switches: dict[str, Any]) -> None:
+    """Set only the switches that differ, so that old and new are mixed only if the caller mixed them."""
+    own = _float32_precision()
+    if switches.get("matmul_precision") not in (None, own.get("matmul_precision")):
+        torch.set_float32_matmul_precision(switches["matmul_precision"])
+    if switches.get("cudnn_allow_tf32") not in (None, own.get("cudnn_allow_tf32")):
+        torch.backends.cudnn.allow_tf32 = switches["cudnn_allow_tf32"]
+    for name in _PRECISION_HOLDERS:
+        holder = attrgetter(name)(torch)
+        if holder.fp32_precision != switches[name]:
+            holder.fp32_precision = switches[name]
+
+
+def _is_code(value: Any) -> bool:
+    return isinstance(value, type) or (isinstance(value, list) and all(isinstance(item, type) for item in value))
+
+
+def set_settings(settings: dict[str, Any]) -> None:
+    """Make this process's settings those that `get_settings` gave."""
+    for name, value in settings["cudnn"].items():
+        setattr(torch.backends.cudnn, name, value)
+    torch.set_default_dtype(settings["dtype"])
+    _set_float32_precision(settings["precision"])
+    if settings["deterministic"] != _determinism():  # the call imports the compiler, which takes seconds
+        torch.use_deterministic_algorithms(settings["deterministic"][0], warn_only=settings["deterministic"][1])
+    if settings["start method"]:
+        multiprocessing.set_start_method(settings["start method"], force=True)
+    vars(defaults).update(settings["defaults"])
+    matplotlib.rcParams.update({k: v for k, v in settings["style"].items() if matplotlib.rcParams.get(k, v) != v})
+    _set_warning_filters(settings["filters"])
+    torch.manual_seed(settings["seed"])  # for the devices
+    set_random_state(settings["random"])

@@ -1,0 +1,113 @@
+"""The callbacks that run in the caller alone: fastai's loggers, and any that holds what cannot be sent."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from fastai.callback.core import Callback
+from fastai.callback.progress import CSVLogger, ShowGraphCallback
+from fastai.learner import Learner, event
+from torch import Tensor
+
+from ..compat.fastai_internals import is_fastai_code
+from ..compat.patching import holding
+from ..compat.torch_internals import version_of
+from ..errors import DistributedError
+from ..launchers import unsendable
+from ..model.optimizers import all_parameters
+
+_LOGGER_MODULES = {f"fastai.callback.{name}" for name in ("azureml", "comet", "neptune", "tensorboard", "wandb")}
+# What the rest of a batch is computed from, at the events where a callback may replace it.
+_IN_USE = {
+    "before_batch": ("xb", "yb"),
+    "after_pred": ("pred", "yb"),
+    "after_loss": ("loss_grad",),
+    "before_backward": ("loss_grad",),
+}
+_WITH_GRADIENTS = ("after_backward", "before_step")
+
+
+def kept_in_the_caller(learn: Learner, given: list[Any]) -> dict[Callback, str]:
+    """Those of the Learner's callbacks, and of those `given` to the call, that are not sent, each with the reason."""
+    callbacks = [callback for callback in (*learn.cbs, *given) if isinstance(callback, Callback)]
+    shared = (learn, learn.model, learn.dls, learn.opt, learn.loss_func, learn.logger, *callbacks)
+    kept = {}
+    for callback in callbacks:
+        is_logger = any(kind.__module__ in _LOGGER_MODULES for kind in type(callback).__mro__)
+        if is_logger or isinstance(callback, CSVLogger | ShowGraphCallback):
+            kept[callback] = "it is a logger"
+        elif type(callback).__name__ not in ("Recorder", "ProgressCallback", "DistributedTrainer"):
+            stand_ins = {id(other): "" for other in shared if other is not callback}
+            if parts := unsendable.parts_of(callback, stand_ins):
+                path = unsendable.paths_to(parts[:1], {"self": callback})[0]
+                kept[callback] = f"{path} cannot be sent to the workers ({parts[0].reason})"
+    return kept
+
+
+@contextmanager
+def only_watching(learn: Learner, kept: dict[Callback, str]) -> Iterator[None]:
+    """Make it an error for one of these callbacks to change the training, which the workers would not follow."""
+    with ExitStack() as stack:
+        for callback, reason in kept.items():
+            is_logger = reason == "it is a logger"
+            handlers = {
+                name: partial(_run_and_compare, learn, callback, name, getattr(callback, name), reason)
+                for name in vars(event)
+                if name.startswith(("before_", "after_")) and name != "after_fit"
+                if name in vars(callback) or hasattr(type(callback), name)
+                if not (is_logger and is_fastai_code(getattr(callback, name)))
+            }
+            stack.enter_context(holding(callback, **handlers))
+        yield
+
+
+def _run_and_compare(learn: Learner, callback: Callback, name: str, handler: Callable[[], Any], reason: str) -> Any:
+    before = _training_state(learn, name)
+    result = handler()
+    after = _training_state(learn, name)
+    for what, values in before.items():
+        if list(map(_mark, after[what])) != list(map(_mark, values)):
+            raise DistributedError(
+                f"{type(callback).__name__}.{name} changed {what}, but it runs in this process alone, because "
+                f"{reason}. Split it in two: a callback that logs, and one that changes the training."
+            )
+    return result
+
+
+def _training_state(learn: Learner, name: str) -> dict[str, list[Any]]:
+    """All that a callback could change to steer the training at the event `name`. Each tensor has its version."""
+    parameters = all_parameters(learn)
+    hypers = learn.opt.hypers if learn.opt else ()
+    modules = (*learn.model.modules(), learn.loss_func)
+    state: dict[str, list[Any]] = {
+        "the weights": parameters,
+        "what is frozen": [parameter.requires_grad for parameter in parameters],
+        "a hyperparameter": [repr(value) for group in hypers for value in group.values()],
+        "the model, the loss function or the optimizer": [id(learn.model), id(learn.loss_func), id(learn.opt)],
+        "a setting of the model or the loss": [
+            repr(value) for part in modules for value in getattr(part, "__dict__", {}).values() if type(value) is float
+        ],
+    }
+    if name in _WITH_GRADIENTS:
+        state["the gradients"] = [parameter.grad for parameter in parameters]
+    for attribute in _IN_USE.get(name, ()):
+        state[f"learn.{attribute}"] = list(_leaves(getattr(learn, attribute, None)))
+    return {what: [(value, _version(value)) for value in values] for what, values in state.items()}
+
+
+def _leaves(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+
+
+def _version(value: Any) -> int:
+    return version_of(value) if isinstance(value, Tensor) and not value.is_inference() else 0
+
+
+def _mark(versioned: tuple[Any, int]) -> Any:
+    value, version = versioned
+    return (id(value), version) if isinstance(value, Tensor) else value

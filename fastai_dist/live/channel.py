@@ -1,0 +1,78 @@
+"""The socket between the caller and one worker, and the messages that pass over it, in their order."""
+
+import pickle
+import select
+import socket
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from ..errors import Raised
+from ..process.rank_info import RankInfo
+
+_LENGTH = struct.Struct("!Q")
+READY = "ready"  # from a worker that has loaded the call
+LEAVE = "leave"  # from the caller, once all ranks have ended the call; and in reply
+
+
+class Request(NamedTuple):
+    """A call. The worker replies with the digests of the buffers that it lacks, and is sent those."""
+
+    environment: dict[str, str]
+    folder: str
+    import_path: list[str]
+    imports: list[str]
+    data: bytes  # a pickled `CallerState`
+    buffers: list[tuple[bytes, int]]  # the digest and the size of each that `data` refers to
+    info: RankInfo
+    card: int | None
+    over_gloo: bool
+    threads: int
+
+
+class Outcome(NamedTuple):
+    """How a worker's call has ended. It takes the place of READY if the call cannot be loaded."""
+
+    raised: Raised | None = None
+    was_stopped: bool = False  # by the caller
+    warnings: tuple[str, ...] = ()
+
+
+def digest(buffer: Any) -> bytes:
+    """Tells a buffer's content from any other."""
+    return xxhash.xxh3_128_digest(buffer)
+
+
+class Channel:
+    """One end of a socket pair. Only the two processes hold it, so nothing is signed."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        self.socket = connected
+        self._poller = select.poll()
+        self._poller.register(connected, select.POLLIN)
+
+    def has_message(self) -> bool:
+        """Whether `receive` would find a message, or the end. It is quick enough to ask in every batch."""
+        return bool(self._poller.poll(0))
+
+    def send(self, message: Any) -> None:
+        """Send a picklable message."""
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        self.socket.sendall(_LENGTH.pack(len(data)) + data)
+
+    def receive(self) -> Any:
+        """Wait for a message. Raises EOFError if the other end has closed."""
+        (size,) = _LENGTH.unpack(self.receive_buffer(_LENGTH.size).data)
+        return pickle.loads(self.receive_buffer(size).data)
+
+    def receive_buffer(self, size: int) -> np.ndarray:
+        """Wait for `size` bare bytes."""
+        buffer = np.empty(size, np.uint8)
+        rest = buffer.data
+        while len(rest):
+            if not (count := self.socket.recv_into(rest)):
+                raise EOFError
+            rest = rest[count:]
+        return buffer

@@ -1,0 +1,62 @@
+"""The hooks that bring the workers into each fit and evaluation of a Learner that has `nprocs`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fastai.learner import Learner
+
+from ..compat import fastai_patches  # noqa: F401 - these hooks go around its own
+from ..compat.loop_hooks import hook
+from ..training.entry_points import is_one_batch, options_of
+from ..training.options import Options
+from ..training.session import session_of
+from . import stopping
+from .caller import call_with_workers
+from .ranks import mention_idle_cards, ranks_to_start
+
+Method = Callable[..., Any]
+
+
+def _call(name: str, options: Options | None, original: Method, learn: Learner, args: Any, kwargs: Any) -> Any:
+    """With workers, every rank calls the method again, and comes through here inside the job."""
+    if options and not session_of(learn) and (ranks := ranks_to_start(options)) > 1:
+        return call_with_workers(ranks, learn, name, args, kwargs)
+    return original(learn, *args, **kwargs)
+
+
+@hook("_with_events")
+def _with_events(original: Method, learn: Learner, body: Method, stage: str, *args: Any, **kwargs: Any) -> Any:
+    """Every kind of fit comes here, with its callbacks added and its optimizer set up."""
+    if stage == "fit":
+        options = options_of(learn)
+        if options and options.nprocs is None:
+            mention_idle_cards(learn)
+        return _call("_with_events", options, original, learn, (body, stage, *args), kwargs)
+    if stopper := stopping.current:
+        return stopper.run_stage(lambda inner: original(learn, inner, stage, *args, **kwargs), body, stage, learn)
+    return original(learn, body, stage, *args, **kwargs)
+
+
+def _evaluate(name: str, original: Method, learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
+    dl = args[1] if len(args) > 1 else kwargs.get("dl")
+    options = options_of(learn, kwargs.get("cbs"))
+    is_shared_out = options and options.nprocs and not is_one_batch(dl, name)
+    return _call(name, options if is_shared_out else None, original, learn, args, kwargs)
+
+
+for _name in ("validate", "get_preds", "tta"):
+    hook(_name)(partial(_evaluate, _name))
+
+
+@hook("lr_find")
+def _lr_find(original: Method, learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
+    """It reads the length of the loader, which depends on the number of ranks, before its fit begins."""
+    return _call("lr_find", options_of(learn), original, learn, args, kwargs)
+
+
+def verify_with_workers(verify: Method, learn: Learner, keywords: dict[str, Any]) -> None:
+    """Call `verify`, on as many ranks as the keywords or the Learner's context ask for."""
+    asked = Options(nprocs=keywords.get("nprocs"), shard=keywords.get("shard"))
+    options = asked if asked.nprocs else options_of(learn)
+    _call("verify_distributed", options, lambda _, **given: verify(learn, given), learn, (), keywords)

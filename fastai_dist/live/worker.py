@@ -1,0 +1,152 @@
+"""A worker's life: it takes one call after another from the process that started it, and sleeps in between."""
+
+import gc
+import importlib
+import os
+import signal
+import socket
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+import matplotlib.pyplot as plt
+import numpy as np
+import torch
+
+from ..backends.base import Backend
+from ..errors import DistributedError, Raised
+from ..launchers import drift
+from ..launchers.caller_state import CallerState
+from ..launchers.fork_server import die_with_parent
+from ..process import pickling
+from ..process.stacks import format_error
+from ..process.temporary import TemporaryJob
+from .call import Call, backend_for, using, wait_for_device
+from .channel import LEAVE, READY, Channel, Outcome, Request, digest
+from .stopping import Stopper
+
+
+class _Buffers:
+    """The tensors, arrays and long strings of the last call, by digest. The next call's copy is built on them."""
+
+    def __init__(self) -> None:
+        self._held: dict[bytes, np.ndarray] = {}
+
+    def fetch(self, channel: Channel, wanted: list[tuple[bytes, int]]) -> Iterator[np.ndarray]:
+        """Get those that are missing from the caller, and drop those that are not `wanted`."""
+        sizes = dict(wanted)
+        self._held = {key: buffer for key, buffer in self._held.items() if key in sizes}
+        missing = [key for key in sizes if key not in self._held]
+        channel.send(missing)
+        self._held.update((key, channel.receive_buffer(sizes[key])) for key in missing)
+        # Two tensors that are equal now may not share their memory.
+        last = {key: index for index, (key, _) in enumerate(wanted)}
+        return (self._held[key] if last[key] == i else self._held[key].copy() for i, (key, _) in enumerate(wanted))
+
+    def refresh(self) -> None:
+        """Work out the digests again: the call may have written to the buffers."""
+        self._held = {digest(buffer): buffer for buffer in self._held.values()}
+
+
+class _WorkerStopper(Stopper):
+    def __init__(self, backend: Backend, channel: Channel) -> None:
+        super().__init__(backend)
+        self._channel = channel
+
+    def after_batch(self) -> None:
+        if self._channel.has_message():
+            self.stop_at = self._channel.receive()
+
+
+def serve(descriptor: int) -> None:
+    """Serve the caller at the other end of this socket, for as long as it lives."""
+    die_with_parent()
+    signal.signal(signal.SIGINT, lambda *_: None)  # one that was meant to end a call may come after it
+    os.set_inheritable(descriptor, False)
+    channel = Channel(socket.socket(fileno=descriptor))
+    buffers = _Buffers()
+    gc.collect()
+    gc.freeze()  # which makes the collection after each call quick
+    with suppress(EOFError, ConnectionError):
+        channel.send(READY)
+        while True:
+            _serve_call(channel, channel.receive(), buffers)
+            _free_memory()
+            buffers.refresh()
+
+
+def _serve_call(channel: Channel, request: Request, buffers: _Buffers) -> None:
+    os.environ.clear()
+    os.environ.update(request.environment)
+    os.chdir(request.folder)
+    sys.path[:] = request.import_path
+    fetched = buffers.fetch(channel, request.buffers)
+    with ExitStack() as stack:
+        shown = stack.enter_context(warnings.catch_warnings(record=True))
+        try:
+            backend = backend_for(request.card, request.over_gloo)
+            stack.enter_context(using(backend, request.threads))
+            call = _load(request, fetched, backend.device, stack)
+        except Exception as error:
+            channel.send(Outcome(_packed(error, request.info.rank)))
+            return
+        shown.clear()  # the caller has had those of the imports
+        stopper = _WorkerStopper(backend, channel)
+        stack.enter_context(stopper.installed())
+        job = TemporaryJob(request.info, backend, on_failure=lambda _: None)  # the caller decides what is done
+        channel.send(READY)
+        outcome = _run(call, job, stopper)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        channel.send(outcome._replace(warnings=tuple(dict.fromkeys(str(warning.message) for warning in shown))))
+        while channel.receive() != LEAVE:
+            pass  # a position to stop at, which came too late
+        job.leave()
+        channel.send(LEAVE)
+
+
+def _load(request: Request, buffers: Iterator[np.ndarray], device: torch.device, undo: ExitStack) -> Call:
+    importlib.invalidate_caches()
+    for name in request.imports:
+        importlib.import_module(name)
+    state: CallerState = pickling.loads(request.data, device, buffers)
+    state.apply(device, undo)
+    if names := drift.differences(state.modules, adopt_constants=True):
+        raise DistributedError(
+            f"{', '.join(names)} in the calling process is not what its file now holds, so the workers would run "
+            "other code. Reload the module (importlib.reload, or %autoreload), or restart the kernel."
+        )
+    warnings.filterwarnings("ignore", "FigureCanvasAgg is non-interactive")
+    call: Call = state.call[0]
+    undo.enter_context(call.as_in_the_caller())
+    return call
+
+
+def _run(call: Call, job: TemporaryJob, stopper: Stopper) -> Outcome:
+    try:
+        with stopper.armed():
+            job.join()
+            call.run_on_this_rank()
+        outcome = Outcome()
+    except KeyboardInterrupt:
+        outcome = Outcome(was_stopped=True)
+    except BaseException as error:
+        # It cannot wait for its GPU first: that may be waiting for the ranks that this message is to stop.
+        return Outcome(_packed(error, job.info.rank))
+    wait_for_device(stopper.backend)
+    return outcome
+
+
+def _packed(error: BaseException, rank: int) -> Raised:
+    return replace(Raised.pack(error, rank, pickling.dumps), text=format_error(error))
+
+
+def _free_memory() -> None:
+    plt.close("all")
+    if "torch._dynamo" in sys.modules:  # each copy of a model would count towards the limit on recompiling
+        torch.compiler.reset()
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

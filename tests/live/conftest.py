@@ -1,0 +1,1 @@
+from tests.launchers.conftest import jobs  # noqa: F401
