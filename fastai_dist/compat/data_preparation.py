@@ -15,7 +15,8 @@ from fastai.data import external
 from fastai.text import core as text
 from fastai.vision import utils as vision
 
-from ..process.shared_writes import joined_job, write_once
+from ..process.shared_writes import write_once
+from ..process.state import joined_job
 from .patching import Function, around, holding
 
 Arguments = dict[str, Any]

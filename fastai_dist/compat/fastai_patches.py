@@ -32,7 +32,7 @@ from ..training import entry_points, outside
 from ..training.cancels import CANCELS
 from ..training.session import Session, open_sessions, session_of
 from ..training.train_step import TrainStep
-from .loader_internals import wrap_worker_start
+from .loader_internals import fork_by_default, wrap_worker_start
 from .loop_hooks import call_through, hook, restore_hooks, subclass_as_written
 from .patching import around, rebind
 
@@ -193,6 +193,10 @@ def _export(original: Function, learn: Learner, *args: Any, **kwargs: Any) -> An
 # Loader workers are to outlast a SIGTERM for as long as a checkpoint takes.
 
 wrap_worker_start(starting_workers)
+
+# Workers that are not forked run the script again. fastai has workers by default, and its scripts have no main guard.
+
+fork_by_default()
 
 
 # A model that is built on the meta device loses what its constructor computes, unless that is recorded.

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from multiprocessing import resource_tracker
 from multiprocessing.context import BaseContext
 from typing import Any
 
-from .. import settings
+from .state import joined_job
 
 
 @contextmanager
@@ -23,7 +22,7 @@ def starting_workers(loader: Any) -> Iterator[dict[str, Any]]:
     outlast it, or the fit would fail before the checkpoint is written.
     """
     must_outlast = callable(signal.getsignal(signal.SIGTERM)) and hasattr(signal, "sigwaitinfo")
-    if not must_outlast and settings.JOINED_RANK not in os.environ:
+    if not must_outlast and joined_job() is None:
         yield {}
         return
     method = _start_method(loader.multiprocessing_context)
@@ -42,16 +41,11 @@ def starting_workers(loader: Any) -> Iterator[dict[str, Any]]:
 
 
 def _start_method(context: object) -> str:
-    """The start method that the user chose, with spawn for forkserver. By default on Linux it is fork.
+    """The loader's start method, or else the process's, with spawn in place of forkserver.
 
     A fork server would not outlast a SIGTERM, and gives every worker the environment of its own start.
     """
-    if isinstance(context, BaseContext):
-        chosen: str | None = context.get_start_method()
-    else:
-        chosen = multiprocessing.get_start_method(allow_none=True)
-    if chosen is None and sys.platform == "linux":
-        return "fork"  # as before Python 3.14: the others import the script again in each worker, in every epoch
+    chosen = context.get_start_method() if isinstance(context, BaseContext) else multiprocessing.get_start_method()
     return "fork" if chosen == "fork" else "spawn"
 
 

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..errors import Raised
-from . import pickling, state
+from . import pickling
 from .job import Job
+from .state import joined_job
 
 T = TypeVar("T")
 Outputs = Callable[[Any], Iterable[Path]]  # lists what a call has written, given its result
@@ -40,12 +41,6 @@ class _Outcome:
     def is_visible_on(self, node: int) -> bool:
         """Whether that machine, which is the caller's own, has the files: it wrote them, or shares the disk."""
         return node == self.node or any(_changed_at(path) == time for path, time in self.newest_files.items())
-
-
-def joined_job() -> Job | None:
-    """The job that this process has joined, even inside `alone`."""
-    job = state._job  # noqa: SLF001
-    return job if job is not None and job.pid == os.getpid() else None
 
 
 def write_once(what: str, key: str, call: Callable[[], T], outputs: Outputs) -> T:

@@ -53,6 +53,10 @@ def test_on_windows_one_process_fits_checkpoints_and_saves_and_ranks_are_one_err
         learn.save("model")
         learn.load("model")
         learn.load_checkpoint("checkpoints")
+        with pytest.raises(RuntimeError, match="cannot be started on Windows"):
+            w.fd.launch(print, nprocs=2)
+        with pytest.raises(RuntimeError, match="cannot be started on Windows"), learn.distrib_ctx(nprocs=2):
+            learn.fit(1)
         with pytest.raises(SystemExit, match="fastai-dist: Ranks cannot be started on Windows"):
             w.fd.compat.supported.check_cli()
         os.environ.update(RANK="0", WORLD_SIZE="2")

@@ -60,11 +60,13 @@ def test_workers_know_their_rank_and_outlast_a_sigterm_to_every_process(tmp_path
     assert "stopped by SIGTERM" in job.out and list(tmp_path.glob("checkpoints/*.pt"))
 
 
-def test_a_rank_forks_its_workers_where_python_would_use_a_fork_server():
+def test_workers_are_forked_where_python_would_use_a_fork_server():
     def scenario(w):
         multiprocessing.set_start_method(None, force=True)
         multiprocessing.context._default_context._default_context = multiprocessing.get_context("forkserver")  # 3.14
+        __import__("fastai_dist")
+        assert multiprocessing.get_start_method(allow_none=True) is None  # so the script may still choose
         unpicklable = lambda batch: w.fd.process_state().rank
         return list(torch.utils.data.DataLoader([0], collate_fn=unpicklable, num_workers=1))
 
-    assert ranks(scenario) == [[0], [1]]
+    assert ranks(scenario, imports=False) == [[0], [1]]

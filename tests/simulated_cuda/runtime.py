@@ -51,6 +51,8 @@ class Event:
 class Stream(nullcontext):
     """Every stream is the card's one queue."""
 
+    stream_id, device_index, device_type = 0, 0, 0
+
     def __init__(self, *args, **kwargs):
         super().__init__(self)
 
