@@ -5,8 +5,10 @@ import types
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from fastai.callback import progress
-from fastai.learner import Recorder
+from fastai.data.load import DataLoader
+from fastai.learner import Learner, Recorder
 from fastprogress.fastprogress import ConsoleMasterBar, ConsoleProgressBar, NBMasterBar, NBProgressBar
 
 _ORIGINAL_PREFIX = "_orig_"
@@ -50,3 +52,12 @@ def is_kept_original(name: str) -> bool:
 def class_method_parts(value: object) -> list[object]:
     """What an older fastcore's `@patch(cls_method=True)` stores, its function included. Empty for other values."""
     return list(vars(value).values()) if type(value).__name__ == "_clsmethod" else []
+
+
+def leftovers_of(obj: object) -> list[object]:
+    """What an unfinished pass may leave on a loader or a Learner, and the next pass makes anew."""
+    if isinstance(obj, DataLoader | torch.utils.data.DataLoader):
+        return [vars(obj).get("it"), vars(obj).get("_iterator")]
+    if isinstance(obj, Learner) and isinstance(scaler := vars(obj).get("scaler"), torch.amp.GradScaler):
+        return [scaler]
+    return []

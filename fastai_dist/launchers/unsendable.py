@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
+from ..compat.launch_internals import leftovers_of
 from ..errors import DistributedError
 from ..process import pickling
 
@@ -65,16 +66,20 @@ class Pickler(pickling.Pickler):
         self.left_out: list[Part] = []
         self._stand_ins = stand_ins or {}
         self._on_object = on_object
+        self._leftovers: set[int] = set()  # nobody misses these
 
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self._stand_ins:
             return Unsent, (self._stand_ins[id(obj)],)
         self._on_object(obj)
+        self._leftovers.update(map(id, leftovers_of(obj)))
         try:
             return self._reduce(obj)
         except RecursionError:
             raise
         except Exception as error:
+            if id(obj) in self._leftovers:
+                return type(None), ()
             self.left_out.append(Part(obj, f"{type(error).__name__}: {error}"))
             return Unsent, (type(obj).__name__,)
 
