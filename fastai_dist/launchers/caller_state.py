@@ -28,6 +28,9 @@ from .caller_settings import get_settings, set_settings
 
 _PATCHED_BY_IMPORTS = ("fastai", "fastcore", "fasttransform", "torch")
 _NOT_FOR_WORKERS = ("__main__", "__mp_main__", "IPython", "ipykernel", "sys", "builtins")
+# Most attributes are of these types. With `nprocs`, all attributes are looked at in every call.
+_HOLD_NO_FUNCTION = {str, int, float, bool, tuple, list, dict, type(None), type, types.ModuleType}
+_HOLD_NO_FUNCTION |= {types.BuiltinFunctionType, types.GetSetDescriptorType, types.MethodDescriptorType}
 
 
 @dataclass
@@ -144,6 +147,8 @@ def _find_changes() -> tuple[list[str], list[Change]]:
     dispatchers: dict[int, Any] = {}
     for owner, home in _owners():
         for name, value in list(vars(owner).items()):
+            if type(value) in _HOLD_NO_FUNCTION:
+                continue
             dispatcher = type(value) is Function
             if dispatcher and dispatchers.setdefault(id(value), owner) is not owner:
                 continue  # star imports put one dispatcher in many modules
@@ -157,10 +162,12 @@ def _find_changes() -> tuple[list[str], list[Change]]:
 
 
 def _patches_on_import(source: str, home: str, is_method: bool) -> bool:
+    if not is_method or home.partition(".")[0] not in _PATCHED_BY_IMPORTS:
+        return False
     package = source.partition(".")[0]
     foreign = package not in sys.stdlib_module_names and package not in ("torch", *_NOT_FOR_WORKERS)
     importable = getattr(sys.modules.get(source), "__spec__", None) is not None
-    return is_method and foreign and importable and home.partition(".")[0] in _PATCHED_BY_IMPORTS
+    return foreign and importable
 
 
 def _owners() -> Iterator[tuple[Any, str]]:

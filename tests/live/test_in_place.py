@@ -103,6 +103,7 @@ def test_checkpoints_throughput_verifying_compiling_and_what_is_sent():
         found["resumed"] = deepcopy(learn.model.state_dict())
 
         learn = learner(w)
+        learn.dls.train.it = (item for item in ())  # as a pass over fastai's Datasets leaves it, if it is cut short
         learn.model = torch.compile(learn.model, backend="eager")
         with ctx(w, learn):
             learn.fit(1)

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from fastai.vision.all import *
 
-from tests.harness import same_as_one
+from tests.harness import ranks, same_as_one
 from tests.learners import fitted, learner
 
 pytestmark = pytest.mark.neighbours
@@ -59,6 +59,30 @@ def test_wandb_logs_once_what_one_process_logs(n, recipe):
         return result, logged if w.is_oracle else w.fd.gather_objects(logged)[0]
 
     same_as_one(scenario, n, machines=1)
+
+
+def test_with_nprocs_a_plain_wandb_log_logs_once_and_a_run_stays_in_the_caller():
+    def scenario(w):
+        import wandb
+
+        os.environ.update(WANDB_CONFIG_DIR=".", WANDB_CACHE_DIR=".", WANDB_DATA_DIR=".")
+        run = wandb.init(dir=".", config={"factor": 2})
+
+        class Plain(Callback):
+            def after_epoch(self):
+                wandb.log({"plain": self.epoch * wandb.config.factor})
+
+        class HoldsTheRun(Callback):
+            def after_epoch(self):
+                run.log({"own": self.epoch})
+
+        fitted(w, learner(w), options={"nprocs": 2}, cbs=[Plain(), HoldsTheRun()])
+        steps = run.step
+        wandb.finish()
+        wandb.teardown()
+        return steps, len(list(Path("wandb").glob("offline-*")))
+
+    assert ranks(scenario, 1) == [[4, 1]]
 
 
 SCRIPT = """
