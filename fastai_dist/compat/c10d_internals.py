@@ -29,6 +29,12 @@ def replace_group_functions(init: Callable[..., None], destroy: Callable[..., No
     rebind(dist.destroy_process_group, destroy)
 
 
+def abort_process_groups() -> None:
+    """Drop all process groups without waiting for their work, or for any other rank."""
+    if dist.is_initialized():
+        dist.distributed_c10d._abort_process_group()
+
+
 def default_store() -> dist.Store:
     """The store behind the default process group."""
     return dist.distributed_c10d._get_default_store()

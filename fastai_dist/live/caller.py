@@ -15,6 +15,7 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 
 from .. import settings
+from ..compat import c10d_internals
 from ..compat.launch_internals import keeping_history
 from ..compat.loop_hooks import subclass_as_written
 from ..compat.patching import holding
@@ -26,6 +27,7 @@ from ..launchers.unsendable import paths_to
 from ..process import pickling
 from ..process.rank_info import LOOPBACK, RankInfo
 from ..process.runs import is_lost_connection
+from ..process.stacks import shorten_traceback
 from ..process.state import backend
 from ..process.temporary import TemporaryJob
 from .call import Call, backend_for, using, wait_for_device
@@ -178,7 +180,7 @@ def _attempt(ranks: int, call: Call, kept: dict[Callback, str]) -> Any:
             "gradients. Check learn.validate(), or go back to a checkpoint.",
             stacklevel=1,
         )
-    raise cause
+    raise shorten_traceback(cause)
 
 
 def _run(call: Call, job: TemporaryJob, supervisor: Supervisor) -> tuple[Any, BaseException | None]:
@@ -195,6 +197,8 @@ def _run(call: Call, job: TemporaryJob, supervisor: Supervisor) -> tuple[Any, Ba
     supervisor.end_call(has_failed=error is not None)
     with suppress(RuntimeError):  # the call has raised that error of the device already
         wait_for_device(supervisor.backend)
+    if supervisor.has_killed and supervisor.backend.group == "nccl":
+        c10d_internals.abort_process_groups()  # to destroy them would wait for the other ranks
     with supervisor.leaving():
         job.leave()
     return result, error

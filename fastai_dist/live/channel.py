@@ -36,7 +36,6 @@ class Outcome(NamedTuple):
     """How a worker's call has ended. It takes the place of READY if the call cannot be loaded."""
 
     raised: Raised | None = None
-    was_stopped: bool = False  # by the caller
     warnings: tuple[str, ...] = ()
 
 

@@ -96,9 +96,9 @@ class Stopper:
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         # A loader's workers inherit this handler, and Jupyter signals them too. The loader ends them.
-        if os.getpid() == self._pid and self.must_raise() and self._is_armed and not self._is_stepping:
+        if os.getpid() == self._pid and self.must_raise(frame) and self._is_armed and not self._is_stepping:
             raise KeyboardInterrupt
 
-    def must_raise(self) -> bool:
+    def must_raise(self, frame: FrameType | None) -> bool:
         """Called for each SIGINT. One that comes while another exception unwinds would cut its clean-up short."""
         return sys.exc_info()[1] is self._outer_error

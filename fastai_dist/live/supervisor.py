@@ -17,6 +17,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
+from types import FrameType
 
 import torch.distributed as dist
 
@@ -49,6 +50,7 @@ class Supervisor(Stopper):
         self.has_killed = False
         self.step_is_in_doubt = False
         self._pool = pool
+        self._scripts_handler = signal.getsignal(signal.SIGINT)
         self._output = other_ranks()
         self._left: set[int] = set()
         self._has_ended = False  # the caller's own call
@@ -66,15 +68,27 @@ class Supervisor(Stopper):
             self.stop_at = Position(steps + 1, 0) if training else Position(steps, batches + 1)
             self._send_to_all(self.stop_at)
 
-    def must_raise(self) -> bool:
+    def must_raise(self, frame: FrameType | None) -> bool:
         """The user's first interrupt waits for the end of the step, and a second does not."""
         if self._own_signals:
             self._own_signals = 0
-            return super().must_raise()
+            return super().must_raise(frame)
+        if not self._is_interrupt(frame):
+            return False
         is_second = self.was_interrupted
         self.was_interrupted = True
         self._stop_within(0 if is_second else _STEP_SECONDS)
         return is_second
+
+    def _is_interrupt(self, frame: FrameType | None) -> bool:
+        """Ask the script's own handler, which may ignore the signal, or only note it for a callback."""
+        if not callable(self._scripts_handler):
+            return self._scripts_handler != signal.SIG_IGN
+        try:
+            self._scripts_handler(signal.SIGINT, frame)
+        except KeyboardInterrupt:
+            return True
+        return False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -122,7 +136,7 @@ class Supervisor(Stopper):
 
     def fail(self, text: str) -> None:
         """The watchdog has found that the job cannot go on."""
-        if len(self.outcomes) < len(self._pool.workers):  # else the ranks are only leaving it
+        if not self._has_ended or len(self.outcomes) < len(self._pool.workers):  # else the ranks are only leaving it
             self.failure = self.failure or text
             self._signal_at = self._kill_at = 0
 

@@ -129,14 +129,13 @@ def _run(call: Call, job: TemporaryJob, stopper: Stopper) -> Outcome:
         with stopper.armed():
             job.join()
             call.run_on_this_rank()
-        outcome = Outcome()
     except KeyboardInterrupt:
-        outcome = Outcome(was_stopped=True)
+        pass  # the caller has stopped it
     except BaseException as error:
         # It cannot wait for its GPU first: that may be waiting for the ranks that this message is to stop.
         return Outcome(_packed(error, job.info.rank))
     wait_for_device(stopper.backend)
-    return outcome
+    return Outcome()
 
 
 def _packed(error: BaseException, rank: int) -> Raised:

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import TracebackType
 from typing import IO, NamedTuple
 
 import psutil
@@ -39,6 +40,23 @@ def without_ours(frames: Sequence[traceback.FrameSummary]) -> list[traceback.Fra
     """Drop this package's frames, which would double a stack's length. Those at its end stay: it happened there."""
     last = max((index for index, frame in enumerate(frames) if not is_ours(frame)), default=0)
     return [frame for index, frame in enumerate(frames) if index > last or not is_ours(frame)]
+
+
+def shorten_traceback(error: BaseException) -> BaseException:
+    """Drop this package's frames from an exception that is raised again. A notebook would show each at length."""
+    entries = []
+    entry = error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    frames = traceback.extract_tb(error.__traceback__, limit=len(entries))
+    is_deliberate = isinstance(error, DistributedError | KeyboardInterrupt)
+    kept = {id(frame) for frame in without_ours(frames) if not (is_deliberate and is_ours(frame))}
+    shortened = None
+    for entry, frame in reversed(list(zip(entries, frames))):
+        if id(frame) in kept:
+            shortened = TracebackType(shortened, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return error.with_traceback(shortened)
 
 
 def _is_in_script(frame: traceback.FrameSummary) -> bool:

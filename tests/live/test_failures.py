@@ -1,6 +1,7 @@
 """The caller outlives whatever happens in a call, and no worker outlives the caller."""
 
 import signal
+import traceback
 
 import psutil
 import pytest
@@ -55,15 +56,18 @@ def test_interrupts_exceptions_deaths_and_hangs_cost_one_call_each():
         found["worker raises"] = fit(w, learn, On(1, fail), ZeroDivisionError, "a bad batch")
         assert w.is_oracle or re.search(r"raised on rank 1.*in fail\n", str(fit.error.__cause__), re.DOTALL)
         found["caller raises"] = fit(w, learn, On(0, fail), ZeroDivisionError)
+        assert w.is_oracle or len(traceback.extract_tb(fit.error.__traceback__)) < 30
         found["both raise"] = fit(w, learn, On(None, fail), ZeroDivisionError)
         assert w.is_oracle or workers() == first
         found["death"] = fit(w, learn, On(1, die), RuntimeError, "worker of rank 1 was killed by SIGKILL")
         os.environ["FASTAI_DIST_TIMEOUT"] = "8"
         found["hang"] = fit(w, learn, On(1, partial(time.sleep, 600)), RuntimeError, r"waited \d+ s for rank 1")
         del os.environ["FASTAI_DIST_TIMEOUT"]
+        noted = []
+        signal.signal(signal.SIGINT, lambda *_: noted.append(1))  # the script's own handler decides
         with ctx(w, learn):
-            learn.fit(1)
-        return found, learn.model.state_dict()
+            learn.fit(1, cbs=On(0, interrupt))
+        return found, noted, learn.model.state_dict()
 
     same_as_one(scenario, 2)
 
