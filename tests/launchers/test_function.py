@@ -264,13 +264,15 @@ def test_a_worker_that_dies_is_an_error(kernel):
 
 def test_a_finished_run_is_not_lost_and_a_learner_that_is_dropped_is_named(kernel):
     shown = kernel("""
+        import resource
         logged, dropped, weighed = synth_learner(cbs=CSVLogger()), synth_learner(), synth_learner()
         def train_all():
             for each in (logged, dropped, weighed):
                 each.fit(1)
-            return logged, weighed.model.state_dict()
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))  # as good as a full disk
+            return logged, weighed.model.state_dict(), bytes(8 << 20)
 
-        back, _ = launch(train_all, nprocs=1)
+        back, _, _ = launch(train_all, nprocs=1)
         assert back.model.a != logged.model.a
         back.fit(1)
     """)

@@ -118,6 +118,7 @@ def test_a_caller_on_card_1_stays_there_and_outlives_a_worker_with_collectives_q
         torch.cuda.set_device(1)
         learn = in_order(w, norm=True, train=48)
         fit(w, learn, On(0, interrupt), KeyboardInterrupt)
+        fit(w, learn, On(1, fail), ZeroDivisionError, "a bad batch")
         fit(w, learn, On(1, die, when="before_backward"), RuntimeError, "worker of rank 1 was killed")
         learn.validate()
         return str(learn.model[0].weight.device), torch.cuda.current_device()
