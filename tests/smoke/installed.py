@@ -17,6 +17,8 @@ from PIL import Image
 from tests.launchers.jobs import ROOT, Jobs, write, write_notebook
 
 pytestmark = pytest.mark.timeout(600)
+LAUNCH = [Path(sys.executable).with_name("fastai-dist"), "launch", "-n", 2]
+QUIET = "ignore:`torch.jit.script`"  # fastai's own import warns of it, unless our launcher does the importing
 
 
 @pytest.fixture
@@ -25,9 +27,8 @@ def train(tmp_path):
     env = dict.fromkeys(["PYTHONPATH", "PYTHONWARNINGS", "PYTHONDONTWRITEBYTECODE"])
     env.update(FASTAI_HOME=str(tmp_path / "fastai"), TORCH_HOME=str(tmp_path / "torch"))
 
-    def run(file, **variables):
-        command = Path(sys.executable).with_name("fastai-dist"), "launch", "-n", 2, file
-        job = jobs.start(*command, env={**env, **variables}).ends()
+    def run(file, launcher=LAUNCH, **variables):
+        job = jobs.start(*launcher, file, env={**env, **variables}).ends()
         assert job.err == "" and "2 ranks" in job.out
         return job.out
 
@@ -53,8 +54,9 @@ def test_the_first_example_of_the_readme(train, tmp_path):
     weights.parent.mkdir(parents=True)
     torch.save(torchvision.models.resnet18().state_dict(), weights)
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
-    out = train(write(tmp_path / "train.py", f"{example}print('predicted', len(predictions))"))
-    assert out.count("predicted 22") == 2
+    script = write(tmp_path / "train.py", f"{example}print('predicted', len(predictions))")
+    assert train(script).count("predicted 22") == 2
+    assert train(script, [sys.executable], PYTHONWARNINGS=QUIET).count("predicted 22") == 1
 
 
 def test_each_of_the_four_applications(train, tmp_path):
@@ -69,5 +71,4 @@ def test_a_notebook(train, tmp_path):
         "learn = synth_learner()\nwith learn.distrib_ctx():\n    learn.fit(1)",
         "print('ranks', gather_objects(process_state().rank))",
     ]
-    quiet = "ignore:`torch.jit.script`"  # fastai's own import warns of it, as in any kernel
-    assert "ranks [0, 1]" in train(write_notebook(tmp_path / "train.ipynb", *cells), PYTHONWARNINGS=quiet)
+    assert "ranks [0, 1]" in train(write_notebook(tmp_path / "train.ipynb", *cells), PYTHONWARNINGS=QUIET)
