@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial
 from operator import is_
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -24,16 +24,26 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from torch import Tensor, nn
 
+from .compat.probe_internals import tensor_hooks
 from .compat.torch_internals import local_shard
 from .compat.verification_internals import hidden_from_function_modes
+from .generators import generator_state, seed_generator, set_generator_state
 
 _MOST_DATA_ENTRIES = 256  # a longer list in a dataset is data: its order is kept, and its entries are not looked into
 _MOST_DATA_BYTES = 1 << 20  # and a larger array there is not copied
 _RESOURCES = (io.IOBase, socket.socket, threading.Thread, threading.Event, queue.Queue)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_STATE = (list, dict, set, deque, Tensor, np.ndarray, nn.Module, FunctionType, type, *_GENERATORS)  # of a global
+_CONTAINERS = (list, dict, set, deque, tuple, SimpleNamespace)
+_STATE = (*_CONTAINERS, Tensor, np.ndarray, nn.Module, FunctionType, type, *_GENERATORS)  # of a global
 _ATOMS = (str, bytes, int, float, type(None), ModuleType)
+# Objects of these packages follow the job, or keep caches that stay valid.
+_NOT_RESTORED = (
+    *("fastai_dist.process", "fastai_dist.global_batch", "fastai_dist.model", "fastai_dist.sharding"),
+    *("torch.distributed", "torch._dynamo"),
+)
+
+Changes = dict[tuple[int, Any], Any]  # new values, by the id of the dict or other object that has changed, and the key
 
 
 class Snapshot:
@@ -53,10 +63,10 @@ class Snapshot:
         *objects: object,
         data: Iterable[object] = (),  # Datasets and loaders, whose long lists and large arrays are not looked into
         skip: Iterable[object] = (),  # Objects that are neither saved nor followed
-        copy_parameters: bool = True,  # If not, a Parameter keeps only its `grad` object and `requires_grad`
+        copy_parameters: bool = True,  # If not, changes in place to a Parameter's values are not undone
     ) -> None:
-        self._undo: list[Callable[[], object]] = []
-        self._generators: list[Callable[[], object]] = []
+        self.generators: list[Any] = []  # the random generators that the objects hold
+        self._undo: list[Callable[[], Changes | None]] = []
         self._globals: list[Any] = []
         self._copy_parameters = copy_parameters
         self._seen: dict[int, Any] = {id(obj): obj for obj in skip}  # holds them, so that no id is reused
@@ -79,16 +89,24 @@ class Snapshot:
             self._walk(list(data), is_data=True)
             self._walk(self._globals, is_data=True)
 
-    def restore(self) -> None:
-        """Undo every change since the snapshot was taken. May be called any number of times."""
+    def restore(self) -> Changes:
+        """Undo every change since the snapshot was taken, and return those. May be called any number of times."""
+        changes: Changes = {}
         with hidden_from_function_modes():
             for undo in self._undo:
-                undo()
+                changes.update(undo() or ())
+        return changes
 
     def host_random_state(self) -> int:
         """A digest of Python's and NumPy's generators: the global ones, and those that the Learner holds."""
         numpy: Any = np.random.get_state()
-        return hash((random.getstate(), numpy[1].tobytes(), numpy[2], *(read() for read in self._generators)))
+        own = [generator_state(found) for found in self.generators if not isinstance(found, torch.Generator)]
+        return hash((random.getstate(), numpy[1].tobytes(), numpy[2], *own))
+
+    def seed_generators(self, seed: int) -> None:
+        """Seed the random generators that the objects hold. `restore` undoes that."""
+        for generator in self.generators:
+            seed_generator(generator, seed)
 
     def _walk(self, roots: list[Any], is_data: bool) -> None:
         pending = roots
@@ -104,38 +122,47 @@ class Snapshot:
         if issubclass(kind, Tensor | np.ndarray):
             return self._save_array(obj, is_data)
         if issubclass(kind, _GENERATORS):
-            self._save_generator(obj)
+            if not isinstance(obj, random.SystemRandom):
+                self.generators.append(obj)
+                self._undo.append(partial(_restore_generator, obj, generator_state(obj)))
             return ()
         if issubclass(kind, type):
-            if not _is_users(obj.__module__):
+            if not is_users(obj.__module__):
                 return ()
+            self._undo.append(partial(_restore_class, obj, dict(vars(obj))))
             return [*obj.__bases__, *(value for name, value in vars(obj).items() if name != "__annotations__")]
         if kind is FunctionType:
             self._save_globals(obj)
-            return [*(obj.__closure__ or ()), vars(obj)]
+            return [*(obj.__closure__ or ()), vars(obj), obj.__defaults__]
         if kind is MethodType:
             return [obj.__self__, obj.__func__]
         if kind is partial:
             return [obj.func, obj.args, obj.keywords]
         if kind is CellType:
             with suppress(ValueError):  # not assigned yet
-                self._undo.append(partial(setattr, obj, "cell_contents", obj.cell_contents))
+                self._undo.append(partial(_restore_cell, obj, obj.cell_contents))
                 return [obj.cell_contents]
             return ()
         entries = self._save_entries(obj)
         if is_data and len(entries) > _MOST_DATA_ENTRIES:
             entries = []
-        return [*entries, vars(obj), kind] if _has_restorable_attributes(obj) else entries
+        return [*entries, vars(obj), kind] if has_restorable_attributes(obj) else entries
 
     def _save_globals(self, function: FunctionType) -> None:
         """A callback in a notebook often appends to a global list, or counts in a global number."""
-        if _is_users(function.__module__):
-            scope = function.__globals__
-            named = {name: scope[name] for name in function.__code__.co_names if name in scope}
-            self._undo.append(partial(scope.update, named))
-            self._globals += [
-                value for value in named.values() if isinstance(value, _STATE) or _is_users(type(value).__module__)
-            ]
+        if not is_users(function.__module__):
+            return
+        names = _global_names(function.__code__)
+        scopes = [function.__globals__]
+        for scope in scopes:  # grows by the user's own modules, as for `config.steps += 1`
+            named = {name: scope[name] for name in names if name in scope}
+            self._undo.append(partial(_restore_globals, scope, named))
+            for value in named.values():
+                if type(value) is ModuleType:
+                    is_new = all(vars(value) is not known for known in scopes)
+                    scopes += [vars(value)] if is_new and is_users(value.__name__) else []
+                elif isinstance(value, _STATE) or is_users(type(value).__module__):
+                    self._globals.append(value)
 
     def _save_entries(self, obj: Any) -> list[Any]:
         """A subclass's own methods are bypassed: those of a dataset would load items."""
@@ -161,32 +188,32 @@ class Snapshot:
         is_dense = array.layout is torch.strided and not (
             array.is_meta or array.is_nested or local_shard(array) is not array
         )
-        if not is_dense or nn.parameter.is_lazy(array) or (is_data and array.nbytes > _MOST_DATA_BYTES):
+        if not is_dense or nn.parameter.is_lazy(array):
             return []
-        if self._copy_parameters or not isinstance(array, nn.Parameter):
+        is_large_data = is_data and array.nbytes > _MOST_DATA_BYTES
+        if is_large_data or (isinstance(array, nn.Parameter) and not self._copy_parameters):
+            self._undo.append(partial(_point_at, array, array.data))
+        else:
             self._undo.append(partial(_restore_tensor, array, array.data, array.data.to("cpu", copy=True)))
         if not array.is_leaf:
             return []
         self._undo.append(partial(_restore_gradient, array, array.grad, array.requires_grad))
+        self._undo.append(partial(_restore_hooks, array, [(hooks, dict(hooks)) for hooks in tensor_hooks(array)]))
         return [array.grad]
 
-    def _save_generator(self, generator: Any) -> None:
-        if isinstance(generator, torch.Generator):
-            self._undo.append(partial(generator.set_state, generator.get_state()))
-        elif isinstance(generator, np.random.Generator):
-            bits = generator.bit_generator
-            self._undo.append(partial(setattr, bits, "state", bits.state))
-            self._generators.append(lambda: repr(bits.state))
-        elif isinstance(generator, np.random.RandomState):
-            self._undo.append(partial(generator.set_state, generator.get_state(legacy=False)))
-            self._generators.append(lambda: repr(generator.get_state(legacy=False)))
-        elif not isinstance(generator, random.SystemRandom):
-            self._undo.append(partial(generator.setstate, generator.getstate()))
-            self._generators.append(generator.getstate)
+
+class _WithoutArrays(Snapshot):
+    def _save_array(self, array: Tensor | np.ndarray, is_data: bool) -> list[Any]:
+        return []
+
+
+def generators_in(*objects: object, data: Iterable[object] = (), skip: Iterable[object] = ()) -> list[Any]:
+    """The random generators that these objects hold, found as `Snapshot` finds them."""
+    return _WithoutArrays(*objects, data=data, skip=skip).generators
 
 
 @cache
-def _is_users(module: str | None) -> bool:
+def is_users(module: str | None) -> bool:
     """Whether the module is neither Python's, nor ours, nor an installed library's."""
     package = str(module).partition(".")[0]
     file = str(getattr(sys.modules.get(package), "__file__", ""))
@@ -194,7 +221,7 @@ def _is_users(module: str | None) -> bool:
     return not is_installed and package not in sys.stdlib_module_names and package != "fastai_dist"
 
 
-def _has_restorable_attributes(obj: Any) -> bool:
+def has_restorable_attributes(obj: Any) -> bool:
     """False for what stands for the world outside, such as a logger, a client or the job: that has moved on."""
     kind = type(obj)
     if not kind.__dictoffset__:
@@ -202,43 +229,111 @@ def _has_restorable_attributes(obj: Any) -> bool:
     if issubclass(kind, nn.Module | Callback | SimpleNamespace):
         return True
     module = str(kind.__module__)
-    if module.partition(".")[0] in sys.stdlib_module_names or module.startswith("fastai_dist.process"):
+    if module.partition(".")[0] in sys.stdlib_module_names or module.startswith(_NOT_RESTORED):
         return False
     return not any(issubclass(type(value), _RESOURCES + _LOCKS) for value in vars(obj).values())
+
+
+def _global_names(code: CodeType) -> set[str]:
+    inner = (_global_names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _restore_class(kind: type, saved: dict[str, Any]) -> Changes:
+    changes = {}
+    for name in vars(kind).keys() - saved.keys():
+        if not name.startswith("_"):  # Python and its libraries keep caches there
+            changes[id(kind), name] = vars(kind)[name]
+            delattr(kind, name)
+    for name, value in saved.items():
+        if vars(kind).get(name) is not value:
+            changes[id(kind), name] = vars(kind).get(name)
+            setattr(kind, name, value)
+    return changes
 
 
 def _are_same(now: Iterable[Any], saved: Iterable[Any]) -> bool:
     return all(map(is_, now, saved))
 
 
-def _restore_dict(base: Any, obj: Any, saved: dict[Any, Any]) -> None:
-    if base.__len__(obj) != len(saved) or not (
-        _are_same(base.keys(obj), saved) and _are_same(base.values(obj), saved.values())
-    ):
-        base.clear(obj)
-        for key, value in saved.items():
-            base.__setitem__(obj, key, value)
+def _restore_dict(base: Any, obj: Any, saved: dict[Any, Any]) -> Changes | None:
+    is_intact = base.__len__(obj) == len(saved) and _are_same(base.keys(obj), saved)
+    if is_intact and _are_same(base.values(obj), saved.values()):
+        return None
+    changes = {(id(obj), key): value for key, value in base.items(obj) if key not in saved or saved[key] is not value}
+    base.clear(obj)
+    for key, value in saved.items():
+        base.__setitem__(obj, key, value)
+    return changes
 
 
-def _restore_entries(base: Any, obj: Any, saved: list[Any]) -> None:
-    if base.__len__(obj) != len(saved) or not _are_same(base.__iter__(obj), saved):
-        base.clear(obj)
-        (set.update if base is set else base.extend)(obj, saved)
+def _restore_globals(scope: dict[str, Any], saved: dict[str, Any]) -> Changes:
+    changes = {(id(scope), name): scope.get(name) for name, value in saved.items() if scope.get(name) is not value}
+    scope.update(saved)
+    return changes
 
 
-def _restore_array(array: np.ndarray, saved: np.ndarray) -> None:
-    if array.shape == saved.shape and array.tobytes() != saved.tobytes():
-        array[...] = saved
+def _restore_cell(cell: CellType, saved: Any) -> Changes | None:
+    found = None
+    with suppress(ValueError):  # the variable has been deleted
+        found = cell.cell_contents
+    cell.cell_contents = saved
+    return None if found is saved else {(id(cell), None): found}
 
 
-def _restore_tensor(tensor: Tensor, data: Tensor, saved: Tensor) -> None:
+def _restore_entries(base: Any, obj: Any, saved: list[Any]) -> Changes | None:
+    if base.__len__(obj) == len(saved) and _are_same(base.__iter__(obj), saved):
+        return None
+    found = list(base.__iter__(obj))
+    base.clear(obj)
+    (set.update if base is set else base.extend)(obj, saved)
+    return {(id(obj), None): found}
+
+
+def _restore_generator(generator: Any, saved: bytes) -> Changes | None:
+    found = generator_state(generator)
+    set_generator_state(generator, saved)
+    return None if found == saved else {(id(generator), None): found}
+
+
+def _restore_array(array: np.ndarray, saved: np.ndarray) -> Changes | None:
+    if array.shape != saved.shape or array.tobytes() == saved.tobytes():
+        return None
+    found = array.copy()
+    array[...] = saved
+    return {(id(array), None): found}
+
+
+def _restore_tensor(tensor: Tensor, data: Tensor, saved: Tensor) -> Changes | None:
     """Memory is written to only if it has changed, since it may be shared or read-only."""
-    if data.shape != saved.shape:
-        data = saved.to(data.device, copy=True)
-    elif not torch.allclose(data.cpu(), saved, rtol=0, atol=0, equal_nan=True):
+    replaced = _point_at(tensor, data)
+    if data.shape == saved.shape and _is_equal(data.cpu(), saved):
+        return replaced
+    found = data.to("cpu", copy=True)
+    if data.shape == saved.shape:
         data.copy_(saved)
-    if (tensor.data_ptr(), tensor.shape, tensor.stride()) != (data.data_ptr(), data.shape, data.stride()):
-        tensor.data = data
+    else:
+        tensor.data = saved.to(data.device, copy=True)
+    return replaced or {(id(tensor), None): found}
+
+
+def _point_at(tensor: Tensor, data: Tensor) -> Changes | None:
+    if (tensor.data_ptr(), tensor.shape, tensor.stride()) == (data.data_ptr(), data.shape, data.stride()):
+        return None
+    found = tensor.data
+    tensor.data = data
+    return {(id(tensor), None): found}
+
+
+def _restore_hooks(tensor: Tensor, saved: list[tuple[dict[int, Any], dict[int, Any]]]) -> None:
+    for hooks in tensor_hooks(tensor):
+        hooks.clear()
+    for hooks, entries in saved:
+        hooks.update(entries)
+
+
+def _is_equal(one: Tensor, other: Tensor) -> bool:
+    return torch.equal(one, other) or torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
 
 
 def _restore_gradient(tensor: Tensor, grad: Tensor | None, requires_grad: bool) -> None:
