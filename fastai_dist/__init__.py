@@ -44,7 +44,7 @@ else:
 
     from . import learner as _learner  # noqa: F401
     from .checkpoint.callback import CheckpointCallback
-    from .compat import cpu_quota, data_preparation, fastai_patches  # noqa: F401
+    from .compat import cpu_quota, data_preparation, fastai_patches, fastcore_repairs  # noqa: F401
     from .data.loader import DistributedDL
     from .gathering.tensors import gather_tensors
     from .launchers.function import launch

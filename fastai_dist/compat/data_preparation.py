@@ -5,7 +5,6 @@ import os
 import tempfile
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -23,10 +22,6 @@ Arguments = dict[str, Any]
 
 _PATH_PARAMETERS = ("path", "dest", "src", "fname", "outname", "output_dir", "url_file")
 _SPEED_PARAMETERS = ("n_workers", "max_workers")
-
-# Since https://github.com/fastai/fastai/issues/4152, fastai tokenises with this class. It expects it from a star import
-# of fastcore, whose later 2.3 releases lack it.
-vars(text).setdefault("ProcessPoolExecutor", ProcessPoolExecutor)
 
 
 def _once(owner: Any, name: str, outputs: Callable[[Arguments, Any], Iterable[Path]], tokenizer: str = "tok") -> None:

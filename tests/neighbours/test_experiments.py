@@ -1,6 +1,7 @@
 """Optuna and wandb."""
 
 import subprocess
+from contextlib import suppress
 
 import pytest
 from fastai.vision.all import *
@@ -35,14 +36,14 @@ def test_optuna(n):
     same_as_one(scenario, n, machines=1)
 
 
-def test_wandb_logs_once_what_one_process_logs(n, recipe):
-    shim = recipe("wandb")
-
+def test_wandb_logs_once_what_one_process_logs(n):
     def scenario(w):
-        exec(shim, {})
+        import fastai.callback.wandb
         import wandb
         from fastai.callback.wandb import WandbCallback
 
+        if w.is_oracle:  # fastcore 2.3 breaks the callback, and only the ranks have our repairs
+            vars(fastai.callback.wandb).update(init_args=lambda _: {}, ignore_exceptions=lambda: suppress(Exception))
         logged, callbacks = [], []
         if w.rank == 0:
             os.environ.update(WANDB_CONFIG_DIR=".", WANDB_CACHE_DIR=".", WANDB_DATA_DIR=".")
