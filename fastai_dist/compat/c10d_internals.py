@@ -86,8 +86,8 @@ def patches_undone() -> Iterator[None]:
 
 @contextmanager
 def silent_gloo() -> Iterator[None]:
-    """Hide the line that torch 2.9's gloo writes to stdout on every rank whenever a group is made."""
-    if not torch.__version__.startswith("2.9."):
+    """Hide the line that the gloo of torch 2.9 and 2.10 writes to stdout on every rank whenever a group is made."""
+    if not torch.__version__.startswith(("2.9.", "2.10.")):
         yield
         return
     sys.stdout.flush()

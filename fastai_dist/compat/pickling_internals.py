@@ -1,4 +1,4 @@
-"""The private names that are needed to copy a Learner to another process: torch's, and multiprocessing's."""
+"""The private names that are needed to copy a Learner to another process: torch's, plum's and multiprocessing's."""
 
 import multiprocessing
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from plum import Function
 from torch import Tensor, nn
 from torch.storage import TypedStorage, UntypedStorage
 
@@ -23,6 +24,23 @@ def typed(storage: UntypedStorage, dtype: torch.dtype) -> TypedStorage:
 def address_of(storage: UntypedStorage) -> int:
     """A number that all the wrappers of one storage share."""
     return int(storage._cdata)
+
+
+def reduce_dispatcher(dispatcher: Function) -> Any:
+    """Pickle a plum function, such as a transform's `encodes`, by its methods. From plum 2.10 on it has no own way."""
+    if not hasattr(dispatcher, "_lock") or not dispatcher.methods:
+        return NotImplemented
+    methods = [(method.implementation, method.signature.precedence) for method in dispatcher.methods]
+    return _new_dispatcher, (methods[0][0],), methods, None, None, _add_methods
+
+
+def _new_dispatcher(first: Callable[..., Any]) -> Function:
+    return Function(first)
+
+
+def _add_methods(dispatcher: Function, methods: list[tuple[Callable[..., Any], int]]) -> None:
+    for implementation, precedence in methods:
+        dispatcher.dispatch(implementation, precedence=precedence)
 
 
 @dataclass

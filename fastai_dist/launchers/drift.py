@@ -55,7 +55,7 @@ def _is_config(value: Any, module: str) -> bool:
     kind = type(value)
     if kind in _NAMESPACES:
         return True
-    return kind.__module__ == module and kind.__dictoffset__ != 0 and is_small_constant(vars(value))
+    return kind.__module__ == module and kind.__dictoffset__ != 0 and is_small_constant(getattr(value, "__dict__", ...))
 
 
 def snapshot() -> Snapshot:

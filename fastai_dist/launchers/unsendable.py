@@ -165,7 +165,7 @@ def _children(path: str, obj: Any) -> Iterator[tuple[str, Any]]:
         if obj.__module__ == "__main__":
             yield from ((f"{obj.__name__}.{name}", value) for name, value in vars(obj).items())
     elif not isinstance(obj, types.ModuleType) and type(obj).__dictoffset__:
-        for name, value in vars(obj).items():
+        for name, value in getattr(obj, "__dict__", {}).items():  # a compiled class may hide it
             is_submodules = name == "_modules" and isinstance(value, dict)
             yield from ((f"{path}.{k}", v) for k, v in (value if is_submodules else {name: value}).items())
         yield path, type(obj)

@@ -16,10 +16,11 @@ from typing import IO, Any
 import cloudpickle
 import numpy as np
 import torch
+from plum import Function
 from torch.serialization import default_restore_location, location_tag
 from torch.storage import TypedStorage, UntypedStorage
 
-from ..compat.pickling_internals import address_of, typed, untyped
+from ..compat.pickling_internals import address_of, reduce_dispatcher, typed, untyped
 
 _LONG = 1 << 10  # strings from this length go out of band, as arrays do
 _LARGE = 1 << 20  # tensors from this size use a buffer that came out of band, and not a copy of it
@@ -137,6 +138,8 @@ class Pickler(cloudpickle.Pickler):
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         if isinstance(obj, np.memmap) and self._is_local:
             return _reduce_memmap(obj)
+        if type(obj) is Function:
+            return reduce_dispatcher(obj)
         return super().reducer_override(obj)
 
 

@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from fasttransform import Transform
 
 from fastai_dist.launchers import unsendable
 from fastai_dist.process import pickling
@@ -21,6 +22,14 @@ def test_tensors_keep_their_values_and_what_they_share():
     torch.testing.assert_close(others, kinds)
     whole.zero_()
     assert column.tolist() == [0, 0, 0] and base.resize_(100).shape == whole.resize_(100).shape
+
+
+def test_a_transform_keeps_its_dispatch():
+    def double(x: int):
+        return 2 * x
+
+    transform = pickling.loads(pickling.dumps(Transform(double)), CPU)
+    assert (transform(3), transform("a")) == (6, "a")
 
 
 def test_large_data_goes_out_of_band_and_a_mapped_file_by_its_name(tmp_path):
