@@ -6,9 +6,11 @@ Merely taking turns would not do: the second call would rewrite the files while 
 
 import heapq
 import os
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,7 +28,7 @@ _WITNESSES = 16
 
 _calls: Counter[str] = Counter()  # how often this rank has made each call
 _pinned_exchanges: int | None = None
-_is_writing = False
+_is_writing = ContextVar("is_writing", default=False)  # the calls within a call are plain ones
 
 
 @dataclass
@@ -49,7 +51,7 @@ def write_once(what: str, key: str, call: Callable[[], T], outputs: Outputs) -> 
     Calls are the same if they are the ranks' n-th with that key since they last met. This holds in `run_alone` too.
     """
     job = joined_job()
-    if job is None or _is_writing:
+    if job is None or _is_writing.get():
         return call()
     key = f"writing/{job.exchanges if _pinned_exchanges is None else _pinned_exchanges}/{key}"
     _calls[key] += 1
@@ -57,7 +59,8 @@ def write_once(what: str, key: str, call: Callable[[], T], outputs: Outputs) -> 
         name = f"{key}/{_calls[key]}/{scope}"
         if job.store.add(f"{name}/callers", 1) == 1:
             return _write(job, name, call, outputs)
-        with job.waiting(f"another rank's {what}", no_timeout=True):
+        is_watched = threading.current_thread() is threading.main_thread()
+        with job.waiting(f"another rank's {what}", no_timeout=True) if is_watched else nullcontext():
             job.poll(lambda: job.store.check([name]))  # noqa: B023
         [outcome] = job.signed_store.get(name)
         if outcome.raised:
@@ -80,9 +83,8 @@ def as_one_stretch(job: Job) -> Iterator[None]:
 
 
 def _write(job: Job, name: str, call: Callable[[], T], outputs: Outputs) -> T:
-    global _is_writing
     outcome = _Outcome(job.node_rank)
-    _is_writing = True  # so that the calls within this one are plain
+    _is_writing.set(True)
     try:
         result = call()
         with suppress(Exception):
@@ -96,7 +98,7 @@ def _write(job: Job, name: str, call: Callable[[], T], outputs: Outputs) -> T:
         outcome.raised = Raised.pack(error, job.rank, pickling.dumps)
         raise
     finally:
-        _is_writing = False
+        _is_writing.set(False)
         job.signed_store.set(name, outcome)
 
 

@@ -83,6 +83,18 @@ def test_calls_by_one_rank_or_with_other_arguments_or_again_are_all_made(site):
     assert ranks(scenario) == [[5, 5, 5, 5, 10]] * 2
 
 
+def test_calls_from_a_pool_of_threads_are_made_once_too(site):
+    address, requests = site
+
+    def scenario(w):
+        from fastdownload import download_url
+
+        fetch = partial(download_url, dest=".", show_progress=False)
+        return [PILImage.create(file).size for file in parallel(fetch, urls(address), n_workers=5, threadpool=True)]
+
+    assert ranks(scenario) == [[[40, 40]] * 5] * 2 and len(requests) == 5
+
+
 def test_a_machine_that_does_not_see_the_files_writes_them_once_too():
     def scenario(w):
         from fastai_dist.process.shared_writes import write_once
