@@ -7,16 +7,13 @@ series       the checkpoints of one fit, from locking the folder to unlocking it
 signals      SIGTERM and SIGUSR1
 team         the ranks, or one process
 
-identity     refuses a checkpoint of another experiment
-experiment   what is compared, and which differences an unchanged script can have
-describing   the settings and the code of a layer, a loss or a transform
-data_summary the same for a loader and its items
+run          what this script or notebook has done in a folder so far
+identity     finds the stored fit that a new one is, or refuses the folder
 
 contents     takes a Learner's state, and puts it back
 plain        that state as data that loads without running code
 frozen       weights that are written once
 best_models  the files of SaveModelCallback
-unkept       warns of callbacks whose tensors are not kept
 
 writing      the background thread
 staging      the copy that it writes, if `free_memory` has room for one
@@ -24,5 +21,6 @@ reading      verifies a checkpoint, and passes it to the ranks
 shards       torch.distributed.checkpoint
 folder       the files' names, and pruning
 lock         one job to a folder
+retrying     errors of the storage that may pass
 storage      a folder on a disk or at a URL
 """

@@ -9,6 +9,7 @@ from fastai.callback.core import Callback
 from fastai.callback.schedule import LRFinder
 from fastai.learner import Learner
 
+from ..identity import start
 from ..training.session import Session
 from .fit import FitCheckpoints
 from .series import Options
@@ -18,8 +19,8 @@ from .storage import Location, locate
 class CheckpointCallback(Callback):
     """Save the whole state of a fit in the folder `path`, and resume from there when the script is run again.
 
-    A checkpoint of another experiment is refused. SIGTERM or SIGUSR1 makes all ranks save and exit. Works in one
-    process too.
+    One folder serves all the fits of a script or a notebook. A checkpoint of another experiment is refused. SIGTERM or
+    SIGUSR1 makes all ranks save and exit. Works in one process too.
 
     Example:
         with learn.distrib_ctx():
@@ -28,7 +29,7 @@ class CheckpointCallback(Callback):
 
     def __init__(
         self,
-        path: Location,  # A folder for this Learner's checkpoints, or an fsspec URL such as "s3://bucket/run"
+        path: Location,  # A folder for the script's checkpoints, or an fsspec URL such as "s3://bucket/run"
         every: int | None = None,  # Optimizer steps between saves; by default, five minutes and each epoch's end
         keep: int = 2,  # How many checkpoints of a fit are kept
         *,
@@ -48,6 +49,9 @@ def checkpoints_for(learn: Learner) -> Callable[[Session], FitCheckpoints] | Non
     callbacks = [cb for cb in learn.cbs if isinstance(cb, CheckpointCallback)]
     if len(callbacks) > 1:
         raise ValueError("The Learner has two CheckpointCallbacks. Give it one, either to Learner or to fit.")
-    if not callbacks or any(isinstance(cb, LRFinder) for cb in learn.cbs):
+    if any(isinstance(cb, LRFinder) for cb in learn.cbs):
+        return None
+    if not callbacks:
+        start.note_training(learn.model, has_checkpoints=False)
         return None
     return partial(FitCheckpoints, callbacks[0].checkpoint_options)

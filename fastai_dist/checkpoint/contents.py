@@ -1,7 +1,6 @@
 """Taking a Learner's state for a checkpoint, and putting it back."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from ..compat.fastai_internals import make_slow_weights
 from ..compat.torch_internals import local_shard, uncompiled_name
 from ..model import optimizers
+from ..model.owned import named_callbacks
 from ..model.placement import Placement
 from ..nested import map_tensors, tensors_in
 from .plain import from_plain, to_plain
@@ -51,10 +51,10 @@ def model_state(model: nn.Module) -> StateDict:
 
 
 def untrained(model: nn.Module, weights: StateDict) -> set[str]:
-    """The names of the model's frozen parameters and its buffers."""
+    """The names of the model's frozen parameters and its buffers, and of what the loss and the callbacks own."""
     trained = {_key(name) for name, param in model.named_parameters(remove_duplicate=False) if param.requires_grad}
     tensors = (name for name, value in weights.items() if isinstance(value, Tensor) and is_dense(value))
-    return {name for name in tensors if name.startswith("model/")} - trained
+    return {name for name in tensors if name.startswith(("model/", "owned/"))} - trained
 
 
 def has_dtensors(learn: Learner) -> bool:
@@ -67,7 +67,7 @@ def receiving(learn: Learner, placement: Placement | None) -> AbstractContextMan
     return nullcontext() if placement is None or has_dtensors(learn) else placement.whole()
 
 
-def layout(learn: Learner) -> Callable[[str], Tensor | None]:
+def layout(learn: Learner, owned: dict[str, Tensor] | None = None) -> Callable[[str], Tensor | None]:
     """A function that gives the DTensor which a stored tensor belongs to, if there is one."""
     of_model = model_state(learn.model)
     params = optimizers.all_parameters(learn)
@@ -76,6 +76,8 @@ def layout(learn: Learner) -> Callable[[str], Tensor | None]:
         kind, *path = name.split("/")
         if kind == "model":
             found = of_model.get(name)
+        elif kind == "owned":
+            found = (owned or {}).get("/".join(path))
         else:
             found = learn.opt.param_lists[int(path[0])][int(path[1])] if kind == "slow" else params[int(path[0])]
         return found if found is not None and optimizers.is_sharded(found) else None
@@ -166,14 +168,6 @@ def put_optimizer(learn: Learner, state: StateDict) -> None:
                 for index, weight in enumerate(weights):
                     weight.copy_(state.get(f"slow/{group}/{index}", weight))
     optimizers.state_to_device(learn.opt)
-
-
-def named_callbacks(learn: Learner) -> Iterator[tuple[str, Any]]:
-    """Each callback, with its name in a checkpoint."""
-    seen: Counter[str] = Counter()
-    for callback in learn.cbs:
-        seen[type(callback).__name__] += 1
-        yield f"{type(callback).__name__} {seen[type(callback).__name__]}", callback
 
 
 def _attributes(obj: Any, names: Any) -> StateDict:

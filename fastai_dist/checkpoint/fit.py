@@ -1,5 +1,6 @@
 """`FitCheckpoints`: when to save, and where to take a fit up again."""
 
+import sys
 import time
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -7,12 +8,13 @@ from typing import Any
 from fastai.callback.core import CancelTrainException
 from fastai.callback.tracker import TrackerCallback
 from fastai.torch_core import rank_distrib
+from torch import nn
 
 from ..compat.fastai_internals import handles
-from ..data import fingerprint
 from ..data.feed import Feed, Plan
 from ..data.loader import source_for, unwrap
 from ..data.source import Source, Start
+from ..errors import DistributedError
 from ..process import rng
 from ..training.callbacks import is_fastai_handler
 from ..training.cancels import Call
@@ -45,6 +47,7 @@ class FitCheckpoints:
         self._is_over = False
         self._has_stepped = False
         self._found: Checkpoint | None = None  # until it has been loaded
+        self._skipped: tuple[str, dict[str, Any]] | None = None  # the name and the state of a finished checkpoint
         self._resumed: dict[str, Any] | None = None  # until the pass that it belongs to has begun
         self._after_training: Snapshot | None = None  # written only if a signal comes during validation
         self._has_saved_training = False  # there was no memory to hold that back
@@ -56,10 +59,15 @@ class FitCheckpoints:
         self._found = self._series.open()
 
     def before_epochs(self) -> int:
-        fingerprint.of_model(self.learn.model)  # refuses lazy layers
+        if any(map(nn.parameter.is_lazy, (*self.learn.model.parameters(), *self.learn.model.buffers()))):
+            raise DistributedError(
+                "The model has lazy layers whose weights do not exist yet, so a checkpoint could not be loaded into "
+                "it. Run one batch through it before the fit."
+            )
         self._trains = True
         checkpoint = self._found
         self._found = None
+        self._series.begin(checkpoint)
         first_epoch = self._resume(checkpoint) if checkpoint else 0
         self._epoch_random = rng.get_state(self.session.backend)
         return first_epoch
@@ -69,19 +77,22 @@ class FitCheckpoints:
         learn = self.learn
         state = checkpoint.state
         getattr(learn.dls, "n_inp", None)  # may load an item and so draw random numbers, the first time only
-        self._series.load(checkpoint)
         contents.put_progress(self.learn, state["progress"])
         self._put_loaders(state)
         rng.set_state(state["random"], self.session.backend)
         self.steps = state["steps"]
         self._resumed = state if state["pass"] else None
+        source = str(checkpoint)
+        if "fit" not in state:
+            source += f" (of format {state['format']}, which cannot show a change to the code or the starting weights)"
         if state["finished"]:
             self._trains = False
+            self._skipped = checkpoint.name, state
             for tracker in (cb for cb in learn.cbs if isinstance(cb, TrackerCallback)):
                 vars(tracker)["run"] = False  # SaveModelCallback's file may be a later fit's by now
-            _say(f"skipping fit {self._series.fit}, which had finished; its result is from {checkpoint}")
+            _say(f"skipping fit {self._series.fit}, which had finished; its result is from {source}")
             return int(learn.n_epoch)
-        _say(f"resuming fit {self._series.fit} in epoch {state['epoch']}, after step {self.steps}, from {checkpoint}")
+        _say(f"resuming fit {self._series.fit} in epoch {state['epoch']}, after step {self.steps}, from {source}")
         return int(state["epoch"])
 
     def _put_loaders(self, state: dict[str, Any]) -> None:
@@ -106,10 +117,11 @@ class FitCheckpoints:
         self._resumed = None
         if state is not None:
             contents.put_progress(self.learn, state["progress"])
+            self._series.put_owned(is_last=True)
             ranks = state["pass"]["ranks"]
             if len(ranks) == self._team.size:
                 contents.put_own(self.learn.model, ranks[self._team.rank])
-                rng.set_state(ranks[self._team.rank]["random"], self.session.backend)
+            rng.set_state(ranks[0]["random"], self.session.backend)
 
     # Training and validation
 
@@ -118,7 +130,6 @@ class FitCheckpoints:
         state = self._resumed
         if state and "ended" in state["pass"]:
             self._put_loaders(state)
-            rng.set_state(state["pass"]["ranks"][0]["random"], self.session.backend)
             self.before_batches()
             is_cancelled = state["pass"]["ended"] == "cancelled"
             self._note_end_of_training(is_cancelled)
@@ -136,14 +147,17 @@ class FitCheckpoints:
         """Validation leaves the weights alone, so they are copied only if a callback may not: an EMA swaps them."""
         snapshot = self._snapshot(self.learn.epoch, {"ended": "cancelled" if is_cancelled else "complete"})
         self._after_training = snapshot
-        callbacks = ((cb, event) for cb in self.learn.cbs for event in ("after_train", "before_validate"))
-        may_change = any(handles(cb, event) and not is_fastai_handler(cb, event) for cb, event in callbacks)
+        may_change = self._has_own_handler("after_train", "before_validate")
         if any(self._team.all_gather("the end of training", may_change)):
             self._series.writer.stage(snapshot)
             if not all(self._team.all_gather("the end of training", snapshot.is_copied)):
                 self._after_training = None
                 self._has_saved_training = True
                 self._write(snapshot)
+
+    def _has_own_handler(self, *events: str) -> bool:
+        pairs = ((callback, event) for callback in self.learn.cbs for event in events)
+        return any(handles(callback, event) and not is_fastai_handler(callback, event) for callback, event in pairs)
 
     def _forget_training(self) -> None:
         self._has_saved_training = False
@@ -164,7 +178,7 @@ class FitCheckpoints:
             self._write(self._snapshot(self.learn.epoch, place))
             self._stop(request.signal)
         elif not self._has_stepped:  # the optimizer has its state by now
-            weights = contents.take_weights(self.learn)
+            weights, _ = self._series.take_weights()
             untrained = contents.untrained(self.learn.model, weights)
             tensors = self._series.own_tensors(weights)
             self._series.writer.reserve({name: tensor for name, tensor in tensors.items() if name not in untrained})
@@ -200,11 +214,17 @@ class FitCheckpoints:
     def after_fit(self) -> None:
         self._forget_training()
         if self._trains:
-            self._series.note_changes()
+            record = self._series.record_of_end()
             self._epoch_random = rng.get_state(self.session.backend)
-            self._write(self._snapshot(self.learn.n_epoch, finished=True))
+            self._write(self._snapshot(self.learn.n_epoch, record_of_end=record or {}))
             self._series.writer.wait()
-        self._series.count_fit()
+        elif self._skipped:
+            name, state = self._skipped
+            if any(self._team.all_gather("the end of a fit", self._has_own_handler("after_fit"))):
+                self._series.load_again(name)  # the checkpoint is from after that handler, which may swap weights
+                contents.put_progress(self.learn, {**state["progress"], "learner": {}})
+            self._series.note_skipped(state.get("fit_at_end"))
+        self._series.note_finished()
         self._is_over = True
         self._stop(self._signals.agreed())
 
@@ -220,14 +240,17 @@ class FitCheckpoints:
             stack.callback(self._signals.close)
             stack.callback(self._series.close)
             self._forget_training()
-            if self._trains and not (self._is_over or self._signals.has_stopped):
+            ends_the_job = isinstance(sys.exc_info()[1], DistributedError | SystemExit)
+            if self._trains and not (self._is_over or ends_the_job):
                 with suppress(Exception):  # the Learner is as some exception has left it
-                    self._series.note_changes()  # a notebook may run the fit again with this Learner
+                    self._series.note_interrupted()
 
     # Saving
 
-    def _snapshot(self, epoch: int, place: dict[str, Any] | None = None, finished: bool = False) -> Snapshot:
-        """`place` is where the training pass stands, if the checkpoint is in mid-epoch."""
+    def _snapshot(
+        self, epoch: int, place: dict[str, Any] | None = None, record_of_end: dict[str, Any] | None = None
+    ) -> Snapshot:
+        """`place` is where the training pass stands, in mid-epoch. `record_of_end` is given when the fit is over."""
         learn = self.learn
         team = self._team
         self.session.backend.flush()
@@ -236,13 +259,18 @@ class FitCheckpoints:
             own = contents.take_own(learn.model, team.size > 1 and not self.session.options.sync_bn)
             own["random"] = rng.get_state(self.session.backend)
         has_gradients = self._series.writes_tensors and contents.has_gradients(learn)
-        ranks, pending = zip(*team.all_gather("a checkpoint", (own, has_gradients)))
-        weights = {**contents.take_weights(learn), **(contents.take_gradients(learn) if any(pending) else {})}
-        state: dict[str, Any] = {"epoch": int(epoch), "steps": self.steps, "finished": finished}
+        ranks, pending, per_rank = zip(
+            *team.all_gather("a checkpoint", (own, has_gradients, self._series.take_per_rank()))
+        )
+        weights, owned = self._series.take_weights()
+        weights.update(contents.take_gradients(learn) if any(pending) else {})
+        state: dict[str, Any] = {"epoch": int(epoch), "steps": self.steps, "finished": record_of_end is not None}
 
         def take_state() -> None:
             if self._series.is_first:
-                state["random"] = self._epoch_random
+                state.update(
+                    random=self._epoch_random, owned=owned, owned_by_rank=list(per_rank), fit_at_end=record_of_end
+                )
                 state["loaders"] = to_plain([source.get_state() for source in self._sources()])
                 state["pass"] = place and {**to_plain(place), "ranks": list(ranks)}
                 state["progress"] = contents.take_progress(learn)
@@ -251,7 +279,7 @@ class FitCheckpoints:
         return self._series.snapshot(state, weights)
 
     def _write(self, snapshot: Snapshot) -> None:
-        self._series.write(snapshot)
+        self._series.writer.write(snapshot)
         self._saved_at = time.monotonic()
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..process.replacing import DRAFT_SUFFIX
 from .storage import Storage
 
-FORMAT = 2
+FORMAT = 3
 _FILE = r"fit(\d+)-(\d+)\.fastai_dist\.(pt|shards|frozen|frozen\.shards|best\d+)"
 _DRAFT = rf"\.{_FILE}\.\w+{re.escape(DRAFT_SUFFIX)}"
 

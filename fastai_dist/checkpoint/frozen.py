@@ -13,6 +13,7 @@ from .staging import nbytes
 from .team import Team
 
 _WORTH_A_FILE = 1 << 20  # bytes
+Digests = dict[str, list[bytes]]  # by a tensor's name, those of its parts in the order of the ranks
 
 
 class FrozenUse(NamedTuple):
@@ -21,45 +22,61 @@ class FrozenUse(NamedTuple):
     file: str
     names: list[str]
     is_new: bool  # the file has yet to be written
-    digests: dict[str, bytes]  # of this rank's tensors in the file
+    digests: Digests  # of the tensors in the file
+
+    def holds(self, name: str, whole: Tensor) -> bool:
+        """Whether the file has these very values under `name`."""
+        if name not in self.digests:
+            return False
+        count = len(self.digests[name])
+        rows = -(-len(whole) // count) if count > 1 else 0  # as FSDP2 cuts a tensor up
+        parts = [whole[rank * rows : (rank + 1) * rows] for rank in range(count)] if rows else [whole]
+        return [digest([part]) for part in parts] == self.digests[name]
 
 
 class FrozenWeights:
-    """Knows what the current file of frozen weights holds. Each rank knows that of the tensors which it writes."""
+    """Knows what the current file of frozen weights holds. `team` is the ranks that write tensors."""
 
     def __init__(self) -> None:
         self.file = ""
-        self._in_file: dict[str, bytes] = {}
-        self._last_seen: dict[str, bytes] = {}
+        self._in_file: Digests = {}
+        self._last_seen: Digests = {}
+        self._last_step = -1
 
-    def adopt(self, file: str, tensors: dict[str, Tensor]) -> None:
-        """Note that these tensors have just been loaded from `file`."""
-        self.file = file
-        self._in_file = {name: digest([tensor]) for name, tensor in tensors.items()}
+    def note_start(self, tensors: dict[str, Tensor], team: Team, loaded: dict[str, object] | None) -> None:
+        """Note the untrained tensors as a fit begins. `loaded` is what the checkpoint says of them, if it resumes."""
+        self._last_seen, _ = _gather(tensors, team)
+        self._last_step = -1
+        if loaded:
+            self.file = str(loaded["file"])
+            self._in_file = {name: seen for name, seen in self._last_seen.items() if name in loaded["names"]}  # type: ignore[operator]
 
-    def choose(self, tensors: dict[str, Tensor], team: Team, new_file: str) -> FrozenUse | None:
-        """Choose which of the tensors that are not trained to leave out of a checkpoint. `team` is its writers.
+    def choose(self, tensors: dict[str, Tensor], team: Team, new_file: str, step: int) -> FrozenUse | None:
+        """Choose which of the tensors that are not trained to leave out of the checkpoint after `step`.
 
-        A new file is begun if enough of them are not in the current one, and are as they were at the last save.
+        A new file is begun if enough of them are not in the current one, and have stayed as they were while training.
         """
-        digests = {name: digest([tensor]) for name, tensor in tensors.items()}
-        own = {
-            name: (nbytes([tensors[name]]), self._in_file.get(name) == now, self._last_seen.get(name, now) == now)
-            for name, now in digests.items()
-        }
-        self._last_seen.update(digests)
-        posts = team.all_gather("the frozen weights", own)
-        names = list({name: None for post in posts for name in post})
-        in_file = {name for name in names if all(post[name][1] for post in posts if name in post)}
-        settled = {name for name in names if all(post[name][2] for post in posts if name in post)} - in_file
-        is_new = sum(post[name][0] for post in posts for name in settled & post.keys()) >= _WORTH_A_FILE
+        digests, sizes = _gather(tensors, team)
+        in_file = [name for name, now in digests.items() if self._in_file.get(name) == now]
+        settled = [name for name, now in digests.items() if self._last_seen.get(name) == now != self._in_file.get(name)]
+        is_new = step != self._last_step and sum(sizes[name] for name in settled) >= _WORTH_A_FILE
+        self._last_seen, self._last_step = digests, step
         if is_new:
-            names = [name for name in names if name in in_file or name in settled]
-            return FrozenUse(new_file, names, True, {name: digests[name] for name in names if name in digests})
-        names = [name for name in names if name in in_file]
-        return FrozenUse(self.file, names, False, self._in_file) if names else None
+            return FrozenUse(new_file, in_file + settled, True, {name: digests[name] for name in in_file + settled})
+        return FrozenUse(self.file, in_file, False, self._in_file) if in_file else None
 
     def note_written(self, use: FrozenUse | None) -> None:
         """Note what the newest checkpoint refers to. Any other file may be deleted from now on."""
         self.file = use.file if use else ""
         self._in_file = use.digests if use else {}
+
+
+def _gather(tensors: dict[str, Tensor], team: Team) -> tuple[Digests, dict[str, int]]:
+    digests: Digests = {}
+    sizes: dict[str, int] = {}
+    own = {name: (digest([tensor]), nbytes([tensor])) for name, tensor in tensors.items()}
+    for of_rank in team.all_gather("the frozen weights", own):
+        for name, (of_part, size) in of_rank.items():
+            digests.setdefault(name, []).append(of_part)
+            sizes[name] = sizes.get(name, 0) + size
+    return digests, sizes

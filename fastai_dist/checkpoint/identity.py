@@ -1,106 +1,152 @@
-"""`Identity`: refuses a checkpoint of another experiment, and says what differs."""
+"""`Matcher`: finds the stored fit that a new one is, and refuses a folder that has another experiment in its place."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 from fastai.learner import Learner
 
+from ..compat.patching import holding
 from ..errors import DistributedError
-from ..process import rng
-from ..training import agreement
+from ..identity import old_formats
+from ..identity.facts import Difference
+from ..identity.record import Examination, Record, suggested_lrs
+from ..identity.start import Weights, watch_new_layers
+from ..identity.verdicts import Verdict
 from ..training.session import Session
-from . import experiment
-from .describing import Description
-from .experiment import Circumstances, Difference
 from .reading import Checkpoint
+from .run import Place, Run, Unfinished
 
 _MAX_NAMED = 3
-_suggested_lrs: list[float] = []
+
+watch_new_layers()  # from the import on, since models are built before there is a callback
 
 
 def lr_find(original: Any, learn: Learner, *args: Any, **kwargs: Any) -> Any:
     """`lr_find`, noting what it suggests. A script that trains at that rate may get another in its next run."""
     suggestions = original(learn, *args, **kwargs)
-    _suggested_lrs[:] = map(float, suggestions or ())
+    suggested_lrs[:] = map(float, suggestions or ())
     return suggestions
 
 
-class Identity:
-    """The experiment of one fit, as it is before the fit begins. Used on rank 0.
+class Matcher:
+    """Knows the fit that is about to begin. Used on rank 0. `sketches` are those of the starting weights."""
 
-    `volatile` names what earlier fits have changed by running, such as a dropout rate that a callback sets. A run that
-    skips those fits has other values there, so they are not compared. This fit adds to it.
-    """
-
-    def __init__(self, session: Session, volatile: set[str]) -> None:
+    def __init__(self, session: Session, run: Run, sketches: dict[str, np.ndarray]) -> None:
+        self.record: Record = {}  # what the fit's checkpoints hold of it, once it has begun
         self._session = session
-        self._volatile = volatile
-        self._circumstances = Circumstances(session.job.world_size if session.job else 1, list(_suggested_lrs))
-        self._description, failures = self._describe()
-        for part, error in failures.items():
-            warnings.warn(
-                f"CheckpointCallback cannot inspect {part} ({type(error).__name__}: {error}), so it will not notice "
-                "a change there. If you make one, give it another folder.",
-                stacklevel=1,
-            )
+        self._run = run
+        self._place = Place.here()
+        self._loss_func = session.learn.loss_func
+        self._weights = Weights(session.learn).local_digest() if run.unfinished else b""
+        self._refusals: dict[int, str] = {}
+        with self._examining(sketches) as examination:
+            self._now = examination
 
-    def _describe(self) -> tuple[Description, dict[str, Exception]]:
+    @contextmanager
+    def _examining(self, sketches: dict[str, np.ndarray] | None = None) -> Iterator[Examination]:
         session = self._session
-        random_state = rng.get_state(session.backend)  # a schedule may draw numbers
-        try:
-            return experiment.describe_fit(session.learn, self._circumstances.world_size, session.options.split_batches)
-        finally:
-            rng.set_state(random_state, session.backend)
-
-    def note_changes(self) -> None:
-        """Find out what the fit has changed."""
-        before = self._description
-        now, _ = self._describe()
-        changed = {d.name for d in experiment.differences(before, now)} | (before.keys() ^ now.keys())
-        self._volatile.update(name for name in changed if not experiment.is_hyperparameter(name))
-
-    def to_state(self) -> dict[str, Any]:
-        """What a checkpoint keeps of it."""
-        circumstances = self._circumstances._asdict()
-        return {"experiment": self._description, "circumstances": circumstances, "volatile": sorted(self._volatile)}
-
-    def check(self, checkpoint: Checkpoint) -> None:
-        """Raise if the checkpoint is of another experiment, and warn of a difference that does not make it one."""
-        state = checkpoint.state
-        if state["format"] == 1:
-            refused, tolerated = self._compare_format_1(state["fingerprint"])
-        else:
-            saved = {name: value for name, value in state["experiment"].items() if name not in self._volatile}
-            then = Circumstances(**state["circumstances"])
-            refused, tolerated = experiment.compare(saved, self._description, then, self._circumstances)
-            self._volatile.update(state["volatile"])
-        if refused:
-            is_data = any(" set" in difference.name for difference in refused)
-            raise DistributedError(
-                f"The checkpoint {checkpoint} is from another experiment, and is left as it is. It differs in "
-                f"{_listed(refused)}.\nTo resume it, undo the change"
-                f"{' (a random split or random data needs set_seed)' if is_data else ''}. To start afresh, give "
-                "CheckpointCallback another folder, or delete this one. To train on from its weights, call "
-                f"learn.load_checkpoint({str(checkpoint.storage)!r}) first, and use another folder."
+        with self._on_host():
+            yield Examination(
+                session.learn, session.job.world_size if session.job else 1, session.options.split_batches, sketches
             )
-        if tolerated:
+
+    def _on_host(self) -> Any:
+        """XLA would compile a program for each operation of the probe."""
+        return self._session.placement.whole() if self._session.backend.lazy else nullcontext()
+
+    def matches(self, number: int, checkpoint: Checkpoint | None, is_expected: bool) -> bool:
+        """Whether this is that stored fit. Without a checkpoint, whether it is the one that was interrupted."""
+        run = self._run
+        saved = checkpoint.state.get("fit") if checkpoint else run.unfinished and run.unfinished.record
+        if saved:
+            with self._on_host():
+                excused = run.excuses(number, self._weights, self._place)
+                if excused and run.unfinished and number == run.unfinished.number and run.unfinished.left_record:
+                    excused -= self._now.changes_since(run.unfinished.left_record)
+                verdict = self._now.compare(saved, excused)
+        elif checkpoint and (is_expected or number in run.finished):  # it holds too little to be searched for
+            verdict = old_formats.compare(checkpoint.state, self._now)
+        else:
+            return False
+        unrestored = run.unrestored if is_expected else ()
+        refused = [difference for difference in verdict.refused if difference.key not in unrestored]
+        if checkpoint and refused:
+            self._refusals[number] = _refusal(checkpoint, refused)
+        elif checkpoint:
+            self.record = saved or {}
+            _warn_of(verdict, checkpoint)
+        return not refused
+
+    def refuse(self, number: int) -> None:
+        """Raise the error that says how this fit differs from that stored one."""
+        raise DistributedError(self._refusals[number])
+
+    def begin(self, number: int) -> None:
+        """The fit has its number."""
+        if not self.record:
+            with self._on_host():
+                self.record = self._now.record()
+        for part, reason in self._now.failures.items():
             warnings.warn(
-                f"The checkpoint {checkpoint} differs in {_listed(tolerated)}. That can come from another machine, "
-                "another number of ranks or a missing seed, so it is used, but the result is not that of an unbroken "
-                "run. If you have changed the experiment, give CheckpointCallback another folder.",
+                f"CheckpointCallback cannot check {part} ({reason}), so it will not notice a change there. If you "
+                "make one, give it another folder.",
                 stacklevel=1,
             )
+        self._run.begin(Unfinished(number, self._place, self.record))
 
-    def _compare_format_1(self, saved: dict[str, Any]) -> experiment.Verdict:
-        """Format 1 holds the layers, the epochs, the groups, and the digests by which ranks compare their data."""
-        now = {**self._description, **agreement.of_data(self._session.learn)}
-        verdict = experiment.Verdict([], [])
-        for difference in experiment.differences(saved, now):
-            may_be_measured = difference.name.startswith("the Normalize statistics")
-            (verdict.tolerated if may_be_measured else verdict.refused).append(difference)
-        return verdict
+    def record_of_end(self) -> Record:
+        """What the Learner is like after the fit. A run that skips the fit compares its own with that."""
+        self._run.unrestored = frozenset()
+        with self._examining() as now:
+            return now.record()
+
+    def note_skipped(self, record_of_end: Record | None) -> None:
+        """Find out what the fit changed that its checkpoint does not hold, such as a transform's size."""
+        self._run.unrestored = frozenset()
+        if record_of_end:
+            with self._examining() as now:
+                self._run.unrestored = now.changes_since(record_of_end)
+
+    def note_interrupted(self) -> None:
+        """Note how the fit has left the Learner, since a notebook may run it again with that one."""
+        learn, unfinished = self._session.learn, self._run.unfinished
+        assert unfinished is not None
+        with holding(learn, loss_func=self._loss_func):
+            unfinished.left_weights = Weights(learn).local_digest()
+            with self._examining() as now:
+                unfinished.left_record = now.record()
+                unfinished.changed = now.changes_since(self.record)
+
+
+def _refusal(checkpoint: Checkpoint, refused: list[Difference]) -> str:
+    is_data = any(difference.kind in ("items", "order", "size", "loaded") for difference in refused)
+    return (
+        f"The checkpoint {checkpoint} is from another experiment, and is left as it is. It differs in "
+        f"{_listed(refused)}.\nTo resume it, undo the change"
+        f"{' (a random split or random data needs set_seed)' if is_data else ''}. To start afresh, give "
+        "CheckpointCallback another folder, or delete this one. To train on from its weights, call "
+        f"learn.load_checkpoint({str(checkpoint)!r}) first, and use another folder."
+    )
+
+
+def _warn_of(verdict: Verdict, checkpoint: Checkpoint) -> None:
+    causes = (
+        "The fit before it, which this run has skipped, changed that in a way that a checkpoint does not hold",
+        "That can come from another machine, another number of ranks or a missing seed",
+    )
+    for found, cause in zip(verdict, causes):
+        if found:
+            warnings.warn(
+                f"The checkpoint {checkpoint} differs in {_listed(found)}. {cause}, so it is used, but the result is "
+                "not that of an unbroken run. If you have changed the experiment, give CheckpointCallback another "
+                "folder.",
+                stacklevel=1,
+            )
 
 
 def _listed(found: list[Difference]) -> str:
     more = f"; and in {len(found) - _MAX_NAMED} more" if len(found) > _MAX_NAMED else ""
-    return "; in ".join(map(str, found[:_MAX_NAMED])) + more
+    return "; in ".join(str(difference).strip() for difference in found[:_MAX_NAMED]) + more

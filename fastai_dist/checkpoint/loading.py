@@ -7,11 +7,12 @@ from typing import Any
 from fastai.learner import Learner
 
 from ..errors import DistributedError
+from ..identity import facts, old_formats
 from ..model import optimizers
 from ..process.state import current_job
 from ..training.entry_points import options_of
 from ..training.session import session_of
-from . import contents, experiment, folder
+from . import contents, folder
 from .reading import Checkpoint, open_newest
 from .storage import Damaged, Location, Storage, locate
 from .team import Team
@@ -41,9 +42,8 @@ def load_checkpoint(
     session = session_of(self)
     team = Team(session.job if session else current_job() if options_of(self) else None)
     checkpoint = _open(locate(path), storage_options, team, contents.has_dtensors(self))
-    saved = checkpoint.state.get("experiment") or checkpoint.state["fingerprint"]
     _check_layers(self, checkpoint)
-    with_opt = with_opt and _optimizer_fits(self, checkpoint, saved, warn=team.rank == 0)
+    with_opt = with_opt and "progress" in checkpoint.state and _optimizer_fits(self, checkpoint, warn=team.rank == 0)
     kinds = ("model", "opt", "parameter", "slow", "lookahead") if with_opt else ("model",)
     with contents.receiving(self, session.placement if session else None):
         if with_opt:
@@ -80,7 +80,7 @@ def _open(location: Path | str, options: dict[str, Any] | None, team: Team, in_p
 
 
 def _check_layers(learn: Learner, checkpoint: Checkpoint) -> None:
-    saved, now = checkpoint.layers, experiment.layers(learn.model)
+    saved, now = checkpoint.state["layers"], facts.layers(learn.model)
     if set(saved) != set(now):
         only_saved, only_now = sorted(set(saved) - set(now)), sorted(set(now) - set(saved))
         raise DistributedError(
@@ -93,14 +93,19 @@ def _some(layers: list[str]) -> str:
     return (", ".join(layers[:5]) or "nothing") + (f" and {len(layers) - 5} more" if len(layers) > 5 else "")
 
 
-def _optimizer_fits(learn: Learner, checkpoint: Checkpoint, saved: dict[str, Any], warn: bool) -> bool:
+def _optimizer_fits(learn: Learner, checkpoint: Checkpoint, warn: bool) -> bool:
     if not any(param.requires_grad for param in learn.model.parameters()) and learn.opt is None:
         return False
     if learn.opt is None:
         learn.create_opt()
-    reasons = list(map(str, experiment.differences(saved, experiment.of_optimizer(learn.opt))))
+    state, now = checkpoint.state, facts.of_optimizer(learn.opt)
+    if "fit" in state:
+        saved = state["fit"]["facts"]
+    else:
+        saved = old_formats.by_key(state.get("experiment") or state["fingerprint"], now)
+    reasons = list(map(str, facts.differences(saved, now)))
     hypers = checkpoint.state["progress"]["hypers"][0]
-    if experiment.OPTIMIZER not in saved and not hypers.keys() <= learn.opt.hypers[0].keys():  # format 1
+    if "optimizer" not in saved and not hypers.keys() <= learn.opt.hypers[0].keys():  # format 1
         reasons.append("the optimizer")
     if reasons and warn:
         warnings.warn(

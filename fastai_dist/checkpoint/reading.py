@@ -9,6 +9,7 @@ import warnings
 import zipfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +18,13 @@ from torch import Tensor
 from ..errors import DistributedError
 from .folder import FORMAT, shards_name
 from .plain import from_plain
+from .retrying import retrying
 from .staging import bytes_of, is_dense
 from .storage import Damaged, Storage
 from .team import Team
 
 Layout = Callable[[str], Tensor | None]  # by the name of a stored tensor, the DTensor that it is to be sharded like
-_FOREIGN = "CheckpointCallback did not write it"
+_NEEDED = ("epoch", "steps", "finished", "random", "loaders", "pass", "progress", "shards")  # to resume
 _SMALL_BYTES = 1 << 16  # up to this size, tensors go to the other ranks in one message
 
 
@@ -34,29 +36,53 @@ class _Shards(NamedTuple):
     names: list[str] | None  # None for all
 
 
+def _verify_archive(file: Path) -> None:
+    """Raise `Damaged` if the bytes are not those that were written: torch.load would take a flipped bit."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            if (member := archive.testzip()) is not None:
+                raise ValueError(f"wrong checksum in {member}")
+    except Exception as error:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (None, errno.EINVAL):
+            raise  # the disk or the machine is at fault, and a damaged file would be deleted
+        raise Damaged((str(error).splitlines() or [type(error).__name__])[0]) from error
+
+
 def _load_archive(storage: Storage, name: str) -> dict[str, Any]:
-    """The file's tensors are mapped, and take no memory until they are copied."""
+    """The file's tensors are mapped if they can be, and then take no memory until they are copied."""
     storage.require(name)
     with storage.on_disk(name) as file:
+        _verify_archive(file)
         try:
-            with zipfile.ZipFile(file) as archive:
-                if (member := archive.testzip()) is not None:  # torch.load would take a flipped bit
-                    raise ValueError(f"wrong checksum in {member}")
-            state: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+            try:
+                state: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+            except (RuntimeError, OSError):  # some file systems map nothing
+                state = torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
-            raise Damaged(_FOREIGN) from None
-        except Exception as error:
-            if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (None, errno.EINVAL):
-                raise  # the disk or the machine is at fault, and a damaged file would be deleted
-            raise Damaged((str(error).splitlines() or [type(error).__name__])[0]) from error
+            state = {}
+        except (RuntimeError, MemoryError) as error:
+            raise DistributedError(
+                f"The checkpoint {storage}/{name} is intact, but this process cannot read it "
+                f"({str(error).partition(chr(10))[0] or 'out of memory'}). If memory is short, raise the job's limit, "
+                "such as `ulimit -v`."
+            ) from None
     if not isinstance(state, dict) or not isinstance(state.get("format"), int):
-        raise Damaged(_FOREIGN)
+        raise _foreign(storage, name)
     if state["format"] > FORMAT:
         raise DistributedError(
             f"The checkpoint {storage}/{name} has format {state['format']}, and this fastai_dist reads up to {FORMAT}. "
             "Upgrade it."
         )
+    if "weights" not in state:
+        raise _foreign(storage, name)
     return state
+
+
+def _foreign(storage: Storage, name: str) -> DistributedError:
+    return DistributedError(
+        f"{storage}/{name} is no whole checkpoint: CheckpointCallback did not write it, or it was saved again with "
+        "parts left out. Move it out of the folder."
+    )
 
 
 class Checkpoint:
@@ -71,27 +97,33 @@ class Checkpoint:
         self._team = team
         self._readers = team if in_parts else Team(None)
         self._stored: dict[str, Any] = {}  # on rank 0
+        self._frozen: dict[str, Tensor] = {}  # on rank 0: all of that file, mapped
         self.state: dict[str, Any]
         self._shards: list[_Shards]
-        self.state, self._shards = team.on_first("rank 0 to read a checkpoint", self._open)
+        self.state, self._shards = team.on_first("rank 0 to read a checkpoint", partial(retrying, self._open, storage))
         if self._shards:
-            (team.on_each if in_parts else team.on_first)("the checksums of a checkpoint", self._verify_shards)
+            verify = partial(retrying, self._verify_shards, storage)
+            (team.on_each if in_parts else team.on_first)("the checksums of a checkpoint", verify)
 
     def __str__(self) -> str:
         return f"{self.storage}/{self.name}"
 
-    @property
-    def layers(self) -> list[str]:
-        """The names and shapes of the model's tensors."""
-        state = self.state
-        return list(state["fingerprint"]["the model's layers"] if state["format"] == 1 else state["layers"])
+    def require_whole(self) -> None:
+        """Raise unless a fit can be resumed from it."""
+        if not all(key in self.state for key in _NEEDED):
+            raise _foreign(self.storage, self.name)
 
     def _open(self) -> tuple[dict[str, Any], list[_Shards]]:
         state = _load_archive(self.storage, self.name)
         self._stored = state.pop("weights")
-        found = [_Shards(shards_name(self.name), state["shards"], None)]
+        found = [_Shards(shards_name(self.name), state.get("shards", {}), None)]
+        if "layers" not in state:  # the names and shapes of the model's tensors
+            own = ((name, value) for name, value in self._stored.items() if name.startswith("model/"))
+            of_weights = [f"{name[6:]} {tuple(value.shape)}" for name, value in own if isinstance(value, Tensor)]
+            state["layers"] = state.get("fingerprint", {}).get("the model's layers", of_weights)
         if frozen := state.get("frozen"):
             part = _load_archive(self.storage, frozen["file"])
+            self._frozen = part["weights"]
             self._stored.update({name: part["weights"][name] for name in frozen["names"] if not part["shards"]})
             found.append(_Shards(shards_name(frozen["file"]), part["shards"], frozen["names"]))
         for shards in found:
@@ -120,15 +152,26 @@ class Checkpoint:
             self._team.on_first("the shards of a checkpoint", partial(self._read_shards, stored, layout, wanted))
         return {**self._pass_on(stored, layout), **read}
 
+    def frozen_tensors(self, names: list[str]) -> dict[str, Tensor]:
+        """Whole tensors from the file of frozen weights. Rank 0 calls this alone."""
+        if self._frozen:
+            return {name: self._frozen[name] for name in names}
+        return self._read(shards_name(self.state["frozen"]["file"]), names, lambda name: None, lambda name: True)
+
     def _read_shards(self, into: dict[str, Tensor], layout: Layout, wanted: Callable[[str], bool]) -> None:
+        for shards in self._shards:
+            into.update(retrying(partial(self._read, shards.folder, shards.names, layout, wanted), self.storage))
+
+    def _read(
+        self, folder: str, names: list[str] | None, layout: Layout, wanted: Callable[[str], bool]
+    ) -> dict[str, Tensor]:
         from .shards import Reader
 
-        for shards in self._shards:
-            reader = Reader(self.storage, shards.folder)
-            outline = reader.outline()
-            tensors = {name: _empty(outline[name], layout(name)) for name in shards.names or outline if wanted(name)}
-            reader.fill(tensors)
-            into.update(tensors)
+        reader = Reader(self.storage, folder, self.state.get("torch"))
+        outline = reader.outline()
+        tensors = {name: _empty(outline[name], layout(name)) for name in names or outline if wanted(name)}
+        reader.fill(tensors)
+        return tensors
 
     def _pass_on(self, stored: dict[str, Any], layout: Layout) -> dict[str, Any]:
         """Give every rank copies of rank 0's values. Large tensors go one by one, so a rank need hold only its part."""

@@ -4,6 +4,7 @@ The steps of `dcp.save` are called one by one, since its collectives could not r
 That package is slow to import, so this module is imported only when it is needed.
 """
 
+import io
 import pickle
 import warnings
 from collections.abc import Iterator
@@ -18,7 +19,10 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint import default_planner, filesystem
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from ..errors import DistributedError
 from .storage import Storage
+
+warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="torch.distributed.checkpoint")  # torch 2.10's
 
 _INDEX = ".metadata"
 _ALSO_ALLOWED = {
@@ -116,11 +120,18 @@ class _IndexReader(pickle.Unpickler):
 class Reader(dcp.FileSystemReader):
     """Reads a folder of shards."""
 
-    def __init__(self, storage: Storage, folder: str) -> None:
+    def __init__(self, storage: Storage, folder: str, written_by: str | None = None) -> None:
         super().__init__(folder)
         self.fs = _Files(storage)
         with storage.open(f"{folder}/{_INDEX}") as file:
-            self._index = _IndexReader(file).load()
+            data = file.read()
+        try:
+            self._index = _IndexReader(io.BytesIO(data)).load()
+        except (TypeError, ValueError, AttributeError) as error:  # its checksum was right, so its records have changed
+            raise DistributedError(
+                f"The shards in {storage}/{folder} are intact, but torch {torch.__version__} cannot read their index "
+                f"({error}). Use the version that wrote them{f', {written_by}' if written_by else ''}."
+            ) from None
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         return self._index

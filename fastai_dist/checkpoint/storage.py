@@ -4,10 +4,9 @@ import errno
 import io
 import os
 import re
-import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -78,11 +77,16 @@ class Storage:
 
     def __init__(self, location: Path | str, options: dict[str, Any] | None = None) -> None:
         self.location = location
+        self._options = options or {}
         self.is_local = isinstance(location, Path)
         if self.is_local:
             self._fs, self._root = fsspec.filesystem("file"), str(location)
         else:
-            self._fs, self._root = fsspec.url_to_fs(location, **(options or {}))
+            self._fs, self._root = fsspec.url_to_fs(location, **self._options)
+
+    def with_own_connection(self) -> "Storage":
+        """The same folder, for another thread. fsspec shares its file systems, and FTP's has only one connection."""
+        return self if self._fs.async_impl else Storage(self.location, {**self._options, "skip_instance_cache": True})
 
     def __str__(self) -> str:
         """For messages, so without a password that the URL may hold."""
@@ -115,10 +119,6 @@ class Storage:
     def write(self, name: str, data: bytes) -> None:
         """Write a small file in place."""
         self._fs.pipe_file(self._path(name), data)
-
-    def read(self, name: str) -> bytes:
-        """The contents of a small file."""
-        return bytes(self._fs.cat_file(self._path(name)))
 
     def delete(self, name: str) -> None:
         """Delete a file, or a folder of shards, if it is there."""
@@ -157,7 +157,15 @@ class Storage:
                 if writer.error:
                     raise writer.error from None
         if not self.is_local and draft != path:
-            self._fs.mv(draft, path)
+            self._rename(draft, path)
+
+    def _rename(self, old: str, new: str) -> None:
+        if type(self._fs).mv is not fsspec.AbstractFileSystem.mv:
+            self._fs.mv(old, new)
+            return
+        self._fs.cp_file(old, new)  # fsspec's own `mv` takes brackets in a path for a pattern
+        with suppress(Exception):  # pruning tries again
+            self._fs.rm_file(old)
 
     @contextmanager
     def on_disk(self, name: str) -> Iterator[Path]:
@@ -165,10 +173,19 @@ class Storage:
         if self.is_local:
             yield Path(self._path(name))
             return
-        with tempfile.NamedTemporaryFile() as copy, self.open(name) as source:
-            shutil.copyfileobj(source, copy, CHUNK)
-            copy.flush()
-            yield Path(copy.name)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            with self.open(name) as source, Path(folder, "download").open("wb") as copy:
+                self._read(source, name, copy.write)
+            yield Path(folder, "download")
+
+    def _read(self, file: IO[bytes], name: str, take: Callable[[bytes], object]) -> None:
+        """Pass on a whole file. A connection that ends early is no damage to the file."""
+        count = 0
+        while chunk := file.read(CHUNK):
+            take(chunk)
+            count += len(chunk)
+        if count < (size := self._fs.size(self._path(name)) or 0):
+            raise ConnectionError(f"only {count} of the {size} bytes of {name} have arrived")
 
     def require(self, name: str) -> None:
         """Raise `Damaged` unless there is such a file."""
@@ -177,11 +194,10 @@ class Storage:
 
     def verify(self, name: str, checksum: int) -> None:
         """Raise `Damaged` unless the file has this CRC-32."""
-        found = 0
-        with self.open(name) as file:
-            while chunk := file.read(CHUNK):
-                found = zlib.crc32(chunk, found)
-        if found != checksum:
+        with self.open(name) as file, open(os.devnull, "wb") as nowhere:
+            counter = CountingWriter(nowhere, True)
+            self._read(file, name, counter.write)
+        if counter.checksum != checksum:
             raise Damaged(f"wrong checksum in {name}")
 
     def write_error(self, error: BaseException) -> OSError:

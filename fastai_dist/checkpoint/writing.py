@@ -7,6 +7,7 @@ checkpoint, each tells rank 0's through the job's store what it has written.
 
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -26,10 +27,12 @@ from .best_models import BestModels
 from .folder import FORMAT, Pruner, file_name, shards_name
 from .frozen import FrozenUse, FrozenWeights
 from .lock import FolderLock
+from .retrying import may_pass, retrying
 from .staging import Staging, outlines
 from .storage import Storage
 from .team import Team
 
+OUTAGE_SECONDS = 900.0  # for so long, training goes on while saves fail with an error that may pass
 Checksums = dict[bool, dict[str, int]]  # of the files in a folder of shards, by whether those are the frozen weights
 
 
@@ -42,6 +45,7 @@ class Snapshot:
     tensors: dict[str, Tensor]  # the Learner's own, unless `is_copied`
     untrained: set[str]  # the names of those that may be frozen weights
     best_models: dict[str, IO[bytes]]
+    step: int
     is_staged: bool = False
     is_copied: bool = False
     frozen: FrozenUse | None = None
@@ -77,7 +81,10 @@ class Writer:
     ) -> None:
         self.lock: FolderLock | None = None  # on the process that writes the checkpoints' own files
         self.serial = 1  # of the next checkpoint
-        self.error: Exception | None = None  # of the last write
+        self.error: Exception | None = None  # of the last write, if it ends the fit
+        self._passing_error: Exception | None = None  # or else
+        self._failing_since: float | None = None
+        self._superseded = threading.Event()  # the next save has come, so the last need not try again
         self._storage = storage
         self._team = team
         self._sharded = sharded
@@ -88,9 +95,14 @@ class Writer:
         job = self._writers.job
         self._staging = Staging(job.nodes.count(job.node_rank) if job else 1)
         self._thread: threading.Thread | None = None
+        self._written: FrozenUse | None = None
 
     def _name(self, kind: str) -> str:
         return file_name(self._pruner.fit, self.serial, kind)
+
+    def note_start(self, untrained: dict[str, Tensor], loaded: dict[str, Any] | None) -> None:
+        """See `FrozenWeights.note_start`."""
+        self._frozen.note_start(local_parts(untrained), self._writers, loaded)
 
     def can_copy(self, tensors: dict[str, Tensor]) -> bool:
         """Whether there is memory to spare. A model that is sharded over CPUs is so because there is not."""
@@ -108,9 +120,9 @@ class Writer:
         if snapshot.is_staged:
             return
         snapshot.is_staged = True
-        self.wait()  # the last write reads the same buffers
+        self.wait(is_last=False)  # that write reads the same buffers
         untrained = local_parts({name: t for name, t in snapshot.tensors.items() if name in snapshot.untrained})
-        snapshot.frozen = self._frozen.choose(untrained, self._writers, self._name("frozen"))
+        snapshot.frozen = self._frozen.choose(untrained, self._writers, self._name("frozen"), snapshot.step)
         if True not in snapshot.parts:
             snapshot.tensors = snapshot.part(frozen=False)
         if self._sharded:
@@ -127,6 +139,7 @@ class Writer:
         """Begin to write a checkpoint. Training can go on when this returns."""
         self.stage(snapshot)
         self._frozen.note_written(snapshot.frozen)
+        self._written = snapshot.frozen
         self._writers.all_gather("a checkpoint", None)  # rank 0's thread may now count on the others
         job = self._writers.job
         key = f"checkpoint/{job.exchanges if job else 0}"
@@ -141,8 +154,13 @@ class Writer:
             try:
                 work()
             except Exception as error:
-                self.error = error if isinstance(error, DistributedError) else self._storage.write_error(error)
+                for_user = error if isinstance(error, DistributedError) else self._storage.write_error(error)
+                if may_pass(error, self._storage):
+                    self._passing_error = for_user
+                else:
+                    self.error = for_user
 
+        self._superseded.clear()
         self._thread = threading.Thread(target=run, name="fastai_dist checkpoint", daemon=True)
         self._thread.start()
 
@@ -151,18 +169,38 @@ class Writer:
         if self._thread:
             self._thread.join()
 
+    def abandon(self) -> Exception | None:
+        """Let the write that is under way end without another try, and return its error."""
+        self._superseded.set()
+        self.join()
+        return self.error or self._passing_error
+
     @settings.saving()
-    def wait(self) -> None:
-        """Wait until the last checkpoint is complete. If that has failed on any rank, all raise its error."""
+    def wait(self, is_last: bool = True) -> None:
+        """Wait until the last checkpoint is complete. If that has failed on any rank, all raise its error.
 
-        def finish() -> None:
+        Unless it `is_last`, an error that may pass costs only a warning, until saves have failed for too long.
+        """
+
+        def finish() -> str:
+            if not is_last:
+                self._superseded.set()
             self.join()
-            error = self.error
-            self.error = None
-            if error:
+            error, passing = self.error, self._passing_error
+            self.error = self._passing_error = None
+            is_too_long = self._failing_since is not None and time.monotonic() - self._failing_since > OUTAGE_SECONDS
+            if error := error or (passing if is_last or is_too_long else None):
                 raise error
+            return str(passing or "")
 
-        self._team.on_each("a checkpoint to be written", finish)
+        failure = next(filter(None, self._team.on_each("a checkpoint to be written", finish)), "")
+        if failure and self._written and self._written.is_new:
+            self._frozen.note_written(None)
+        if failure and self._failing_since is None and self._team.rank == 0:
+            warnings.warn(
+                f"{failure.partition(' Earlier')[0]} Training goes on, and later saves try again.", stacklevel=1
+            )
+        self._failing_since = (self._failing_since or time.monotonic()) if failure else None
 
     # In the thread. `stem` is the checkpoint's name without its last suffix.
 
@@ -171,7 +209,22 @@ class Writer:
         with closing(snapshot):
             checksums = self._write_shards(snapshot, names, key) if self._sharded else {name: {} for name in names}
             if self.lock and checksums:
-                self._commit(snapshot, names, checksums, f"{stem}best")
+                self._retrying(partial(self._commit, snapshot, names, checksums, f"{stem}best"))
+                self._prune(self.lock)
+
+    def _retrying(self, func: Callable[[], Any]) -> Any:
+        return retrying(func, self._storage, self._superseded)
+
+    def _prune(self, lock: FolderLock) -> None:
+        try:
+            lock.check()
+            self._pruner.prune()
+        except DistributedError:
+            raise
+        except Exception as error:  # the next save tries again
+            if not may_pass(error, self._storage):
+                reason = type(error).__name__
+                warnings.warn(f"Old checkpoints cannot be deleted from {self._storage} ({reason}).", stacklevel=1)
 
     def _write_shards(self, snapshot: Snapshot, names: dict[bool, str], key: str) -> Checksums:
         """Returns the checksums on rank 0, unless another rank has failed. That rank reports it."""
@@ -182,7 +235,9 @@ class Writer:
         own = None
         try:
             own = {
-                frozen: shards.write(self._storage, shards_name(names[frozen]), job.rank, plan, snapshot.tensors)
+                frozen: self._retrying(
+                    partial(shards.write, self._storage, shards_name(names[frozen]), job.rank, plan, snapshot.tensors)
+                )
                 for frozen, plan in snapshot.plans.items()
             }
         finally:
@@ -194,7 +249,9 @@ class Writer:
         if None in by_rank:
             return {}
         return {
-            frozen: shards.write_index(self._storage, shards_name(name), [written[frozen] for written in by_rank])
+            frozen: self._retrying(
+                partial(shards.write_index, self._storage, shards_name(name), [written[frozen] for written in by_rank])
+            )
             for frozen, name in names.items()
         }
 
@@ -203,15 +260,13 @@ class Writer:
         self.lock.check()
         if True in names:
             self._save(names[True], {"weights": {}, "shards": checksums[True]}, snapshot, frozen=True)
-        best = self._best.store(self._storage, snapshot.best_models, best_stem)
+        best = self._best.store(self._storage, snapshot.best_models, best_stem, snapshot.frozen)
         frozen: dict[str, Any] | None = None
         if snapshot.frozen:
             frozen = {"file": snapshot.frozen.file, "names": snapshot.frozen.names}
         self._pruner.needs[names[False]] = [part["file"] for part in (*best.values(), frozen) if part]
         parts = {"shards": checksums[False], "frozen": frozen, "best": best, "needs": self._pruner.needs}
         self._save(names[False], {**snapshot.state, **parts}, snapshot, frozen=False)
-        self.lock.check()
-        self._pruner.prune()
 
     def _save(self, name: str, state: dict[str, Any], snapshot: Snapshot, frozen: bool) -> None:
         weights = state["weights"]
@@ -219,7 +274,7 @@ class Writer:
             merged = {**weights, **snapshot.part(frozen)}
             weights = {key: merged[key] for key in snapshot.order if key in merged}
         with self._storage.creating(name) as file:
-            torch.save({"format": FORMAT, **state, "weights": weights}, file)  # type: ignore[arg-type]
+            torch.save({"format": FORMAT, "torch": str(torch.__version__), **state, "weights": weights}, file)  # type: ignore[arg-type]
 
 
 def _receive(job: Job, key: str, rank: int) -> Any:

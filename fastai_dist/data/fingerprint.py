@@ -70,15 +70,10 @@ def _feed(digest: Any, obj: Any, known_only: bool, depth: int = 0) -> None:
                 _feed(digest, vars(obj)[name], known_only, depth + 1)
 
 
-def _digest(obj: Any, known_only: bool = False) -> str:
+def _digest(obj: Any, known_only: bool) -> str:
     digest = hashlib.blake2b(digest_size=6)
     _feed(digest, obj, known_only)
     return digest.hexdigest()
-
-
-def of_known_parts(dataset: Any) -> str:
-    """A digest of only what torch's and fastai's classes hold in a dataset, which is known to be no cache."""
-    return _digest(dataset, known_only=True)
 
 
 def is_stream(dataset: Any) -> bool:
@@ -109,8 +104,12 @@ def statistics(dl: Any) -> list[float]:
     return [value for tensor in tensors_in(held) for value in _sample(tensor.flatten(), 8).tolist()]
 
 
-def of_loader(dl: Any, name: str) -> Fingerprint:
-    """A loader's items, vocab and statistics. `name` is what to call it in a message."""
+def of_loader(dl: Any, name: str, for_format_1: bool = False) -> Fingerprint:
+    """A loader's items, vocab and statistics. `name` is what to call it in a message.
+
+    The items are only those that torch's and fastai's classes hold, which are known to be no cache. Checkpoints of
+    format 1 store this fingerprint with those of any class, so what it computes must stay as it is.
+    """
     dl = unwrap(dl)
     source = source_for(dl, 0, 1, False, True)
     found: Fingerprint = {
@@ -120,7 +119,7 @@ def of_loader(dl: Any, name: str) -> Fingerprint:
     if not source.presharded:
         dataset = getattr(dl, "dataset", dl)
         found[f"the size of the {name}"] = _size(dataset)
-        found[ITEMS.format(name)] = _digest(dataset)
+        found[ITEMS.format(name)] = _digest(dataset, known_only=not for_format_1)
     return found
 
 

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from fastai.learner import Learner
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ..digest import digest
 from ..nested import to_host
@@ -14,7 +15,7 @@ from . import optimizers
 
 
 def _replicated(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [t.detach() for t in tensors if not optimizers.is_sharded(t)]
+    return [t.detach() for t in tensors if not (is_lazy(t) or optimizers.is_sharded(t))]
 
 
 def checksum(tensors: Sequence[Tensor], job: Job) -> int:
@@ -24,7 +25,9 @@ def checksum(tensors: Sequence[Tensor], job: Job) -> int:
 
 def differing(tensors: dict[str, Tensor], job: Job) -> dict[str, Tensor]:
     """Those that all ranks have in one shape, with different values. Any other is a cache for the rank's slice."""
-    own = {name: (tuple(tensor.shape), checksum([tensor], job)) for name, tensor in tensors.items()}
+    own = {
+        name: (tuple(tensor.shape), checksum([tensor], job)) for name, tensor in tensors.items() if not is_lazy(tensor)
+    }
     posts = job.all_gather("the checksum of each tensor", own)
     common = [name for name in posts[0] if all(name in post and post[name][0] == posts[0][name][0] for post in posts)]
     return {name: tensors[name] for name in common if len({post[name] for post in posts}) > 1}

@@ -1,15 +1,17 @@
 """Making sure that the ranks have the same data, in the same order.
 
-The usual check is a fingerprint of what a loader holds, which loads nothing. Only if that differs is anything loaded,
-to tell a real difference from a cache or from a note of the last batch.
+They compare a fingerprint of what torch's and fastai's classes hold in a loader, and what a few of its items load to.
 """
 
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, finalize
 
+from torch.utils.data import TensorDataset
+
+from ..compat.fastai_internals import is_fastai_code
 from ..data import fingerprint, samples
 from ..data.loader import unwrap
 from ..data.samples import Sample, Verdict
@@ -19,13 +21,15 @@ from ..process import rng
 from ..process.hiding import as_one_process
 from ..process.job import Job
 from ..process.notices import warn_once
+from ..snapshot import Snapshot
 
 _FIX = (
     "Import fastai_dist before building the data, use one seed on all ranks, and sort lists of files. If each "
     "rank is meant to have data of its own, set `presharded = True` on the dataset."
 )
-_ITEMS_TO_LOAD = 32
-_agreed_before: WeakSet[Any] = WeakSet()
+_ITEMS_TO_LOAD = 16
+_ITEMS_OF_FASTAI = 4  # the fingerprint has covered its datasets, but for what their transforms look up
+_agreed_before: WeakKeyDictionary[Job, set[int]] = WeakKeyDictionary()  # the ids of datasets, which rank 0 goes by
 
 
 def agree_on_loaders(job: Job, loaders: dict[str, Any], what: str) -> None:
@@ -46,12 +50,10 @@ def agree_on_loaders(job: Job, loaders: dict[str, Any], what: str) -> None:
         dl = unwrap(loaders[name])
         if key == fingerprint.STATISTICS.format(name) and _statistics_follow_the_batch(job, dl):
             continue
-        if key == fingerprint.ITEMS.format(name) and _only_a_cache_differs(job, dl, name):
-            continue
         raise DistributedError(f"{message} {_FIX}")
-    for dl in loaders.values():
-        with suppress(TypeError):  # a list of batches cannot be referred to weakly
-            _agreed_before.add(unwrap(dl))
+    for name, dl in loaders.items():
+        if fingerprint.ITEMS.format(name) in first.get(name, {}):  # else it is presharded
+            _agree_on_loaded_items(job, unwrap(dl), name)
 
 
 @contextmanager
@@ -75,29 +77,43 @@ def _statistics_follow_the_batch(job: Job, dl: Any) -> bool:
     return not any(fingerprint.difference(posts[0], post) for post in posts)
 
 
-def _only_a_cache_differs(job: Job, dl: Any, name: str) -> bool:
-    """What a dataset of the user's holds may be a cache. If so, the items that it gives are the same."""
+def _agree_on_loaded_items(job: Job, dl: Any, name: str) -> None:
+    """Refuse a dataset whose items differ between the ranks, wherever it keeps them."""
     dataset = getattr(dl, "dataset", dl)
-    if len(set(job.all_gather("the known parts of the dataset", fingerprint.of_known_parts(dataset)))) > 1:
-        return False
-    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")) or fingerprint.is_stream(dataset):
-        return True  # a stream is compared as it is read
-    indices = range(0, len(dataset), max(1, len(dataset) // _ITEMS_TO_LOAD))
+    is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not fingerprint.is_stream(dataset)
+    if not is_indexed or type(dataset) in (list, TensorDataset):  # a stream is compared as it is read
+        return
+    agreed = _agreed_before.setdefault(job, set())
+    is_known = job.broadcast("whether the dataset is known", id(dataset) in agreed)
+    if is_known and is_fastai_code(type(dataset)):
+        return
+    count = _ITEMS_OF_FASTAI if is_fastai_code(type(dataset)) else _ITEMS_TO_LOAD
+    indices = range(0, len(dataset), max(1, len(dataset) // count))
 
     def read() -> Sample:
-        with _same_randomness(job, dl):
-            return [field for index in indices for field in _load(dataset, index)]
+        snapshot = Snapshot(data=[dataset])
+        with _same_randomness(job, dl), as_one_process():
+            sample = [field for index in indices for field in _load(dataset, index)]
+        snapshot.restore()
+        return sample
 
-    if samples.judge(job.all_gather("a sample of the items", (read(), read()))) is not Verdict.DIFFERENT_ITEMS:
-        return True
-    if not all(job.all_gather("whether the loader is known", dl in _agreed_before)):
-        return False
-    warn_once(
-        job,
-        f"The items of the {name} were the same on all ranks, and are no longer. That does no harm if the dataset "
-        "keeps randomly augmented items. If your code has changed it, make the same change on every rank.",
-    )
-    return True
+    first = read()
+    if not samples.all_match(job.all_gather("a sample of the items", first, no_timeout=True)):
+        readings = job.all_gather("a sample of the items, again", (first, read()), no_timeout=True)
+        if samples.judge(readings) is Verdict.DIFFERENT_ITEMS:
+            if not is_known:
+                raise DistributedError(
+                    f"The ranks disagree on {fingerprint.ITEMS.format(name)}: they load other ones. {_FIX}"
+                )
+            warn_once(
+                job,
+                f"The items of the {name} were the same on all ranks, and are no longer. That does no harm if the "
+                "dataset keeps randomly augmented items. If your code has changed it, do so on every rank.",
+            )
+    if id(dataset) not in agreed:
+        with suppress(TypeError):  # some cannot be referred to weakly
+            finalize(dataset, agreed.discard, id(dataset))
+            agreed.add(id(dataset))
 
 
 def _load(dataset: Any, index: int) -> Sample:

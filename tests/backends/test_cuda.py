@@ -111,9 +111,10 @@ def test_a_checkpoint_resumes_in_mid_epoch(shard):
             cbs = [at("before_batch", throw(KeyError("stop")), lambda learn: learn.train_iter == stop)]
             if not w.is_oracle:
                 cbs.append(w.fd.CheckpointCallback("checkpoints", 2))
-            steps = Note(lambda learn: learn.train_iter)
-            result = fitted(w, learner(w, train=55, norm=True), 1, {"shard": shard}, cbs=[*cbs, steps])
-            assert w.is_oracle or steps.notes == [5, 6, 7]
+            steps = []  # and no callback's, which a checkpoint would hold
+            cbs.append(at("after_step", lambda learn: steps.append(learn.train_iter)))
+            result = fitted(w, learner(w, train=55, norm=True), 1, {"shard": shard}, cbs=cbs)
+            assert w.is_oracle or steps == [4, 5, 6]
             return result
 
         if not w.is_oracle:

@@ -6,71 +6,92 @@ import textwrap
 import pytest
 from fastai.vision.all import *
 
+from tests.checkpoint.runs import edited, new_run, run_script
 from tests.harness import assert_close, job, ranks, values
 from tests.learners import at, fitted, learner, throw
 
 SCRIPT = """
-ALPHA = 0.5
+set_seed(0)
+class CFG: alpha = 0.5
 class Net(Module):
     def __init__(self, temperature, gains={"head": 1.0}):
-        self.gains = gains
+        self.gains, self.skip = gains, False
         self.body, self.t, self.calls = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Dropout(0.1)), temperature, 0
         self.head, self.made = nn.Linear(8, 1), time.time()
     def forward(self, x):
         self.calls += 1
-        return self.head(F.silu(self.body(x))) * self.gains["head"] / self.t
+        h = F.silu(self.body(x))
+        if self.skip: h = h + 1
+        return self.head(h) * self.gains["head"] / self.t
 def loss(pred, y):
-    return ALPHA * (pred - y).abs().mean()
+    return CFG.alpha * (pred - y).abs().mean()
 def double(item): return item[0] * 2, item[1]
-x = torch.randn(64, 6, generator=torch.Generator().manual_seed(0)); y = x.sum(1, keepdim=True)
+class Own(Callback):
+    def before_fit(self): self.average = [p.detach().clone() for p in self.model.parameters()]
+    def after_loss(self):
+        if self.pct_train > 0.5: self.learn.loss_grad *= 1.5
+    def after_step(self):
+        for mean, p in zip(self.average, self.model.parameters()): mean.lerp_(p.detach(), 0.1)
+    def after_epoch(self): self.opt.set_hyper("eps", 1e-6)
+x = torch.randn(32, 6, generator=torch.Generator().manual_seed(0)); y = x.sum(1, keepdim=True)
 data = torch.utils.data.TensorDataset(x, y)
 dls = DataLoaders(*(TfmdDL(data, bs=8, shuffle=True, after_item=ItemTransform(double), num_workers=0) for _ in "tv"))
 learn = Learner(dls, Net(2.0), loss, opt_func=Adam, wd=0.01)
 with learn.distrib_ctx(), learn.no_bar(), learn.no_logging():
-    learn.fit_one_cycle(1, 0.01, cbs=[CheckpointCallback("checkpoints"), CSVLogger(), GradientClip(1.0)])
+    learn.fit_one_cycle(2, 0.01, cbs=[CheckpointCallback("checkpoints"), CSVLogger(), GradientClip(1.0), Own()])
 """
+OUTPUT, LOSS, START = (
+    "the model's training output|the output of the model's layer",
+    "the training loss",
+    "the starting weights",
+)
 CHANGES = [
-    ("(1, 0.01", "(1, 0.3", "the schedule of lr: it has a peak of 0.01, and this run has a peak of 0.3"),
-    ("(1, 0.01", "(1, 0.01, pct_start=0.5", "the schedule of lr"),
-    ("(1, 0.01", "(2, 0.01", "the number of epochs: it has 1, and this run has 2"),
+    ("(2, 0.01", "(2, 0.3", "the schedule of lr: it has a peak of 0.01, and this run has a peak of 0.3"),
+    ("(2, 0.01", "(2, 0.01, pct_start=0.5", "the schedule of lr"),
+    ("(2, 0.01", "(3, 0.01", "the number of epochs: it has 2, and this run has 3"),
     ("fit_one_cycle", "fit", "the hyperparameters that have a schedule: it has lr, mom, and this run has none"),
     ("wd=0.01", "wd=0.1", "the hyperparameter wd: it has 0.01, and this run has 0.1"),
     ("=Adam", "=RAdam", "the optimizer: .*adam_step.*radam_step"),
     ("=Adam", "=partial(Adam, eps=1e-3)", "the hyperparameter eps"),
     ("=Adam", "=partial(Adam, decouple_wd=False)", "the optimizer: .*weight_decay.*l2_reg"),
-    ("nn.ReLU", "nn.Tanh", "the model's layer body.1: it has ReLU, and this run has Tanh"),
-    ("Dropout(0.1)", "Dropout(0.2)", "p of the model's layer body.2: it has 0.1, and this run has 0.2"),
-    ("F.silu", "F.gelu", "the code of the model"),
-    ('"head": 1.0', '"head": 2.0', "head of gains of the model: it has 1, and this run has 2"),
-    ("Net(2.0)", "Net(3.0)", "t of the model: it has 2, and this run has 3"),
-    (
-        "Net(2.0), loss",
-        "Net(2.0), MSELossFlat()",
-        "the loss function: it has loss, and this run has FlattenedLoss|Base",
-    ),
-    (".abs()", ".square()", "the code of the loss function"),
-    ("ALPHA = 0.5", "ALPHA = 0.6", "ALPHA of the loss function: it has 0.5, and this run has 0.6"),
+    ("set_seed(0)", "set_seed(1)", "the seed: it has 0, and this run has 1"),
+    ("\nwith", "; nn.init.normal_(learn.model.head.weight)\nwith", START + r" \(head.weight\)"),
+    ("\nwith", "; learn.model.body[0].reset_parameters()\nwith", START),
+    ("nn.ReLU", "nn.LeakyReLU", "the output of the model's layer head"),
+    ("Dropout(0.1)", "Dropout(0.2)", OUTPUT),
+    ("F.silu", "F.gelu", OUTPUT),
+    ("if self.skip", "if not self.skip", OUTPUT),
+    ('"head": 1.0', '"head": 2.0', OUTPUT),
+    ("Net(2.0)", "Net(2.01)", OUTPUT),
+    ("self.body(x))", "self.body(x)).detach()", "the gradients"),
+    ("Net(2.0), loss", "Net(2.0), MSELossFlat()", LOSS),
+    (".abs()", ".square()", LOSS),
+    ("alpha = 0.5", "alpha = 0.501", LOSS),
     ("\ndata =", "; x[:, 1] *= 100\ndata =", r"the items of the training set \(dataset.tensors\[0\]\)"),
     ("\ndata =", "; y[7] += 1\ndata =", r"the items of the training set \(dataset.tensors\[1\]\)"),
     ("\ndata =", "; y = y.flip(0)\ndata =", "the order of the items of the training set"),
-    ("item[0] * 2", "item[0] * 3", "the code of the function of transform 0"),
+    ("item[0] * 2", "item[0] * 3", "the items that the training set loads"),
     ("bs=8", "bs=4", "the global batch size: it has 16, and this run has 8"),
     ("GradientClip(1.0)", "GradientClip(2.0)", "max_norm of GradientClip"),
     ("GradientClip(1.0)", "GradientAccumulation(16)", "the callbacks that change what is learnt"),
+    ("CSVLogger()", "SaveModelCallback()", "the best model that SaveModelCallback"),
+    ("*= 1.5", "*= 1.6", LOSS),
+    (", Own()", "", LOSS),
+    ("detach(), 0.1", "detach(), 0.2", "the copies of the weights"),
+    ("1e-6", "1e-4", "what the callbacks do to the hyperparameters"),
     ("\nwith", "; learn.create_opt(); learn.model.head.bias.requires_grad_(False)\nwith", "what is frozen"),
 ]
 SAME = [
     ("class Net", "# a comment\n\n\nclass Net"),
-    ("    return ALPHA * (pred - y)", '    "A docstring."\n    # why\n    return ALPHA * (\n        pred - y\n    )'),
-    ("(pred, y):\n    return ALPHA * (pred - y)", "(out, y):\n    return ALPHA * (out - y)"),
-    ("CSVLogger(), ", "CSVLogger(), Callback(after_epoch=lambda cb: None), "),
-    ("distrib_ctx()", "distrib_ctx(shard='model')"),
+    ("alpha", "weight_of_the_loss"),
+    ("double", "twice"),
+    ("    return CFG.alpha", "    assert pred.ndim == 2\n    print(pred)\n    return CFG.alpha"),
+    ("CSVLogger(), ", "CSVLogger(), Callback(after_batch=lambda cb: print(cb.loss)), "),
+    ("wd=0.01", "wd=0.01, metrics=mae"),
+    ("learn.fit_one", "dls.one_batch(); learn.to_bf16().fit_one"),
+    ("distrib_ctx()", "distrib_ctx(shard='optimizer')"),
     ("\ndata =", "; x = x * 3 / 3\ndata ="),  # rounded otherwise
 ]
-
-
-def run(source):
-    exec("from fastai.vision.all import *\nfrom fastai_dist import *\n" + source, {"__name__": "__main__"})
 
 
 def files():
@@ -80,22 +101,51 @@ def files():
 @pytest.mark.slow
 def test_each_change_is_refused_by_name_and_nothing_is_overwritten():
     def scenario(w):
-        run(SCRIPT)
+        run_script(SCRIPT)
         w.fd.process_state().barrier()
         before = files()
         for old, new, message in CHANGES:
-            assert old in SCRIPT
             with pytest.raises(RuntimeError, match=f"(?s)another experiment.*({message}).*load_checkpoint"):
-                run(SCRIPT.replace(old, new))
+                run_script(edited(SCRIPT, old, new))
         w.fd.process_state().barrier()
         assert w.rank or files() == before
-        for old, new in SAME:
-            assert old in SCRIPT
-            run(SCRIPT.replace(old, new))
+        return ["skipping fit 1" in run_script(edited(SCRIPT, old, new))["printed"] for old, new in SAME]
 
     outcomes = job(scenario)
-    values(outcomes)
-    assert outcomes[0].out.count("skipping fit 1") == len(SAME) and outcomes[0].err == ""
+    assert values(outcomes)[0] == [True] * len(SAME) and "The checkpoint" not in outcomes[0].err
+
+
+UNSEEDED = """
+torch.seed()
+body = nn.Sequential(nn.Linear(6, 64), nn.BatchNorm1d(64))
+body[0].weight.data.normal_(0, 1, generator=torch.Generator().manual_seed(0))  # as if pretrained
+model = nn.Sequential(body, nn.utils.spectral_norm(nn.Linear(64, 64)), nn.Dropout(), nn.Linear(64, 2))
+x = torch.randn(32, 6, generator=torch.Generator().manual_seed(0))
+splits = RandomSplitter(seed=1)(x)
+dls = DataLoaders.from_dsets(*([(x[i], int(x[i, 0] > 0)) for i in split] for split in splits), bs=8, num_workers=0)
+class Average(Callback):
+    def __init__(self): self.copy, self.tensors = deepcopy(model), deepcopy(list(model.state_dict().values()))
+    def after_loss(self): self.learn.loss_grad += self.copy(self.x).mean() + self.tensors[-2].sum()
+learn = Learner(dls, model, nn.CrossEntropyLoss(tensor([1.0, 2.0])))
+learn.fit(1, cbs=[CheckpointCallback("checkpoints"), Average()])
+"""
+
+
+def test_unseeded_starting_weights_resume_but_other_pretrained_ones_or_another_split_do_not():
+    def scenario(w):
+        run_script(UNSEEDED)
+        for old, new, message in [
+            ("normal_(0, 1", "normal_(0, 1.02", START),
+            ("normal_(0, 1", "normal_(0, 5", START),
+            ("[1.0, 2.0]", "[1.0, 3.0]", "loss/_buffers/weight"),
+            ("RandomSplitter(seed=1)", "RandomSplitter()", "the items of the training set"),
+        ]:
+            with pytest.raises(RuntimeError, match=f"another experiment.*{message}"):
+                run_script(edited(UNSEEDED, old, new))
+        return ["skipping fit 1" in run_script(UNSEEDED)["printed"] for _ in range(3)]
+
+    [outcome] = job(scenario, 1)
+    assert values([outcome]) == [[True] * 3] and outcome.err == ""
 
 
 def test_what_an_earlier_fit_has_changed_is_no_difference_but_what_the_script_changes_is():
@@ -112,6 +162,7 @@ def test_what_an_earlier_fit_has_changed_is_no_difference_but_what_the_script_ch
 
     def scenario(w):
         def script(crash=None, lr=0.01, learn=None):
+            new_run()
             learn = learn or learner(w, dropout=0.1)
             learn.dls.train.dataset = Caching(learn.dls.train.dataset)
             more_dropout = at("after_epoch", lambda learn: setattr(learn.model[2], "p", learn.model[2].p + 0.1))
@@ -133,13 +184,16 @@ def test_what_an_earlier_fit_has_changed_is_no_difference_but_what_the_script_ch
 @pytest.mark.slow
 def test_settings_that_follow_from_the_number_of_ranks_or_from_lr_find_resume_with_a_warning(tmp_path):
     def scenario(w, crash=None, lr=0.01):
-        learn = learner(w, bs=12 // w.size, cbs=GradientAccumulation(24 // w.size))
+        loss = lambda pred, y: F.cross_entropy(pred, y) + penalty * pred.square().mean()
+        penalty = 0.1 / w.size
+        learn = learner(w, bs=12 // w.size, cbs=GradientAccumulation(24 // w.size), loss_func=loss)
         stop = at("before_epoch", throw(SystemExit(0)), lambda learn: learn.epoch == crash)
         with w.ctx(learn):
             learn.fit_one_cycle(2, lr * w.size, cbs=[w.fd.CheckpointCallback("checkpoints"), stop])
 
     def searching(w):
         for suggested, factor in ((0.01, 0.5), (0.02, 0.5), (0.02, 0.1)):
+            new_run()
             learn = learner(w)
 
             def suggest(*_, lr=suggested):
@@ -156,78 +210,61 @@ def test_settings_that_follow_from_the_number_of_ranks_or_from_lr_find_resume_wi
     assert outcome.out.count("skipping") == 1 and re.search("(?s)so it is used.*another experiment", outcome.err)
 
 
-def test_one_label_of_many_counts_and_a_table_in_another_order_is_the_same_data():
-    from fastai_dist.checkpoint.data_summary import summarise_loader
-    from fastai_dist.checkpoint.experiment import Circumstances, compare
+def test_what_a_skipped_fit_did_to_the_loaders_is_reported_and_no_reason_to_refuse_the_next():
+    def scenario(w):
+        for _ in range(2):
+            new_run()
+            learn = learner(w, train=8, valid=4)
+            harder = at("after_epoch", lambda x: x.dls.train.after_batch.add(ItemTransform(lambda b: (b[0] * 2, b[1]))))
+            for cbs in ([harder], []):
+                learn.fit(1, cbs=[w.fd.CheckpointCallback("checkpoints"), *cbs])
 
-    class Scaled:
-        def __init__(self, labels, scale=1):
-            self.labels, self.scale = labels, scale
-
-        def __len__(self):
-            return len(self.labels)
-
-        def __getitem__(self, index):
-            return self.labels[index] * self.scale
-
-    def verdict(one, other):
-        summaries = (summarise_loader(DataLoader(data, bs=2), "data") for data in (one, other))
-        return [[d.name for d in found] for found in compare(*summaries, *[Circumstances(1, [])] * 2)]
-
-    labels = torch.arange(1_000_000) % 1000
-    corrected = labels.index_fill(0, torch.tensor(123_456), 457)
-    assert verdict(Scaled(labels), Scaled(labels.int().numpy())) == [[], []]
-    assert verdict(Scaled(labels), Scaled(corrected)) == [["the items of the data (dataset.labels)"], []]
-    assert verdict(Scaled(labels), Scaled(labels, 2)) == [["scale of the data"], []]
-    table = pd.DataFrame({"file": list("abcd"), "label": [0, 1, 1, 1], "is_valid": False})
-    refused, tolerated = verdict(table, table[::-1])
-    assert not refused and len(tolerated) == 2
-    assert verdict(table, table.assign(label=[1, 1, 1, 0]))[0]
+    [outcome] = job(scenario, 1)
+    values([outcome])
+    assert "skipping fit 2" in outcome.out and re.search("training batches.*which this run has skipped", outcome.err)
 
 
 @pytest.mark.parametrize(
-    "name, saved, now, ranks_now, suggested, resumes",
+    "key, saved, now, ranks_now, suggested, resumes",
     [
-        ("the hyperparameter lr", [0.1], [0.2], 4, [1, 4], True),
-        ("the hyperparameter lr", [0.1], [0.2], 2, [1, 4], False),
-        ("the hyperparameter lr", [0.25], [0.45], 2, [1, 8], True),  # the mean of two suggestions
-        ("the hyperparameter lr", [0.25], [0.9], 2, [1, 8], False),
-        ("bs of the model", 32, 16, 4, [1, 4], True),
-        ("p of the model's layer 2", 0.1, 0.2, 4, [1, 4], False),
-        ("the number of epochs", 2, 4, 4, [1, 4], False),
-        ("the size of the training set", 50, 100, 4, [1, 4], False),
+        ("hyper/lr", [0.1], [0.2], 4, [1, 4], True),
+        ("hyper/lr", [0.1], [0.2], 2, [1, 4], False),
+        ("hyper/lr", [0.25], [0.45], 2, [1, 8], True),  # the mean of two suggestions
+        ("hyper/lr", [0.25], [0.9], 2, [1, 8], False),
+        ("epochs", 2, 4, 4, [1, 4], False),
+        ("size/training", 50, 100, 4, [1, 4], False),
     ],
 )
-def test_only_what_a_script_may_derive_is_tolerated(name, saved, now, ranks_now, suggested, resumes):
-    from fastai_dist.checkpoint.experiment import Circumstances, compare
+def test_only_what_a_script_may_derive_is_tolerated(key, saved, now, ranks_now, suggested, resumes):
+    from fastai_dist.identity.verdicts import of_facts
 
-    verdict = compare({name: saved}, {name: now}, Circumstances(2, [1, 4]), Circumstances(ranks_now, suggested))
-    assert [len(found) for found in verdict] == ([0, 1] if resumes else [1, 0])
+    then, today = {"world_size": 2, "suggested_lrs": [1, 4]}, {"world_size": ranks_now, "suggested_lrs": suggested}
+    assert [len(found) for found in of_facts({key: saved}, {key: now}, then, today)] == ([0, 1] if resumes else [1, 0])
 
 
-def test_an_object_that_cannot_be_inspected_costs_a_warning_and_no_checkpoint():
-    class Odd:
-        def __call__(self, pred, y):
-            return F.cross_entropy(pred, y)
+def test_what_cannot_be_sampled_or_never_repeats_costs_a_warning_and_no_checkpoint():
+    def waiting(pred, y):
+        time.sleep(0)
+        return F.cross_entropy(pred, y)
 
-        @property
-        def __dict__(self):
-            raise OSError("not now")
+    def random_loss(pred, y):
+        return F.cross_entropy(pred, y) * np.random.default_rng().uniform(1, 2)
 
     def scenario(w):
-        for _ in range(2):
-            learner(w, loss_func=partial(lambda pred, y, odd: odd(pred, y), odd=Odd())).fit(
-                1, cbs=w.fd.CheckpointCallback("checkpoints")
-            )
+        for loss in (waiting, waiting, random_loss, random_loss):
+            new_run()
+            learner(w, train=8, valid=4, loss_func=loss).fit(1, cbs=w.fd.CheckpointCallback(loss.__name__))
 
     [outcome] = job(scenario, 1)
-    assert "skipping fit 1" in outcome.out and "cannot inspect the loss function (OSError: not now)" in outcome.err
+    assert outcome.out.count("skipping fit 1") == 2, outcome.err
+    assert re.search(r"(?s)cannot check the model and the loss \(it calls sleep.*depends on chance", outcome.err)
 
 
 @pytest.mark.slow
 def test_verifying_timing_and_sweeps_beside_checkpoints_refuse_nothing():
     def scenario(w):
         def script(has_extras, stop=None):
+            new_run()
             learn = learner(w, norm=True, dropout=0.1, cbs=w.fd.CheckpointCallback("checkpoints", 2))
             if has_extras:
                 with w.fd.run_alone():

@@ -43,7 +43,7 @@ def test_a_checkpoint_of_format_1_resumes(stopped, unbroken):
 def test_it_loads_without_running_pickled_code(stopped):
     ranks(fit, folder=stopped)
     files = list((stopped / "checkpoints").iterdir())
-    assert [torch.load(file, weights_only=True)["format"] for file in files] == [2, 2]
+    assert [torch.load(file, weights_only=True)["format"] for file in files] == [3, 3]
 
 
 def flip_a_weight(data):

@@ -1,5 +1,6 @@
 """One live job at a time has a folder, and a dead one's lock blocks nobody."""
 
+import itertools
 import os
 import signal
 import threading
@@ -27,10 +28,10 @@ def test_a_live_job_is_not_disturbed_and_a_killed_one_blocks_nothing(tmp_path):
         while not ((tmp_path / "holding").exists() and list(tmp_path.glob("checkpoints/fit*.pt"))):
             assert time.monotonic() < deadline
             time.sleep(0.05)
-        before = sorted(os.listdir(tmp_path / "checkpoints"))
+        before = sorted(tmp_path.glob("checkpoints/fit*"))
         second = job(scenario, folder=tmp_path)
         assert all(o.code for o in second) and f"in use by another job: process {first.members[0].pid}" in second[0].err
-        assert sorted(os.listdir(tmp_path / "checkpoints")) == before
+        assert sorted(tmp_path.glob("checkpoints/fit*")) == before
     finally:
         first.kill()
     assert first.wait()[0].code == -signal.SIGKILL
@@ -70,23 +71,33 @@ def stopped(lock):
 @pytest.mark.parametrize("machine", [1, 2])
 def test_the_lock_of_a_silent_job_expires_whatever_its_date_and_that_job_writes_no_more(lock_on, tmp_path, machine):
     frozen = stopped(lock_on(1))
-    os.utime(tmp_path / frozen.name, (time.time() + 3600,) * 2)
+    for file in tmp_path.iterdir():
+        os.utime(file, (time.time() + 3600,) * 2)
     successor = lock_on(machine)
     successor.acquire()
-    assert os.listdir(tmp_path) == [successor.name]
+    assert {name.rpartition("-")[0] for name in os.listdir(tmp_path)} == {successor.name}
     with pytest.raises(RuntimeError, match="no longer holds"):
         frozen.check()
 
 
-def test_a_job_on_another_machine_is_waited_for_only_if_it_is_ending(lock_on, monkeypatch):
+def test_a_job_on_another_machine_is_waited_for_only_if_it_is_ending(lock_on, monkeypatch, tmp_path):
     holder, waiting = stopped(lock_on(1)), lock_on(2)
-    monkeypatch.setattr(waiting._storage, "read", lambda name: os.urandom(8))  # renewed between any two looks
+
+    def renewed_before_each_look(lock, counts):
+        def names():
+            for count in itertools.islice(counts, 1):
+                (tmp_path / f"{holder.name}-{count}").touch()
+            return os.listdir(tmp_path)
+
+        monkeypatch.setattr(lock._storage, "names", names)
+
+    renewed_before_each_look(waiting, itertools.count(100))
     with pytest.raises(RuntimeError, match=f"in use by another job: process {os.getpid()}"):
         waiting.acquire()
     holder.check()
 
-    restarted, counts = lock_on(2), iter([b"1", b"2"])
-    monkeypatch.setattr(restarted._storage, "read", lambda name: next(counts, b"2"))
+    restarted = lock_on(2)
+    renewed_before_each_look(restarted, iter([10_001, 10_002]))
     restarted.acquire()
     restarted.check()
 

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 from fastai.vision.all import *
 
+from tests.checkpoint.runs import new_run
 from tests.harness import assert_close, job, ranks, values
 from tests.learners import at, fitted, learner, report, throw
 
@@ -59,6 +60,7 @@ def test_a_signal_ends_validation_and_no_training_is_lost(tmp_path, case):
 def test_the_best_model_and_the_header_of_the_log_survive_the_loss_of_the_machine():
     def scenario(w):
         def attempt(folder, stop=None):
+            new_run()
             w.fd.rank0_first(shutil.rmtree, "models", ignore_errors=True)
             w.fd.rank0_first(Path("history.csv").unlink, missing_ok=True)
             learn = learner(w, cbs=CSVLogger())
@@ -77,33 +79,6 @@ def test_the_best_model_and_the_header_of_the_log_survive_the_loss_of_the_machin
     resumed, skipped, unbroken, files = ranks(scenario)[0]
     assert_close([resumed, skipped], [unbroken, unbroken], 0)
     assert unbroken[2] == [0, 1, 2] and [Path(name).suffix for name in files] == [".best1", ".pt"]
-
-
-def test_callbacks_with_tensors_that_are_not_kept_are_named_in_one_warning():
-    class Average(Callback):
-        def before_fit(self):
-            self.average, self.live = deepcopy(self.model), [self.model[0]]
-
-    class Queue(Callback):
-        def after_pred(self):
-            self.recent = {"rows": [self.pred.detach()]}
-
-    class Kept(Average):
-        def state_dict(self):
-            return self.average.state_dict()
-
-        def load_state_dict(self, state):
-            self.average.load_state_dict(state)
-
-    def scenario(w):
-        warnings.simplefilter("always")
-        learn = learner(w, cbs=[Average(), Queue(), Kept(), MixUp(), w.fd.CheckpointCallback("checkpoints")])
-        fitted(w, learn), fitted(w, learn)
-
-    outcomes = job(scenario)
-    values(outcomes)
-    named = re.findall("tensors of (.*), so a resumed", outcomes[0].err + outcomes[1].err)
-    assert named == ["Average (average) and Queue (recent)"]
 
 
 @pytest.mark.parametrize("shard", [None, pytest.param("optimizer", marks=pytest.mark.slow)])
@@ -163,6 +138,7 @@ def test_a_disk_that_is_full_or_read_only(tmp_path):
         subprocess.run(["mount", "-o", "remount,ro", "d"], check=True)
         with pytest.raises(OSError, match="Read-only file system"):
             fitted(w, learner(w), cbs=[w.fd.CheckpointCallback("d/new"), at("before_fit", throw(KeyError()))])
+        new_run()
         return trained, fitted(w, learner(w), cbs=w.fd.CheckpointCallback("d/small"))
 
     assert_close(*ranks(scenario, 1)[0], 0)

@@ -160,6 +160,8 @@ def test_on_other_numbers_of_ranks_split_batches_gives_the_same_to_rounding(tmp_
 def test_on_another_number_of_ranks_the_rest_of_the_epoch_is_seen_once_and_the_schedule_goes_on(tmp_path):
     before = ranks(script(3), 2, folder=tmp_path)
     after = ranks(script(), 3, folder=tmp_path)
+    restored = 2  # each rank's notes begin with those that rank 0 had at the checkpoint
+    after = [(result, notes[restored:]) for result, notes in after]
     seen = [x for _, notes in before + after for epoch, _, xs in notes if epoch == 0 for x in xs]
     assert sorted(seen) == sorted(float(x[0]) for x, _ in points(50))
     assert after[0][1][0][1] == pytest.approx(before[0][1][-1][1] + 1 / 6) and after[0][1][-1][1] == pytest.approx(1)

@@ -3,6 +3,7 @@
 import pytest
 from fastai.vision.all import *
 
+from tests.checkpoint.runs import new_run
 from tests.harness import assert_close, job, oracle, ranks, values
 from tests.learners import at, fitted, learner, throw
 
@@ -51,6 +52,7 @@ def test_frozen_weights_are_written_once_unless_they_change(shard):
             def change(learn):  # in a way that torch does not notice
                 learn.model[0].weight.data.neg_()
 
+            new_run()
             learn = learner(w, model=with_frozen_body, train=25)
             crash = at("before_batch", throw(KeyError(0)), lambda learn: learn.train_iter == stop)
             save = w.fd.CheckpointCallback(folder, 1)

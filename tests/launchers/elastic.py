@@ -36,10 +36,10 @@ _ELASTIC = f"""
 
     class Pace(Callback):
         "Logs each step. After a start's first two it goes slowly, so that the fit outlasts the changes."
-        taken = 0
+        taken = 0  # by this process: a checkpoint would hold an attribute of the instance
 
         def after_step(self):
-            self.taken += 1
+            Pace.taken += 1
             state = process_state()
             state.print("step", json.dumps([time.time(), self.train_iter, state.world_size]))
 

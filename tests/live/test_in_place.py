@@ -8,6 +8,7 @@ import pytest
 import torch.distributed as dist
 from fastai.vision.all import *
 
+from tests.checkpoint.runs import new_run
 from tests.harness import Gpus, job, ranks, values
 from tests.learners import halves, learner, loaders, points, report
 from tests.live.callers import ctx, pool, same_as_one, workers
@@ -95,10 +96,13 @@ def test_checkpoints_throughput_verifying_compiling_and_what_is_sent():
         with ctx(w, learn):
             w.is_oracle or learn.verify_distributed()
             learn.fit(1, cbs=extras)
+            learn.fit(1, cbs=extras)
         found = {"trained": deepcopy(report(learn))}
         if not w.is_oracle:  # as after a restart of the kernel
+            new_run()
             learn = learner(w)
             with ctx(w, learn):
+                learn.fit(1, cbs=w.fd.CheckpointCallback("run"))
                 learn.fit(1, cbs=w.fd.CheckpointCallback("run"))
         found["resumed"] = deepcopy(learn.model.state_dict())
 
@@ -127,7 +131,7 @@ def test_checkpoints_throughput_verifying_compiling_and_what_is_sent():
         return found
 
     outcome = same_as_one(scenario, 2)
-    assert outcome.out.count("skipping fit") == 1 and outcome.out.count("2 ranks against one process") == 1
+    assert outcome.out.count("skipping fit") == 2 and outcome.out.count("2 ranks against one process") == 1
 
 
 @pytest.mark.slow

@@ -1,15 +1,15 @@
-"""A summary of a loader's data that is stored in checkpoints, so later releases must compute the same.
+"""A digest of what a dataset holds, which is stored in checkpoints, so later releases must compute the same.
 
 No item is loaded: that is slow, and may be random. Floats are summarised by sums, which can be compared with a
 tolerance, since another machine may round their preprocessing differently.
 """
 
 import os
-import re
 import zlib
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,18 +17,22 @@ import torch
 from fastcore.foundation import L
 from torch import Tensor
 
-from ..data.loader import source_for, unwrap
-from .describing import Description, class_of, describe, read_class, read_code, short_digest
-
-ORDER = "the order of "
-MEASURED = "the measured Normalize statistics"
 _MAX_NUMBERS = 1 << 25  # of an array; beyond these limits, evenly spaced rows are taken
 _MAX_NAMES = 1 << 21
 _MAX_OBJECTS = 1 << 12
 _MAX_DEPTH = 4
-_USUAL_ATTRIBUTES = {"items", "tls", "samples", "data", "targets", "labels", "tensors"}
+_MAX_FILES = 1 << 10
+_FILE_BYTES = 1 << 16  # that are read of each
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _Rows = np.ndarray  # a number for each row: floats, or integers that must be equal
+
+
+class Column(NamedTuple):
+    """A part of some data that has an entry for every item."""
+
+    name: str  # the way to it, such as "dataset.tensors[0]"
+    rows: _Rows
+    names: Any = None  # the entries themselves, if they are text or paths
 
 
 def _spaced(rows: Any, most: int) -> Any:
@@ -69,11 +73,11 @@ def _of_names(values: Any) -> _Rows:
     return np.array([zlib.crc32(name[root:].encode(errors="replace")) for name in names], dtype=np.int64)
 
 
-def _columns(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, _Rows]]:
+def _columns(value: Any, name: str, depth: int = 0) -> Iterator[Column]:
     """Each part of some data that has an entry for every item."""
     value = value.items if type(value) is L else value
     if _is_numeric(value):
-        yield name, _of_array(value)
+        yield Column(name, _of_array(value))
     elif isinstance(value, pd.DataFrame):
         for index, label in enumerate(value.columns):
             yield from _columns(value.iloc[:, index], f"{name}[{label!r}]", depth)
@@ -88,14 +92,14 @@ def _columns(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, _Rows
             yield from _columns(vars(value)[attribute], f"{name}.{attribute}", depth + 1)
 
 
-def _columns_of_items(items: Any, name: str, depth: int) -> Iterator[tuple[str, _Rows]]:
+def _columns_of_items(items: Any, name: str, depth: int) -> Iterator[Column]:
     first = items[0]
     if isinstance(first, str | PurePath):
-        yield name, _of_names(items)
+        yield Column(name, _of_names(items), items)
         return
     if isinstance(first, _NUMBERS):
         numbers = [item if isinstance(item, _NUMBERS) else 0 for item in _spaced(items, _MAX_NAMES)]
-        yield name, _of_array(np.array(numbers))
+        yield Column(name, _of_array(np.array(numbers)))
         return
     some = _spaced(items, _MAX_OBJECTS)
     if any(type(item) is not type(first) for item in some):  # a cache that is partly filled, say
@@ -105,7 +109,7 @@ def _columns_of_items(items: Any, name: str, depth: int) -> Iterator[tuple[str, 
             yield from _columns(item, f"{name}[{index}]", depth + 1)
     elif _is_numeric(first):
         most = _MAX_NUMBERS // max(1, int(np.prod(first.shape)))
-        yield name, np.array([_of_array(item[None]).sum() for item in _spaced(some, most)])
+        yield Column(name, np.array([_of_array(item[None]).sum() for item in _spaced(some, most)]))
     elif isinstance(first, Mapping) and all(item.keys() == first.keys() for item in some):
         for key in first:
             yield from _columns([item[key] for item in some], f"{name}[:, {key!r}]", depth + 1)
@@ -113,7 +117,8 @@ def _columns_of_items(items: Any, name: str, depth: int) -> Iterator[tuple[str, 
         for index in range(len(first)):
             yield from _columns([item[index] for item in some], f"{name}[:, {index}]", depth + 1)
     elif isinstance(first, list) and all(isinstance(token, int | float) for item in some for token in item[:64]):
-        yield name, np.array([len(item) + _of_array(np.array([item[:64]], dtype=float)).sum() for item in some])
+        sums = [len(item) + _of_array(np.array([item[:64]], dtype=float)).sum() for item in some]
+        yield Column(name, np.array(sums))
 
 
 def _is_dataset(value: Any) -> bool:
@@ -122,13 +127,27 @@ def _is_dataset(value: Any) -> bool:
     return not is_data and hasattr(value, "__dict__") and (is_stream or hasattr(type(value), "__getitem__"))
 
 
+def _length(value: Any) -> int:
+    try:
+        return len(value)
+    except TypeError:
+        return -1
+
+
 def _data_attributes(dataset: Any) -> list[str]:
-    """Where a dataset keeps its data, and not its caches."""
-    info = read_class(class_of(dataset))
-    may_cache = any(read_code(method.__code__).changes_containers for method in info.methods)
-    wanted = info.arguments if may_cache else info.settings | info.arguments | _USUAL_ATTRIBUTES
-    skipped = r"^_|cache|^splits$|^tfms$|^procs$|names$|^classes$"
-    return sorted(name for name in wanted & vars(dataset).keys() if not re.search(skipped, name))
+    """The attributes that have an entry for each item, or hold such data."""
+    count = _length(dataset)
+
+    def is_data(value: Any) -> bool:
+        if isinstance(value, str | torch.nn.Module):
+            return False
+        return _length(value) >= (0 if _is_dataset(value) and type(value) is not L else max(count, 0))
+
+    def holds_data(value: Any) -> bool:
+        return type(value) in (list, tuple, L) and 0 < len(value) <= 8 and is_data(value[0])
+
+    held = {name: value for name, value in vars(dataset).items() if name != "splits"}  # fastai's, of the other sets too
+    return sorted(name for name, value in held.items() if is_data(value) or holds_data(value))
 
 
 def _summarise(rows: _Rows) -> tuple[Any, Any]:
@@ -139,61 +158,43 @@ def _summarise(rows: _Rows) -> tuple[Any, Any]:
     return [*sides.sum(1).tolist(), float(rows @ rows)], (sides @ _weights(len(rows))).tolist()
 
 
-def _vocab(dl: Any) -> str:
-    try:
-        vocab, classes = getattr(dl, "vocab", None), getattr(dl, "classes", None)
-        parts = [*(() if vocab is None else vocab)]
-        parts += [classes[column] for column in sorted(classes)] if isinstance(classes, dict) else []
-        words = [
-            word for part in parts for word in (part if hasattr(part, "__iter__") and part != str(part) else [part])
-        ]
-    except Exception:  # these are looked up through every transform, the user's too
-        return "unknown"
-    return f"{len(words)} words, {short_digest(words)}"
+def columns_of(dataset: Any) -> list[Column]:
+    """The columns of a dataset."""
+    return list(_columns(dataset, "dataset"))
 
 
-def _transforms(dl: Any, name: str) -> Description:
-    held = getattr(dl, "__dict__", {})
-    dataset = getattr(held.get("dataset"), "__dict__", {})
-    stages = {stage: held.get(stage) for stage in ("after_item", "before_batch", "after_batch")}
-    stages.update({f"field {i}": vars(part).get("tfms") for i, part in enumerate(dataset.get("tls", ()))})
-    stages["items"] = dataset.get("tfms", dataset.get("transform"))
-    found: Description = {}
-    for stage, pipeline in stages.items():
-        parts = getattr(pipeline, "__dict__", {})
-        transforms = list(parts.get("fs", parts.get("transforms", [pipeline] if callable(pipeline) else [])))
-        kinds = [getattr(transform, "__name__", type(transform).__name__) for transform in transforms]
-        found[f"the transforms of the {name} ({stage})"] = ", ".join(kinds) or "none"
-        for index, (kind, transform) in enumerate(zip(kinds, transforms)):
-            found.update(describe(transform, f"transform {index} ({kind}) of the {name} ({stage})"))
-            found.update(_statistics(transform, name) if kind == "Normalize" else {})
+def summarise(columns: list[Column]) -> dict[str, Any]:
+    """Return "items/<column>", and "order/<column>" unless it is constant, and so cannot show a new order."""
+    found = {}
+    for name, rows, _ in columns:
+        found[f"items/{name}"], order = _summarise(rows)
+        if len(rows) and rows.min() != rows.max():
+            found[f"order/{name}"] = order
     return found
 
 
-def _statistics(normalize: Any, name: str) -> Description:
-    """Those that were typed in have few digits. The others are of a batch that fastai picked at random."""
-    given = (getattr(normalize, attribute, None) for attribute in ("mean", "std"))
-    values = [value for part in given if part is not None for value in torch.as_tensor(part).flatten()[:8].tolist()]
-    is_typed = np.allclose(values, np.round(values, 4), rtol=2e-7, atol=0)
-    found = {f"the Normalize statistics of the {name}": values if is_typed else "those of a batch"}
-    return found if is_typed else {**found, f"{MEASURED} of the {name}": values}
+def summarise_files(columns: list[Column]) -> dict[str, str]:
+    """Return "files/<column>" for the columns that name files: a digest of the sizes and beginnings of some."""
+    found = {}
+    for name, rows, names in columns:
+        if names is not None and os.path.isfile(str(names[0])[:1024]):
+            files = _spaced(names, _MAX_NAMES)
+            chosen = [str(files[index]) for index in np.argsort(rows, kind="stable")[:_MAX_FILES]]  # in any order
+            with ThreadPoolExecutor(16) as pool:  # a network disk is slow to answer
+                found[f"files/{name}"] = f"{zlib.crc32(repr(list(pool.map(_of_file, chosen))).encode()):08x}"
+    return found
 
 
-def summarise_loader(dl: Any, name: str) -> Description:
-    """A loader's items, vocab and transforms. `name` is what to call it in a message."""
-    dl = unwrap(dl)
-    found: Description = {}
-    dataset = getattr(dl, "dataset", dl)
-    if not source_for(dl, 0, 1, False, True).presharded:
-        try:
-            found[f"the size of the {name}"] = len(dataset)
-        except TypeError:
-            found[f"the size of the {name}"] = "no length"
-        for part, rows in _columns(dataset, "dataset"):
-            items = f"the items of the {name} ({part})"
-            found[items], order = _summarise(rows)
-            if len(rows) and rows.min() != rows.max():  # a constant column cannot follow the others into a new order
-                found[ORDER + items] = order
-        if read_class(class_of(dataset)).methods:  # the user's own __getitem__
-            found.update(describe(dataset, f"the {name}"))
-    return {**found, f"the vocab of the {name}": _vocab(dl), **_transforms(dl, name)}
+def _of_file(path: str) -> tuple[int, int] | None:
+    try:
+        with open(path, "rb") as file:
+            return os.fstat(file.fileno()).st_size, zlib.crc32(file.read(_FILE_BYTES))
+    except (OSError, ValueError):  # the loader may skip it
+        return None
+
+
+def row_keys(columns: list[Column], count: int) -> np.ndarray | None:
+    """A number for each item, by which it can be found again when the dataset is in another order."""
+    whole = [column.rows.astype(float) for column in columns if len(column.rows) == count]
+    scaled = [rows / (abs(rows).max() or 1) for rows in whole]
+    return _weights(len(whole)) @ np.array(scaled) if whole else None
