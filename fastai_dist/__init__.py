@@ -44,7 +44,7 @@ else:
 
     from . import learner as _learner  # noqa: F401
     from .checkpoint.callback import CheckpointCallback
-    from .compat import cpu_quota, data_preparation, fastai_patches, fastcore_repairs  # noqa: F401
+    from .compat import cpu_share, data_preparation, fastai_patches, fastcore_repairs  # noqa: F401
     from .data.loader import DistributedDL
     from .gathering.tensors import gather_tensors
     from .launchers.function import launch
@@ -57,4 +57,4 @@ else:
 
     fastai_patches.stand_in_for_fastai_distributed({name: globals()[name] for name in __all__})
     fastai_patches.follow_device(process_state())  # this joins the job
-    cpu_quota.share_cpu_quota()
+    cpu_share.share_cores()

@@ -1,4 +1,4 @@
-"""Threads, ranks and loader workers follow a container's CPU quota."""
+"""Threads, ranks and loader workers follow a container's CPU quota, and a machine's ranks share its cores."""
 
 import os
 
@@ -36,14 +36,41 @@ def test_under_a_quota_each_rank_takes_its_share_as_threads_and_as_loader_worker
     def scenario(w):
         import torch
         from fastai.data.core import TfmdDL
+        from fastcore.basics import defaults, num_cpus
 
-        from fastai_dist.compat import cpu_quota
+        from fastai_dist.compat import cpu_share
 
-        cpu_quota.visible_cores = lambda: 96
-        cpu_quota.usable_cores = lambda: 6
+        cpu_share.visible_cores = lambda: 96
+        cpu_share.usable_cores = lambda: 6
         del os.environ["OMP_NUM_THREADS"]
         torch.set_num_threads(96)
-        cpu_quota.share_cpu_quota()
+        defaults.cpus = num_cpus()  # as before the import
+        cpu_share.share_cores()
         return torch.get_num_threads(), TfmdDL([0]).fake_l.num_workers
 
     assert ranks(scenario) == [[3, 3]] * 2
+
+
+@pytest.mark.parametrize(
+    "cores, machines, workers",
+    [
+        ([range(12)] * 3, 1, [4, 4, 4]),
+        ([range(12)] * 3, 2, [6, 6, 12]),
+        ([range(8), range(8, 12), range(8, 12)], 1, [8, 2, 2]),
+    ],
+    ids=["one machine", "two machines", "pinned by a scheduler"],
+)
+def test_the_ranks_of_a_machine_share_its_cores_as_loader_workers(cores, machines, workers):
+    def scenario(w):
+        from fastai.data.core import TfmdDL
+        from fastcore.basics import defaults
+
+        from fastai_dist.compat import cpu_share
+
+        os.sched_getaffinity = lambda _: set(cores[w.rank])
+        cpu_share.usable_cores = cpu_share.visible_cores  # whatever quota this machine has
+        defaults.cpus = len(cores[w.rank])
+        cpu_share.share_cores()
+        return TfmdDL([0]).fake_l.num_workers, TfmdDL([0], num_workers=12).fake_l.num_workers
+
+    assert ranks(scenario, 3, machines=machines) == [[count, 12] for count in workers]
