@@ -1,4 +1,4 @@
-"""All-reduce of host tensors between the ranks of one machine, through shared memory.
+"""All-reduce and broadcast of host tensors between the ranks of one machine, through shared memory.
 
 gloo sends these over TCP from threads of its own, which on busy cores takes longer than a small model's step. Here
 each rank writes to its slot, the ranks pass a barrier, and each adds up all the slots in the same order. That work
@@ -29,6 +29,11 @@ def spin_until(done: Callable[[], Any], seconds: float = 0.002) -> None:
     deadline = time.perf_counter() + seconds
     while not done() and time.perf_counter() < deadline:
         _yield_cpu()
+
+
+def _chunks(tensor: Tensor) -> tuple[Tensor, ...]:
+    size = _SLOT_BYTES // tensor.element_size()
+    return tensor.split(size) if len(tensor) > size else (tensor,)
 
 
 class _Endpoint(NamedTuple):
@@ -96,28 +101,43 @@ class SharedMemory:
 
         Returns False, on every rank, if they came with different sizes or tags.
         """
-        chunk_size = _SLOT_BYTES // tensor.element_size()
-        for chunk in tensor.split(chunk_size) if len(tensor) > chunk_size else (tensor,):
-            self.rounds += 1
-            turn = self.rounds % 2
-            slots = self._slots_for(chunk)[turn]
+        for chunk in _chunks(tensor):
+            slots = self._next_slots(chunk)
             torch.mul(chunk, factor, out=slots[self._rank])
-            tags = self._tags[turn]
-            tags[self._rank] = tag + tensor.nbytes
-            self._barrier()
-            if len(set(tags.tolist())) > 1:
+            if not self._all_came_with(tag + tensor.nbytes):
                 return False
             torch.add(slots[0], slots[1], out=chunk)
             for slot in slots[2:]:
                 chunk += slot
         return True
 
-    def _slots_for(self, chunk: Tensor) -> list[tuple[Tensor, ...]]:
+    def broadcast(self, tensor: Tensor, source: int) -> bool:
+        """Overwrite a flat tensor with that of the rank `source`. Returns False as `all_reduce` does."""
+        for chunk in _chunks(tensor):
+            slot = self._next_slots(chunk)[source]
+            if self._rank == source:
+                slot.copy_(chunk)
+            if not self._all_came_with(-tensor.nbytes - source):
+                return False
+            if self._rank != source:
+                chunk.copy_(slot)
+        return True
+
+    def _all_came_with(self, tag: int) -> bool:
+        """Pass this round's barrier, and compare the ranks' tags."""
+        tags = self._tags[self.rounds % 2]
+        tags[self._rank] = tag
+        self._barrier()
+        return len(set(tags.tolist())) == 1
+
+    def _next_slots(self, chunk: Tensor) -> tuple[Tensor, ...]:
+        """Begin a round, and return each rank's slot for it."""
+        self.rounds += 1
         key = chunk.dtype, len(chunk)
         if key not in self._views:
             with torch.inference_mode(False):  # the views are kept, and written to in training too
                 self._views[key] = [slots.unbind() for slots in self._slots.view(chunk.dtype)[..., : len(chunk)]]
-        return self._views[key]
+        return self._views[key][self.rounds % 2]
 
     def _barrier(self) -> None:
         """Send each other rank a byte, and read one for each.

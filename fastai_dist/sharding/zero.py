@@ -14,11 +14,14 @@ from fastai.optimizer import Lookahead
 from torch import Tensor
 
 from ..compat.torch_internals import foreach_copy_
+from ..errors import OutOfStepError
 from ..model import optimizers
+from ..process.collectives import OUT_OF_STEP
 from ..process.job import Job
 from .sharded import Sharded
 
 _BUCKET_BYTES = 32 << 20  # bounds the memory that the flat copy takes
+_ALONE_BYTES = 4 << 20  # a tensor of this size is worth a collective of its own, which needs no copy
 
 
 class ShardedOptimizer(Sharded):
@@ -71,7 +74,10 @@ class ShardedOptimizer(Sharded):
         """Group parameters that can share a flat buffer, and give each group with its owner."""
         alike = defaultdict(list)
         for param in params:
-            alike[self._owners[param], param.dtype, param.device].append(param.detach())
+            if param.nbytes >= _ALONE_BYTES:
+                yield self._owners[param], [param.detach()]
+            else:
+                alike[self._owners[param], param.dtype, param.device].append(param.detach())
         for (owner, _, _), tensors in alike.items():
             bucket: list[Tensor] = []
             size = 0
@@ -87,16 +93,22 @@ class ShardedOptimizer(Sharded):
     def _broadcast(self, tensors: list[Tensor], owner: int) -> None:
         """Overwrite the tensors with the owner's, in one collective."""
         if len(tensors) == 1 and tensors[0].is_contiguous():
-            dist.broadcast(tensors[0], owner)
+            self._broadcast_flat(tensors[0].view(-1), owner)
             return
         sizes = [tensor.numel() for tensor in tensors]
         flat = tensors[0].new_empty(sum(sizes))
         parts = [part.view(tensor.shape) for part, tensor in zip(flat.split(sizes), tensors)]
         if self.job.rank == owner:
             foreach_copy_(parts, tensors)
-        dist.broadcast(flat, owner)
+        self._broadcast_flat(flat, owner)
         if self.job.rank != owner:
             foreach_copy_(tensors, parts)
+
+    def _broadcast_flat(self, flat: Tensor, owner: int) -> None:
+        if not (flat.is_cpu and self.job.memory):
+            dist.broadcast(flat, owner)
+        elif not self.job.memory.broadcast(flat, owner):
+            raise OutOfStepError(OUT_OF_STEP)
 
     def leave(self, final: bool = True) -> None:
         """Give every rank all the state: on the device if `final` and there is room, else on the host."""
