@@ -11,7 +11,16 @@ from ..process.cgroups import cgroup_folders
 
 def free_bytes(root: Path = Path("/")) -> int:
     """What the machine has free, or less if a container or a SLURM job sets a limit, which psutil does not see."""
-    return min([psutil.virtual_memory().available, *_below_cgroup_limits(root)])
+    return min([psutil.virtual_memory().available, *_below_cgroup_limits(root), *_below_address_limit()])
+
+
+def _below_address_limit() -> Iterator[int]:
+    """The room under `ulimit -v`, which some schedulers set."""
+    if psutil.LINUX:
+        process = psutil.Process()
+        limit, _ = process.rlimit(psutil.RLIMIT_AS)
+        if limit != psutil.RLIM_INFINITY:
+            yield limit - process.memory_info().vms
 
 
 def _below_cgroup_limits(root: Path) -> Iterator[int]:

@@ -51,6 +51,7 @@ _LABELS = {
     "sampler": "the order in which the {} loader draws its items",
     "loaded": "the items that the {} set loads",
     "batches": "the {} batches (their transforms, or how they are collated)",
+    "pattern": "the batch transforms of the {} set",
     "inputs": "what the callbacks make of the {} batches",
     "layer": "the output of the model's layer {}",
     "outputs": "the model's {} output",

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from fastai.data.load import DataLoader
 from fastai.text.data import LMDataLoader
-from fastai.torch_core import to_device
+from fastai.torch_core import TensorImageBase, TensorMask, to_device
 from torch import Tensor
 from torch.utils import data as torch_data
 
@@ -21,6 +21,7 @@ from ..compat.fastai_internals import worker_settings
 from ..compat.patching import holding
 from ..data import fastai_loaders, torch_loaders
 from ..data.loader import source_for
+from ..nested import map_tensors, tensors_in, typed_like
 from ..process.rng import seed_host
 from ..snapshot import Snapshot
 from . import facts
@@ -38,7 +39,7 @@ class Sample(NamedTuple):
     """What a loader gave."""
 
     batches: list[Any]
-    evidence: dict[str, Any]  # by kind: "loaded", "batches" and "sampler"
+    evidence: dict[str, Any]  # by kind: "loaded", "batches", "pattern" and "sampler"
 
 
 def is_indexed(dl: Any) -> bool:
@@ -120,14 +121,29 @@ def _by_position(dl: Any, positions: list[int], rows: int, count: int, seed: Cal
         seed(number)
         with _drawing_on_the_cpu():
             batches.append(_collate(dl, chosen[0] if is_prebatched else chosen, rows))
+    if batches and is_fastai and any(isinstance(field, TensorImageBase) for field in tensors_in(batches[0])):
+        seed(0)
+        with _drawing_on_the_cpu():
+            evidence["pattern"] = _sketches(
+                [_collate(dl, items[0] if is_prebatched else items[:rows], rows, _pattern) for _ in range(2)]
+            )
     return Sample(batches, {**evidence, "loaded": table(loaded), "batches": _sketches(batches)})
 
 
-def _collate(dl: Any, items: Any, rows: int) -> Any:
+def _pattern(field: Tensor) -> Tensor:
+    """Noise in place of images, in which any crop or turn shows, however plain the real ones are."""
+    if not isinstance(field, TensorImageBase) or isinstance(field, TensorMask):
+        return field
+    noise = torch.rand(field.shape) * (1 if field.is_floating_point() else 127)
+    return typed_like(noise.to(field.device, field.dtype), field)
+
+
+def _collate(dl: Any, items: Any, rows: int, change: Callable[[Tensor], Tensor] | None = None) -> Any:
     if not isinstance(dl, DataLoader):
         return dl.collate_fn(items)
     with fastai_loaders.resized(dl, dl.bs and rows):
         batch = dl.do_batch(items)
+        batch = map_tensors(change, batch) if change else batch
         return dl.after_batch(batch if dl.device is None else to_device(batch, dl.device))
 
 

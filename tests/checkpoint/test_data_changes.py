@@ -67,7 +67,7 @@ def images(count=20, degrees=10.0, red=0):
     for row, file in enumerate(files):
         Image.new("RGB", (4, 4), (red if row == 7 else row % 256, 90, 0)).save(file)
     options = {"seed": 1, "bs": 64 if count > 20 else 4, "num_workers": 0}
-    transforms = aug_transforms(max_rotate=degrees, pad_mode="zeros")
+    transforms = aug_transforms(max_rotate=degrees)
     dls = ImageDataLoaders.from_name_func(".", files, lambda name: name[0], batch_tfms=transforms, **options)
     return Learner(dls, nn.Sequential(Flatten(), nn.Linear(48, 2)))
 
@@ -103,7 +103,7 @@ CASES = [
     (item_weights, 0, 3, "the order in which the training loader draws"),
     (sequence_length, 5, 20, "the training batches"),
     (stream, 1, 2, "the training batches"),
-    (augmentation, 10.0, 90.0, "the training batches"),
+    (augmentation, 10.0, 90.0, "the batch transforms of the training set"),
     (one_file_of_many, 7, 200, "the files of the (training|validation) set"),
     (one_label_of_many, 345, 346, r"the items of the training set \(dataset.answers\)"),
 ]
