@@ -127,3 +127,25 @@ def test_a_large_model_is_sampled_on_weights_that_take_no_memory():
     assert len(substitutes.install(tensors, None)) == 2
     assert all(tensor.untyped_storage().nbytes() < 1 << 20 for tensor in tensors.values())
     assert F.linear(torch.randn(2, 8192), tensors["a"][:512]).std().item() == pytest.approx(1, rel=0.2)
+
+
+@pytest.mark.slow
+def test_a_model_that_is_sampled_on_such_weights_resumes_sharded_and_refuses_an_edit():
+    def scenario(w):
+        from fastai_dist.identity import substitutes
+
+        substitutes._LARGE_MODEL = substitutes._LARGE_TENSOR = 20
+
+        def fit(shard=None, dropout=0.1):
+            new_run()
+            learn = learner(w, train=16, valid=4, dropout=dropout)
+            return fitted(w, learn, 1, {"shard": shard}, cbs=w.fd.CheckpointCallback("checkpoints"))["weights"]
+
+        trained = fit()
+        with pytest.raises(RuntimeError, match="the output of the model's layer 3"):
+            fit("model", dropout=0.5)
+        return fit("model"), trained
+
+    outcomes = job(scenario)
+    assert_close(*values(outcomes)[0], 0)
+    assert "skipping fit 1" in outcomes[0].out and outcomes[0].err == ""
