@@ -1,7 +1,9 @@
 """Process groups that behave like NCCL's. gloo does the work."""
 
 import inspect
-from dataclasses import dataclass
+import os
+import threading
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
@@ -22,6 +24,9 @@ class Group:
 
     backend: str = "gloo"
     card: int | None = None  # the one that NCCL is tied to, by `device_id` or by its first use
+    # With this setting torch leaves a collective whose peer has died to spin, and does not end the process.
+    spins: bool = field(default_factory=lambda: os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") == "0")
+    aborted: threading.Event = field(default_factory=threading.Event)
 
     @property
     def has_nccl(self):
@@ -61,7 +66,7 @@ def run_collective(op, args, kwargs):
             work_queue.wait()
         return op(*args, **kwargs)
     if on_card:
-        return _queue(op, args, kwargs)
+        return _queue(group, op, args, kwargs)
     work_queue.wait()  # one gloo group carries both kinds here, so they must keep their order
     return op(*args, **kwargs)
 
@@ -80,13 +85,20 @@ def _check(group, tensor, on_card):
         raise TypeError(f"Input tensor data type is not supported for NCCL process group: {tensor.dtype}")
 
 
-def _queue(op, args, kwargs):
+def _queue(group, op, args, kwargs):
     """Queue a collective, and return a Work whose `wait` returns at once: NCCL's makes only the stream wait."""
     later_args, later_kwargs = snapshot((args, kwargs))
 
     def communicate():
-        result = op(*later_args, **later_kwargs)
-        dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+        if group.aborted.is_set():
+            return
+        try:
+            result = op(*later_args, **later_kwargs)
+            dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+        except RuntimeError:
+            if not group.spins:
+                raise
+            group.aborted.wait()
 
     work_queue.put(communicate)
     future = torch.futures.Future()
@@ -152,6 +164,7 @@ def install():
         function.__name__ = name
         setattr(dist, name, function)
     c10d._get_object_coll_device = device_for_objects
+    dist.ProcessGroup.abort = lambda group: _group(group).aborted.set()
     dist.Work.is_completed = work_is_completed
     dist.ProcessGroup._get_backend_name = lambda group: "nccl" if _group(group).has_nccl else "gloo"
     for name, method in counted_gloo_methods().items():
