@@ -76,3 +76,9 @@ def _without_init(kind: type[BaseException], message: str) -> BaseException:
             return error
     methods = {"__str__": lambda _: message, "__getattr__": object.__getattribute__, "__module__": kind.__module__}
     return kind.__new__(type(kind.__name__, (kind,), methods), message)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Add a line to an exception's message. Python 3.10 has no `add_note`."""
+    if len(error.args) == 1 and isinstance(error.args[0], str) and note not in error.args[0]:
+        error.args = (f"{error.args[0]}\n{note}",)

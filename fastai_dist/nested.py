@@ -1,6 +1,6 @@
 """Tensors inside tuples, lists and dicts: batches, predictions and optimizer state."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from copy import copy
 from typing import Any
 
@@ -75,45 +75,3 @@ def count_rows(batch: Any) -> int:
         return count_rows(batch[0])
     shape = getattr(batch, "shape", None)
     return (shape[0] if len(shape) else 1) if shape is not None else len(batch) if isinstance(batch, SEQUENCES) else 1
-
-
-def has_rows(batch: Any, count: int) -> bool:
-    """Whether every tensor of the batch has `count` rows, except those that are a single number."""
-    return all(len(tensor) == count for tensor in tensors_in(batch) if tensor.ndim)
-
-
-def take_rows(batch: Any, rows: range, count: int) -> Any:
-    """Some of a batch's `count` rows. A field of another length is taken to belong to the batch as a whole."""
-    if isinstance(batch, Mapping):
-        return rebuild(batch, {key: take_rows(value, rows, count) for key, value in batch.items()})
-    if isinstance(batch, SEQUENCES) and not _is_column(batch):
-        return rebuild(batch, [take_rows(value, rows, count) for value in batch])
-    if isinstance(batch, SEQUENCES) or len(getattr(batch, "shape", ())) > 0:
-        return batch[rows.start : rows.stop] if len(batch) == count else batch
-    return batch
-
-
-def join_rows(parts: Sequence[Any], counts: Sequence[int], other_dim: int = 0) -> Any:
-    """One batch from slices of `counts` rows. Rows are in dimension 0, or failing that in `other_dim`.
-
-    Raises RuntimeError if the slices were padded to different lengths.
-    """
-    first = parts[0]
-    if len(parts) == 1:
-        return first
-    if isinstance(first, Tensor):
-        if first.ndim == 0:
-            return sum(part * count for part, count in zip(parts, counts)) / sum(counts)
-        dims = [d for d in (0, other_dim) if d < first.ndim and [p.shape[d] for p in parts] == list(counts)]
-        return torch.cat(list(parts), dims[0] if dims else 0)
-    if isinstance(first, np.ndarray):
-        return np.concatenate(parts)
-    if isinstance(first, Mapping):
-        return rebuild(first, {key: join_rows([part[key] for part in parts], counts, other_dim) for key in first})
-    if isinstance(first, SEQUENCES):
-        if [len(part) for part in parts] != [len(first)] * len(parts) or (
-            _is_column(first) and len(first) == counts[0]
-        ):
-            return rebuild(first, [row for part in parts for row in part])
-        return rebuild(first, [join_rows(field, counts, other_dim) for field in zip(*parts)])
-    return first

@@ -161,6 +161,7 @@ def _as_plain_fastai(learn: Learner) -> Iterator[None]:
     """Take off the Learner what must not be pickled. Afterwards, restore all its attributes, `opt` included."""
     with ExitStack() as stack:
         stack.callback(vars(learn).update, dict(vars(learn)))
+        stack.callback(vars(learn).clear)
         ours = [cb for cb in learn.cbs if type(cb).__module__.startswith("fastai_dist.")]
         learn.cbs = L(cb for cb in learn.cbs if cb not in ours)
         for cb in ours:

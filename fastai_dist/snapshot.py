@@ -25,8 +25,7 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from .compat.probe_internals import tensor_hooks
-from .compat.torch_internals import local_shard
-from .compat.verification_internals import hidden_from_function_modes
+from .compat.torch_internals import hidden_from_function_modes, local_shard
 from .generators import generator_state, seed_generator, set_generator_state
 
 _MOST_DATA_ENTRIES = 256  # a longer list in a dataset is data: its order is kept, and its entries are not looked into
@@ -96,12 +95,6 @@ class Snapshot:
             for undo in self._undo:
                 changes.update(undo() or ())
         return changes
-
-    def host_random_state(self) -> int:
-        """A digest of Python's and NumPy's generators: the global ones, and those that the Learner holds."""
-        numpy: Any = np.random.get_state()
-        own = [generator_state(found) for found in self.generators if not isinstance(found, torch.Generator)]
-        return hash((random.getstate(), numpy[1].tobytes(), numpy[2], *own))
 
     def seed_generators(self, seed: int) -> None:
         """Seed the random generators that the objects hold. `restore` undoes that."""
@@ -224,7 +217,7 @@ def is_users(module: str | None) -> bool:
 def has_restorable_attributes(obj: Any) -> bool:
     """False for what stands for the world outside, such as a logger, a client or the job: that has moved on."""
     kind = type(obj)
-    if not kind.__dictoffset__:
+    if not kind.__dictoffset__ or not hasattr(obj, "__dict__"):  # a compiled class may hide it
         return False
     if issubclass(kind, nn.Module | Callback | SimpleNamespace):
         return True

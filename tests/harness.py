@@ -17,16 +17,20 @@ import shutil
 import sys
 import tempfile
 import time
-from contextlib import nullcontext, suppress
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
+from unittest.mock import patch
 
 import cloudpickle
 import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F  # noqa: F401 - TorchScript looks for it here when it compiles a counted layer
+from torch import nn
 
 from tests import simulated_cuda
 from tests.ports import free_port
@@ -56,6 +60,7 @@ class Gpus:
     cards: int | None = None  # by default one for each rank. Ranks that have to share cards do so over gloo.
     simulated: bool = False  # even if there are real ones
     lazy_nccl: bool = False  # simulated, and no collective blocks the host
+    noise: float = 0.0  # simulated kernels are off by about this share, and do not repeat
     own_card_only: bool = True  # a rank fails if it has used a card other than its own
 
     def are_real(self, n):
@@ -81,6 +86,7 @@ class Gpus:
             "PYTHONPATH": os.pathsep.join([startup, os.environ["PYTHONPATH"]]),
             "SIMULATED_GPUS": str(self.cards or n),
             "SIMULATED_LAZY_NCCL": "1" if self.lazy_nccl else "",
+            "SIMULATED_NOISE": str(self.noise),
         }
 
 
@@ -264,7 +270,8 @@ def oracle(scenario, n=1, **options):
     return values(Processes(scenario, oracle_of=n, **options).wait())[0]
 
 
-def assert_close(got, expected, tol=1e-5, where="result"):
+def assert_close(got, expected, tol=1e-5, where="result", equal_nan=False):
+    """NaN differs from all, itself included, unless a test that expects it says `equal_nan`."""
     if where.count("[") == 0:
         got, expected = plain(got), plain(expected)
     if isinstance(expected, dict):
@@ -272,7 +279,7 @@ def assert_close(got, expected, tol=1e-5, where="result"):
         failures = []  # so that the first case that fails does not hide the rest
         for key in expected:
             try:
-                assert_close(got[key], expected[key], tol, f"{where}[{key!r}]")
+                assert_close(got[key], expected[key], tol, f"{where}[{key!r}]", equal_nan)
             except AssertionError as failure:
                 failures.append(str(failure))
         if failures:
@@ -280,20 +287,26 @@ def assert_close(got, expected, tol=1e-5, where="result"):
     elif isinstance(expected, list):
         assert len(got) == len(expected), f"{where}: {len(got)} entries for {len(expected)}"
         for index, pair in enumerate(zip(got, expected)):
-            assert_close(*pair, tol, f"{where}[{index}]")
+            assert_close(*pair, tol, f"{where}[{index}]", equal_nan)
     elif isinstance(expected, torch.Tensor | np.ndarray | float) and got is not None:
-        torch.testing.assert_close(got, expected, atol=tol, rtol=tol, equal_nan=True, msg=lambda m: f"{where}: {m}")
+        torch.testing.assert_close(
+            got, expected, atol=tol, rtol=tol, equal_nan=equal_nan, msg=lambda m: f"{where}: {m}"
+        )
     else:
         assert got == expected, f"{where}: {got!r} for {expected!r}"
 
 
-def same_as_one(scenario, n, tol=1e-5, machines=None, **options):
+def same_as_one(scenario, n, tol=1e-5, machines=None, equal_nan=False, divides=True, **options):
     """Assert that each of `n` ranks returns what the oracle does, and return that.
+
+    Ranks that divide nothing give that answer too. So each must also have run its layers on its share of the rows that
+    the oracle ran them on, and hardly more. With `divides=False` the scenario is one in which little can be divided.
 
     Unless `machines` is given, three ranks pass for two machines. Two CPU ranks run twice: as two machines, over gloo
     and in a copy of the folder, and as one machine, through shared memory.
     """
     twice = n == 2 and machines is None and not options.get("gpus") and not options.get("env")
+    scenario = _counting_rows(scenario)
     plain_process = Processes(scenario, oracle_of=n, gpus=options.get("gpus"))
     results = {}
     try:
@@ -303,11 +316,64 @@ def same_as_one(scenario, n, tol=1e-5, machines=None, **options):
                     shutil.copytree(options["folder"], copy, dirs_exist_ok=True)
                 results[" over gloo"] = ranks(scenario, n, machines=2, **{**options, "folder": copy})
         results[""] = ranks(scenario, n, machines=machines or (2 if n == 3 else 1), **options)
-        expected = values(plain_process.wait())[0]
+        expected, all_rows = values(plain_process.wait())[0]
     finally:
         plain_process.kill()
     assert expected is not None
     for how, returned in results.items():
-        for rank, got in enumerate(returned):
-            assert_close(got, expected, tol, f"rank {rank}{how}")
+        for rank, (got, rows) in enumerate(returned):
+            assert_close(got, expected, tol, f"rank {rank}{how}", equal_nan)
+            assert not divides or rows <= all_rows * (1 / n + 0.25), f"rank {rank}{how} ran {rows} rows of {all_rows}"
     return expected
+
+
+def _counting_rows(scenario):
+    def counted(w):
+        with rows_seen() as seen:
+            return scenario(w), sum(rows for calls in seen.values() for rows in calls)
+
+    counted.func = getattr(scenario, "func", scenario)
+    return counted
+
+
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Embedding, nn.LSTM, nn.GRU)
+
+
+@contextmanager
+def rows_seen():
+    """Gives, for each of torch's layers that is called, the length of its input in each call but a probe's.
+
+    A hook would not do: the package gives a hook the global batch.
+    """
+    seen = defaultdict(list)
+
+    def counting(forward):
+        @wraps(forward)
+        def counted(layer, x, *args, **kwargs):
+            if not torch.compiler.is_compiling() and isinstance(x, torch.Tensor) and x.ndim and not _is_probing():
+                _seen_stack[-1][layer].append(x.shape[0])
+            return forward(layer, x, *args, **kwargs)
+
+        return forward if _seen_stack else counted
+
+    with ExitStack() as stack:
+        for kind in _LAYERS:
+            stack.enter_context(patch.object(kind, "forward", counting(kind.forward)))
+        _seen_stack.append(seen)
+        try:
+            yield seen
+        finally:
+            _seen_stack.pop()
+            for layer, calls in seen.items() if _seen_stack else ():
+                _seen_stack[-1][layer] += calls
+
+
+_seen_stack = []
+
+
+def _is_probing():
+    """Whether a layer is being probed for its rows, or a checkpoint is taking its evidence on one rank."""
+    if getattr(sys.modules.get("fastai_dist.process.state"), "_alone", 0):
+        return True
+    call = getattr(sys.modules.get("fastai_dist.global_batch.context"), "current", None)
+    return call is not None and call.collectives is None

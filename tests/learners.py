@@ -33,11 +33,20 @@ def loaders(bs, train=49, valid=13, **kwargs):
 
 
 def learner(w, bs=4, train=49, valid=13, model=None, dls=None, norm=False, dropout=0.0, seed=0, **kwargs):
-    """49 items leave one for the last global batch, on 2 ranks and on 3. `model` and `dls` are functions."""
+    """49 items leave one for the last global batch, on 2 ranks and on 3. `model` and `dls` are functions.
+
+    The optimizer is SGD, since Adam would hide a gradient of the wrong size.
+    """
     if seed is not None:
         set_seed(seed)
     dls = dls() if dls else loaders(w.bs(bs), train, valid)
-    kwargs = {"loss_func": CrossEntropyLossFlat(), "metrics": accuracy, "lr": 0.02, **kwargs}
+    kwargs = {
+        "loss_func": CrossEntropyLossFlat(),
+        "metrics": accuracy,
+        "lr": 0.02,
+        "opt_func": partial(SGD, mom=0.9),
+        **kwargs,
+    }
     return Learner(dls, model() if model else mlp(norm, dropout), **kwargs)
 
 
@@ -57,9 +66,10 @@ def fitted(w, learn, epochs=2, options=None, **kwargs):
 
 
 class Note(Callback):
-    """Keeps `what(learn)` at each training batch that is not a dummy."""
+    """Keeps `what(learn)` at each training batch that is not a dummy. It sees this rank's slice."""
 
     run_valid = False
+    per_rank = True
 
     def __init__(self, what):
         self.what, self.notes = what, []
@@ -84,3 +94,9 @@ def throw(error):
         raise error
 
     return action
+
+
+def per_rank(code):
+    """Declare a hook, a module or a callback."""
+    code.per_rank = True
+    return code

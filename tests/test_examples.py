@@ -21,7 +21,7 @@ IMPORTS = "from fastai.vision.all import *\nfrom fastai_dist import *\n"
 PUBLIC = {name: getattr(fastai_dist, name) for name in fastai_dist.__all__} | {
     f"Learner.{name}": method
     for name, method in vars(Learner).items()
-    if not name.startswith("_") and getattr(method, "__module__", "").startswith("fastai_dist.")
+    if not name.startswith("_") and callable(method) and getattr(method, "__module__", "").startswith("fastai_dist.")
 }
 
 

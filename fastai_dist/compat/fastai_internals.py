@@ -10,15 +10,19 @@ from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastai.learner import Learner, Metric, Recorder
 from fastai.optimizer import Lookahead
+from fastai.text.models.awdlstm import AWD_LSTM
 
 from .patching import holding
 
-_BATCH_METHODS = ("one_batch", "_do_one_batch", "_do_grad_opt", "_backward")
+_BATCH_METHODS = ("all_batches", "one_batch", "_set_device", "_split", "_do_one_batch", "_do_grad_opt", "_backward")
 
 
 def is_fastai_code(func: object) -> bool:
     """Whether a function or class was written in fastai, or is our wrapper of one that was."""
-    return str(getattr(func, "__module__", "")).startswith(("fastai.", "fastai_dist."))
+    scope = getattr(func, "__globals__", {})  # `functools.wraps` copies `__module__`, but not this
+    if scope.get("__name__") == "fastai_dist.compat.patching":
+        return is_fastai_code(func.__wrapped__)  # type: ignore[attr-defined]
+    return str(scope.get("__name__") or getattr(func, "__module__", "")).startswith(("fastai.", "fastai_dist."))
 
 
 def has_own_batch_loop(learn: Learner) -> bool:
@@ -71,18 +75,6 @@ def mixed_loss(func: Callable[..., Any]) -> Callable[..., Any] | None:
     return None
 
 
-def gan_loss_parts(func: Callable[..., Any]) -> list[Callable[..., Any]] | None:
-    """The loss functions that one of fastai's GAN losses is a weighted sum of, if `func` is one.
-
-    The two that WGAN uses are plain means, and so have no parts.
-    """
-    if type(func).__name__ == "GANLoss" and is_fastai_code(type(func)):
-        return [func.gen_loss_func, func.crit_loss_func]  # type: ignore[attr-defined]
-    name = getattr(func, "__name__", "") if getattr(func, "__module__", "") == "fastai.vision.gan" else ""
-    if name in ("_tk_mean", "_tk_diff"):
-        return []
-    if name in ("_loss_G", "_loss_C"):
-        return [cell.cell_contents for cell in func.__closure__ or ()]
-    if type(func).__name__ == "AdaptiveLoss" and is_fastai_code(type(func)):
-        return [func.crit]  # type: ignore[attr-defined]
-    return None
+def resize_hidden_state(rnn: AWD_LSTM, rows: int) -> None:
+    """Cut the hidden state to `rows` rows, or fill it up with zeros, as the model does when the batch size changes."""
+    rnn._change_hidden(rows)

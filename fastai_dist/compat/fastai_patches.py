@@ -10,17 +10,19 @@ import fastai
 import torch
 from fastai import learner, torch_core
 from fastai.callback.core import Callback, GatherPredsCallback
-from fastai.callback.mixup import MixUp
+from fastai.callback.hook import ActivationStats
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner, Metric
 from fastai.optimizer import Optimizer
 from fastai.text import learner as text_learner
+from fastai.text.models.core import SentenceEncoder
 from fastcore.imports import noop
 
 from .. import saving, settings, sharding
 from ..checkpoint import identity
 from ..checkpoint.callback import checkpoints_for
 from ..evaluation import metrics, predictions
+from ..global_batch import audited, fields, text
 from ..model import fused_optimizers
 from ..model.optimizers import innermost
 from ..process.hiding import as_one_process
@@ -100,7 +102,7 @@ def _all_tensors(original: Function, callback: Callback) -> Any:
     return tensors
 
 
-# Callbacks that count or mix the items of a batch, of which a rank has a slice.
+# A callback that counts the items of a batch, of which a rank has a slice.
 
 
 def _train_step(callback: Callback) -> TrainStep | None:
@@ -117,14 +119,12 @@ def _accumulate(original: Function, callback: GradientAccumulation) -> None:
         original(callback)
 
 
-@around(MixUp, "before_batch")
-def _mix(original: Function, callback: Callback) -> None:
-    """MixUp fails on a single row, which has nothing to be mixed with."""
-    if _train_step(callback) and callback.y.size(0) == 1:
-        callback.lam = torch.ones(1, device=callback.x.device)
-        callback.yb1 = callback.yb
-    else:
-        original(callback)
+# These use more of a batch than one row at a time. While unknown code runs, a read of the batch has it gathered.
+
+around(SentenceEncoder, "forward")(text.encode_sentences)
+around(ActivationStats, "hook")(audited.note_activation_stats)
+for _name, _owner in fields.OWNERS.items():
+    setattr(_owner, _name, fields.LazyField(_name))
 
 
 @around(learner, "_maybe_item")

@@ -1,6 +1,6 @@
 """The private and undocumented names of torch that training, loading and saving use."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -32,9 +32,27 @@ def ignoring_subclasses() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+def hidden_from_function_modes() -> AbstractContextManager[Any]:
+    """A context whose operations are seen by no `TorchFunctionMode`, and in which fastai's tensor types are plain."""
+    return torch._C.DisableTorchFunction()
+
+
 def all_gather_flat(output: Tensor, tensor: Tensor) -> None:
     """All-gather into one tensor. torch 2.14 deprecates the name that 2.9 has."""
     (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, tensor)
+
+
+# Operators
+
+
+def operator_name(op: Any) -> str:
+    """An operator's name, without its namespace and overload."""
+    return str(op._schema.name.partition("::")[2])
+
+
+def written_positions(op: Any) -> list[int]:
+    """The positions of the arguments that an operator changes in place."""
+    return [index for index, arg in enumerate(op._schema.arguments) if arg.alias_info and arg.alias_info.is_write]
 
 
 # The profiler
@@ -78,20 +96,26 @@ def in_backward_pass() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def backward_may_reach(roots: list[Tensor], parameter_ids: set[int]) -> bool:
-    """Whether a backward pass from `roots` can give a gradient to one of these parameters. Walks the graph."""
+def graph_nodes(roots: list[Tensor]) -> Iterator[Any]:
+    """The nodes of the autograd graph that a backward pass from `roots` would run."""
     pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
     seen = set(pending)
     while pending:
         node = pending.pop()
-        if id(getattr(node, "variable", None)) in parameter_ids:
-            return True
-        if type(node).__name__ == "CheckpointFunctionBackward":  # its parameters are not in this graph
-            return True
+        yield node
         children = {child for child, _ in node.next_functions if child is not None} - seen
         seen.update(children)
         pending.extend(children)
-    return False
+
+
+def function_of(node: Any) -> type | None:
+    """The `torch.autograd.Function` that made a node; None if an operator did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def gradient_hooks(param: Tensor) -> list[Callable[..., Any]]:
+    """The hooks that are given a parameter's gradient."""
+    return [*(param._backward_hooks or {}).values(), *(param._post_accumulate_grad_hooks or {}).values()]
 
 
 # Modules
@@ -120,6 +144,28 @@ def is_compiled(model: nn.Module) -> bool:
 def forward_hooks(module: nn.Module) -> list[Any]:
     """The hooks that run before and after the module's `forward`."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def hook_tables(module: nn.Module | None) -> tuple[dict[int, Any], ...]:
+    """The dicts that hold a module's forward and backward hooks; for None, those that hold every module's."""
+    if module is None:
+        table = nn.modules.module
+        forward = table._global_forward_pre_hooks, table._global_forward_hooks
+        return *forward, table._global_backward_pre_hooks, table._global_backward_hooks
+    return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+
+
+def own_members(module: nn.Module) -> tuple[Any, Any]:
+    """A module's own parameters and submodules, of which some may be None. Quicker than its generators."""
+    return module._parameters.values(), module._modules.values()
+
+
+def entry_point(module: nn.Module) -> str:
+    """The attribute through which a call of the module reaches its computation."""
+    return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
+
+
+MODULE_CALL = nn.Module._call_impl.__code__  # its frames have the module in `self`
 
 
 def plain_attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:

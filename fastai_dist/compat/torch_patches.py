@@ -1,7 +1,7 @@
 """The patches of torch that last for a pass or a part of one. Each affects only the thread that trains."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -32,9 +32,62 @@ def batch_norm_replaced(replacement: Callable[..., Tensor]) -> Iterator[None]:
         F.batch_norm = before
 
 
-def backward_intercepted(replacement: Callable[..., None]) -> AbstractContextManager[None]:
-    """Wrap `torch.autograd.backward`, which `Tensor.backward` calls. No hook can scale a backward pass at its root."""
-    return replaced_on_this_thread(torch.autograd, "backward", replacement)
+def backward_intercepted(replacement: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Wrap the function that both `backward` and `autograd.grad` end in, under whatever name they were imported.
+
+    No hook can scale a backward pass at its root. After the original, `replacement` is given the roots, their
+    gradients, `retain_graph`, `create_graph` and the inputs, and `accumulate_grad` as a keyword.
+    """
+    return replaced_on_this_thread(torch.autograd, "_engine_run_backward", replacement)
+
+
+def collectives_intercepted(notify: Callable[[], None]) -> AbstractContextManager[None]:
+    """Call `notify` ahead of each of torch.distributed's collectives of tensors or objects. All check their input."""
+
+    def check(original: Callable[..., None], *args: Any) -> None:
+        notify()
+        original(*args)
+
+    return replaced_on_this_thread(dist.distributed_c10d, "_check_single_tensor", check)
+
+
+@contextmanager
+def gradient_reads_intercepted(notify: Callable[[], None]) -> Iterator[None]:
+    """Call `notify` ahead of each read of a Parameter's `grad`."""
+    stored: Any = Tensor.grad
+
+    def read(param: Tensor) -> Tensor | None:
+        notify()
+        return stored.__get__(param)
+
+    torch.nn.Parameter.grad = property(read, stored.__set__, stored.__delete__)  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del torch.nn.Parameter.grad
+
+
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    """Switch off TF32, whose rounding would hide small differences. torch has two sets of flags, which must agree."""
+    backends: Any = torch.backends
+    kinds = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul
+    before = [kind.fp32_precision for kind in kinds]
+    older = None
+    with suppress(RuntimeError):  # the script has set the newer flags only
+        older = torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32
+        torch.set_float32_matmul_precision("highest")
+        backends.cudnn.allow_tf32 = False
+    for kind in kinds:
+        kind.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        if older:
+            torch.set_float32_matmul_precision(older[0])
+            backends.cudnn.allow_tf32 = older[1]
+        for kind, precision in zip(kinds, before):
+            kind.fp32_precision = precision
 
 
 def compiling_in_buckets(bucket_bytes: int) -> AbstractContextManager[None]:

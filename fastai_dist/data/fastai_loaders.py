@@ -1,8 +1,10 @@
 """fastai's indexed loaders. An epoch is laid out by the loader's own `get_idxs`, at the global batch size."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import tee
 from typing import Any
 
@@ -11,15 +13,19 @@ from fastai.data.load import DataLoader
 from fastai.text.data import LMDataLoader, SortedDL
 from fastai.torch_core import TensorMask, tensor, to_device
 from fastcore.foundation import L
+from fasttransform import Pipeline, Transform
 from torch import Tensor
 
 from ..batching import batch_count, rank_slice
 from ..compat.fastai_internals import is_fastai_code, worker_settings
-from ..compat.patching import holding
+from ..declarations import is_per_rank
 from ..errors import DistributedError
-from ..nested import count_rows, has_rows, take_rows, tensors_in
-from ..process.rng import PassRng, seed_host
-from .source import LocalBatch, Source, Start, Task, draw_base_seed
+from ..generators import seed_generator
+from ..nested import count_rows
+from ..process.rng import PassRng, seed_host, seed_of
+from ..rows import assume_layout, take
+from .collating import Collated, Collator, pack, unpack
+from .source import AllGather, LocalBatch, Source, Stage, Start, Task, draw_base_seed
 
 
 def is_sliceable(dl: Any) -> bool:
@@ -53,11 +59,22 @@ class ResampledMask(TensorMask):
     """A mask that batch transforms are yet to resample. It keeps its rows, and gains no label but 0."""
 
 
-def _has_steps(stage: Any) -> bool:
-    """Whether a stage of a loader does anything: it is neither an empty pipeline nor fastai's default method."""
-    if hasattr(stage, "fs"):
-        return len(stage.fs) > 0
-    return getattr(stage, "__func__", None) not in (DataLoader.before_batch, DataLoader.after_batch)
+def _steps_of(stage: Any) -> list[Any]:
+    """The transforms in a stage of a loader, which is a pipeline, a function, or fastai's method that does nothing."""
+    if isinstance(stage, Pipeline):
+        return list(stage.fs)
+    return [] if getattr(stage, "__func__", None) in (DataLoader.before_batch, DataLoader.after_batch) else [stage]
+
+
+def _is_fastai_transform(transform: Any) -> bool:
+    """Whether it is fastai's, and the user has given it no function of their own, for a type or for a matrix."""
+    if isinstance(transform, Transform):
+        functions = [method.implementation for method in getattr(getattr(transform, "encodes", None), "methods", ())]
+        held = [step for name in ("aff_fs", "coord_fs", "fs") for step in vars(transform).get(name) or ()]
+        functions += [getattr(step, "func", step) for step in held]
+        is_wrapper = type(transform) is Transform and bool(functions)
+        return (is_wrapper or is_fastai_code(type(transform))) and all(map(is_fastai_code, functions))
+    return is_fastai_code(getattr(transform, "func", transform))
 
 
 class FastaiSource(Source):
@@ -70,10 +87,10 @@ class FastaiSource(Source):
                 f"A language model's {self.size} rows cannot be split among {world_size} ranks. Raise bs."
             )
         self._order: list[Any] = []
-        self._noted: dict[str, Any] = {}  # the attributes that loading has set on the loader, as they were last
-        own_collate = not is_fastai_code(dl.create_batch) or _has_steps(dl.before_batch)
-        self.may_pad = own_collate and self.size is not None and not isinstance(dl, SortedDL)
-        self._checks_rows = self.may_pad and world_size > 1
+        own_collate = not all(map(is_fastai_code, (dl.create_batch, dl.do_batch, dl.retain)))
+        pads_sorted_texts = isinstance(dl, SortedDL) and all(map(_is_fastai_transform, _steps_of(dl.before_batch)))
+        own_collate |= bool(_steps_of(dl.before_batch)) and not pads_sorted_texts
+        self.has_own_collate = own_collate and self.size is not None
 
     def __len__(self) -> int:
         with resized(self.dl, self.size):
@@ -91,10 +108,10 @@ class FastaiSource(Source):
             return self.world_size
         return laid_out if laid_out and isinstance(self.dl, LMDataLoader) else self.size  # its rows must go on
 
-    def open(self, pass_rng: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
+    def open(self, pass_rng: PassRng, start: Start) -> Iterator[LocalBatch]:
         dl = self.dl
         self._pass_rng = pass_rng
-        self._training = training
+        self._collator = Collator(dl.do_batch, is_per_rank(dl.create_batch) or is_per_rank(dl), self.divides)
         self._laid_out = start.size or self.size
         with pass_rng.shared(), resized(dl, self._laid_out):
             dl.randomize()
@@ -106,10 +123,8 @@ class FastaiSource(Source):
         if dl.drop_last and self._laid_out:
             self._stop -= self._stop % self._laid_out
         order = self._order if self._stop == len(self._order) else self._order[: self._stop]
-        tasks = self.cut(order, self._step_size(self._laid_out), start.position, training)
-        is_here = not worker_settings(dl).num_workers
-        load = self._load_unseen if is_here and not is_fastai_code(type(dl)) else self._load
-        return (LocalBatch(*fields) for fields in self._run(tasks, load))
+        tasks = self.cut(order, self._step_size(self._laid_out), start.position)
+        return (LocalBatch(*fields) for fields in self._run(tasks, self._load))
 
     def remaining(self, start: Start) -> int:
         return batch_count(self._stop - start.position, self._step_size(self._laid_out))
@@ -119,42 +134,21 @@ class FastaiSource(Source):
         with resized(self.dl, self._laid_out):
             return [self.dl.do_item(index) for index in task.indices]
 
+    def load_items(self, indices: Sequence[Any]) -> list[Any]:
+        return [item for item in self._items(Task(indices, True, range(0))) if item is not None]
+
     def _load(self, task: Task) -> list[Any]:
         """The fields of a LocalBatch, in a list so that torch can pin them."""
-        items = [item for item in self._items(task) if item is not None]
+        items = self.load_items(task.indices)
         short = task.real and len(items) < len(task.indices) and self.size is not None
-        whole = self._order[task.span.start : task.span.stop]
-        # A loader may read `bs` to make a batch. In a full batch, one process has as many items as that.
-        with holding(self.dl, bs=len(items)) if self._checks_rows and len(whole) == self.size else nullcontext():
-            batch = self._collate(items, whole, task.indices) if items else None
-        if self._checks_rows and task.real and not short and not has_rows(batch, len(items)):
-            batch = self._cut_from_whole(batch, whole)
-        return [batch, self._rows(task, items, batch), task.span.stop, short]
-
-    def _cut_from_whole(self, batch: Any, whole: list[Any]) -> Any:
-        """For a slice with other rows than were asked for: take them from the batch that one process would make."""
-        items = [item for item in self._items(Task(whole, True, range(0))) if item is not None]
-        with resized(self.dl, self._laid_out):
-            full = self.dl.do_batch(items)
-        row_shapes = [[tensor.shape[1:] for tensor in tensors_in(made)] for made in (batch, full)]
-        if has_rows(full, len(whole)) and row_shapes[0] == row_shapes[1]:
-            return take_rows(full, rank_slice(len(whole), self.rank, self.world_size), len(whole))
-        self._checks_rows = False  # this loader's items are not rows, in one process either
-        return batch
-
-    def _load_unseen(self, task: Task) -> list[Any]:
-        """A loader may note things of its batch on itself, for callbacks. Hold those back until the batch is run."""
-        attributes = vars(self.dl)
-        shown = dict(attributes)
-        attributes.update(self._noted)
-        fields = self._load(task)
-        self._noted = {
-            name: value
-            for name, value in attributes.items()
-            if name in self._noted or name not in shown or shown[name] is not value
-        }
-        attributes.update({name: shown[name] for name in self._noted if name in shown})
-        return [*fields, self._noted]
+        local = LocalBatch(None, 0, task.span.stop, short)
+        if self.has_own_collate and self.is_exact:
+            collated = self._collator(items) if items else Collated(items=pack([]))
+            local = replace(local.with_collated(collated), indices=task.indices)
+        elif items:
+            local.batch = self._collate(items, self._order[task.span.start : task.span.stop], task.indices)
+        local.rows = self._rows(task, items, local.batch)
+        return list(vars(local).values())
 
     def _rows(self, task: Task, items: list[Any], batch: Any) -> int:
         if not (task.real and items):
@@ -168,7 +162,8 @@ class FastaiSource(Source):
         if isinstance(dl, SortedDL):  # pad as one process would, to the longest item of the global batch
             longest = max(whole, key=dl.res.__getitem__)
             if all(dl.res[index] != dl.res[longest] for index in mine) and (item := dl.do_item(longest)) is not None:
-                return take_rows(dl.do_batch([*items, item]), range(len(items)), len(items) + 1)
+                batch = dl.do_batch([*items, item])
+                return take(batch, assume_layout(batch, len(items) + 1), range(len(items)), len(items) + 1)
         return dl.do_batch(items)
 
     def _run(self, tasks: Iterable[Task], load: Callable[[Task], Any]) -> Iterator[Any]:
@@ -176,8 +171,9 @@ class FastaiSource(Source):
         workers = worker_settings(self.dl)
         if not workers.num_workers:
             for task in tasks:
-                self._pass_rng.private("items", task.span.start)
-                yield load(task)
+                with self._pass_rng.private("items", task.span.start, self.own_generators):
+                    loaded = load(task)
+                yield loaded
             return
         yield from torch.utils.data.DataLoader(
             _Worker(self, load),  # type: ignore[arg-type]
@@ -191,39 +187,63 @@ class FastaiSource(Source):
             generator=torch.Generator().manual_seed(self.base_seed + 1000 * self.rank),
         )
 
-    def refill(self, position: int, all_gather: Callable[[Any], list[Any]]) -> Iterator[LocalBatch]:
-        """One process fills a batch up from the next items. Ranks do so by telling each other which items they got."""
+    def refill(self, position: int, all_gather: AllGather) -> Iterator[LocalBatch]:
+        """One process fills a batch up from the next items. The ranks tell each other which items they have got, and
+        hand on those that now fall into another rank's slice.
+        """
         size = self._step_size(self._laid_out)
-        tasks, to_load = tee(self.cut(self._order, size, position, self._training))
-        queue: deque[tuple[int, Any]] = deque()  # the surviving positions, with their item if it is ours
+        tasks, to_load = tee(self.cut(self._order, size, position))
+        queue: deque[int] = deque()  # the positions of the items that were not skipped
+        loaded: dict[int, Any] = {}  # this rank's, by position
 
-        def take(count: int) -> LocalBatch:
+        def next_batch(count: int) -> LocalBatch:
             taken = [queue.popleft() for _ in range(count)]
-            mine = [(self._order[at], item) for at, item in taken if item is not None]
-            whole = [self._order[at] for at, _ in taken]
-            batch = self._collate([item for _, item in mine], whole, [i for i, _ in mine]) if mine else None
-            return LocalBatch(batch, len(mine), taken[-1][0] + 1)
+            own = rank_slice(count, self.rank, self.world_size)
+            mine = taken[own.start : own.stop]
+            leaving = {at: loaded.pop(at) for at in {*taken} - {*mine} if at in loaded}
+            arriving = {at: item for sent in all_gather(pack(leaving)) for at, item in unpack(sent).items()}
+            items = [loaded.pop(at) if at in loaded else arriving[at] for at in mine]
+            if self.has_own_collate:
+                return LocalBatch(pack(items), len(items), taken[-1] + 1, is_slice=False)
+            indices = [self._order[at] for at in taken]
+            batch = self._collate(items, indices, indices[own.start : own.stop]) if items else None
+            return LocalBatch(batch, len(items), taken[-1] + 1)
 
         for task, items in zip(tasks, self._run(to_load, self._items)):
             first = task.span.start + rank_slice(len(task.span), self.rank, self.world_size).start
             got = {first + i: item for i, item in enumerate(items) if item is not None and task.real}
-            queue.extend((at, got.get(at)) for positions in all_gather(list(got)) for at in positions)
+            loaded.update(got)
+            queue.extend(at for positions in all_gather(pack(list(got))) for at in unpack(positions))
             if len(queue) >= size:
-                yield take(size)
+                yield next_batch(size)
         if queue and not self.dl.drop_last:
-            yield take(len(queue))
+            yield next_batch(len(queue))
 
-    def finish(self, batch: Any) -> Any:
+    def to_device(self, batch: Any) -> Any:
         dl = self.dl
         if dl.pin_memory and type(batch) is list:
             batch = tuple(batch)
-        return dl.after_batch(batch if dl.device is None else to_device(batch, dl.device))
+        return batch if dl.device is None else to_device(batch, dl.device)
+
+    def stages(self) -> list[Stage]:
+        after_batch = self.dl.after_batch
+        steps = _steps_of(after_batch)
+        if all(map(_is_fastai_transform, steps)):
+            return [Stage(after_batch, after_batch, True)] if steps else []
+        if not isinstance(after_batch, Pipeline):
+            return [Stage(after_batch, after_batch, False)]
+        return [
+            Stage(step, partial(step, split_idx=after_batch.split_idx), _is_fastai_transform(step)) for step in steps
+        ]
+
+    def finish(self, batch: Any) -> Any:
+        return self.dl.after_batch(self.to_device(batch))
 
     def final_targets(self, batch: Any, inputs: int | None) -> Tensor | None:
-        if not _has_steps(self.dl.after_batch):
+        transforms = _steps_of(self.dl.after_batch)
+        if not transforms:
             return super().final_targets(batch, inputs)
-        transforms = getattr(self.dl.after_batch, "fs", None)
-        if transforms is None or not all(is_fastai_code(type(transform)) for transform in transforms):
+        if not self._has_audited_transforms:
             return None
         if any(type(transform).__name__ == "ReadTabBatch" for transform in transforms):  # the batch is still a table
             has_targets = batch.y_names and all(name in batch.items.columns for name in batch.y_names)
@@ -234,12 +254,13 @@ class FastaiSource(Source):
             return targets.as_subclass(ResampledMask)
         return targets
 
-    def items_before(self, position: int) -> list[Any]:
-        indices = self._order[max(0, position - (self._laid_out or 1)) : position]
-        return [item for item in self._items(Task(indices, True, range(0))) if item is not None]
+    @cached_property
+    def _has_audited_transforms(self) -> bool:
+        return all(stage.is_fastai for stage in self.stages())
 
     def collate(self, items: list[Any]) -> Any:
-        return self.dl.do_batch(items)
+        with resized(self.dl, self._laid_out):
+            return self.dl.do_batch(items)
 
     def close(self) -> None:
         self.dl.after_iter()
@@ -264,7 +285,9 @@ class _Worker:
         self.d = source.dl  # where fastai's own workers keep the loader
 
     def __getitem__(self, task: Task) -> Any:
-        seed_host(self.source.base_seed, self.source.rank, task.span.start)
+        seed = seed_host(self.source.base_seed, self.source.rank, task.span.start)
+        for index, generator in enumerate(self.source.own_generators):
+            seed_generator(generator, seed_of(seed, index))
         return self.load(task)
 
 

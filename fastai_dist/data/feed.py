@@ -1,7 +1,8 @@
 """`Feed`: one rank's batches in one pass over a loader, with prefetch and dummy batches."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ from ..backends.base import Backend
 from ..nested import map_tensors
 from ..process import rng
 from ..process.timing import profiled
-from .source import LocalBatch, Source, Start
+from .source import AllGather, LocalBatch, Source, Start
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Plan:
 
 
 class Feed:
-    """Loads the slices that `plan` gives this rank. `pop` moves on to the next, and `prepare` finishes it for use.
+    """Loads the slices that `plan` gives this rank. `pop` moves on to the next.
 
     With `put`, each tensor of a batch goes through that function to reach a device that fastai does not know.
     """
@@ -37,7 +38,6 @@ class Feed:
         source: Source,
         plan: Plan,
         pass_rng: rng.PassRng,
-        training: bool,
         put: Callable[..., Any] | None = None,
     ) -> None:
         self.source = source
@@ -45,18 +45,20 @@ class Feed:
         self.index = -1  # of the current batch in the epoch
         self.position = plan.start.position  # in the epoch's items, after the current batch
         self.is_dummy = False
+        self.has_drawn_privately = False  # code of the user's has, in `private`
         self.spare: Any = None  # some batch that was loaded, to stand in when there is none
         self.prefetched: deque[LocalBatch] = deque()
         self._pass_rng = pass_rng
         self._put = put
-        self._batches = source.open(pass_rng, plan.start, training)
+        self._batches = source.open(pass_rng, plan.start)
+        pass_rng.begin_steps()
 
     @profiled("loading")
     def prefetch(self, count: int) -> None:
         """Load until `count` batches are waiting, or the epoch ends."""
         while len(self.prefetched) < count and (local := next(self._batches, None)):
             self.prefetched.append(local)
-            if local.batch is not None:
+            if local.batch is not None and local.is_slice:
                 self.spare = local.batch
 
     def pop(self) -> LocalBatch:
@@ -65,20 +67,26 @@ class Feed:
         self.index += 1
         self.position = local.end
         self.is_dummy = local.rows == 0
-        if local.loader_attributes:
-            vars(self.source.dl).update(local.loader_attributes)
         return LocalBatch(self.spare, 0, local.end) if local.batch is None else local
 
-    def refill(self, all_gather: Callable[[Any], list[Any]]) -> None:
+    def refill(self, all_gather: AllGather) -> None:
         """Lay the rest of the epoch out again, so that batches are filled up after the dataset has skipped an item."""
         self.prefetched.clear()
         self._batches = self.source.refill(self.position, all_gather)
 
-    @profiled("seeding and batch transforms")
-    def prepare(self, batch: Any) -> Any:
-        """Seed the step's randomness, and apply the batch transforms."""
-        self._pass_rng.private("step", self.position, device=True)
-        batch = self.source.finish(batch)
+    @contextmanager
+    def private(self, purpose: str, is_fastai: bool = False, generators: Sequence[Any] = ()) -> Iterator[None]:
+        """A context in which this rank draws its own numbers for the current batch.
+
+        fastai's transforms use Python's generator for what they draw once a batch, so for them all ranks share that.
+        """
+        with self._pass_rng.private(purpose, self.position, generators, shares_python=is_fastai):
+            seeded = None if is_fastai or self.has_drawn_privately else self._pass_rng.digest(generators)
+            yield
+            self.has_drawn_privately |= seeded is not None and seeded != self._pass_rng.digest(generators)
+
+    def put(self, batch: Any) -> Any:
+        """Move a finished batch to a device that fastai does not know, if there is one."""
         return batch if self._put is None else map_tensors(self._put, batch)
 
     def close(self) -> None:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
 from ..compat.torch_internals import uncompiled_name
-from ..errors import DistributedError
 from ..nested import tensors_in
 from .loader import source_for, unwrap
 
@@ -132,12 +131,10 @@ def _size(dataset: Any) -> int | None:
 
 def of_model(model: nn.Module) -> Fingerprint:
     """The names and shapes of a model's parameters and buffers."""
-    if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
-        raise DistributedError(
-            "The model has lazy layers whose weights do not exist yet. Run one batch through it before the fit."
-        )
+    tensors = {name: found for name, found in model.state_dict().items() if isinstance(found, Tensor)}
     shapes = [
-        f"{uncompiled_name(name)} {tuple(t.shape)}" for name, t in model.state_dict().items() if isinstance(t, Tensor)
+        f"{uncompiled_name(name)} {'lazy' if nn.parameter.is_lazy(t) else tuple(t.shape)}"
+        for name, t in tensors.items()
     ]
     return {"the model's layers": shapes}
 

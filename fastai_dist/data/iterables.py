@@ -11,23 +11,27 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from ..batching import batch_count, rank_slice
 from ..compat.torch_internals import reconfigure
-from ..nested import count_rows, take_rows
+from ..digest import digest
+from ..nested import count_rows, to_host
 from ..process.hiding import as_one_process
 from ..process.rng import PassRng, get_state, set_state
 from ..process.state import backend
+from ..rows import DUMMY_ROWS, assume_layout, take, tensors_of
+from .collating import pack, unpack
 from .fastai_loaders import resized
-from .source import LocalBatch, Source, Start, draw_base_seed, dummy_rows
+from .source import AllGather, LocalBatch, Source, Start, draw_base_seed, short_digest
 from .torch_loaders import distributed_sampler, has_batch_size
 
 
 class StreamSource(Source):
-    """Every rank reads all of the stream, from the shared random state, and keeps its part of each step."""
+    """Every rank reads all of the stream, from the shared random state. So it has the global batch anyway."""
 
     def __init__(self, dl: Any, rank: int, world_size: int, split_batches: bool) -> None:
         bs = dl.bs if isinstance(dl, FastaiLoader) else None
         if isinstance(dl, DataLoader) and has_batch_size(dl):
             bs = dl.batch_sampler.batch_size  # type: ignore[union-attr]
         super().__init__(dl, rank, world_size, split_batches, bs)
+        self._is_one_of_many = world_size > 1
         self._dealt = bs is None and not split_batches  # a step is one whole batch for each rank
 
     def _at(self, size: int | None) -> tuple[Any, Any]:
@@ -42,7 +46,7 @@ class StreamSource(Source):
             with ExitStack() as stack:
                 if isinstance(dl, FastaiLoader):
                     stack.enter_context(resized(dl, size))
-                if self.world_size > 1:  # a stream that asks for its rank, to split itself, must give everything
+                if self._is_one_of_many:  # a stream that asks for its rank, to split itself, must give everything
                     stack.enter_context(as_one_process())
                 yield
 
@@ -58,13 +62,13 @@ class StreamSource(Source):
         with context():
             return (len(dl), self.size or self.world_size) if self.size or self._dealt else super().units()
 
-    def open(self, pass_rng: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
+    def open(self, pass_rng: PassRng, start: Start) -> Iterator[LocalBatch]:
         self._laid_out = start.size or self.size
         self._pass_rng = pass_rng
         self._loader, self._context = self._at(self._laid_out)
         if self.agree_on_stream is None:
             self._restart(start.position)
-            return self._read(start.position, training)
+            return self._read(start.position)
         with pass_rng.shared():
             before = get_state(backend()), self.get_state()
 
@@ -77,7 +81,7 @@ class StreamSource(Source):
 
         self._restart(start.position)
         self.agree_on_stream(self._peek(), read_again)
-        return self._read(start.position, training)
+        return self._read(start.position)
 
     def _restart(self, position: int) -> None:
         with self._pass_rng.shared(), self._context():
@@ -100,13 +104,13 @@ class StreamSource(Source):
         with context():
             return batch_count(len(dl) - start.position, self.world_size if self._dealt else 1)
 
-    def _read(self, position: int, training: bool) -> Iterator[LocalBatch]:
+    def _read(self, position: int) -> Iterator[LocalBatch]:
         try:
-            yield from self._slices(position, training)
+            yield from self._slices(position)
         finally:
             del self._batches  # which ends the loader's workers
 
-    def _slices(self, position: int, training: bool) -> Iterator[LocalBatch]:
+    def _slices(self, position: int) -> Iterator[LocalBatch]:
         while True:
             with self._pass_rng.shared(), self._context():
                 group = list(islice(self._batches, self.world_size if self._dealt else 1))
@@ -116,10 +120,22 @@ class StreamSource(Source):
             if self._dealt:
                 batch = group[self.rank % len(group)]
                 yield LocalBatch(batch, max(1, count_rows(batch)) if self.rank < len(group) else 0, position)
+                continue
+            batch = group[0]
+            rows = count_rows(batch)
+            mine = rank_slice(rows, self.rank, self.world_size)
+            if self.is_exact:
+                contents = short_digest(digest(tensors_of(batch)))
+                yield LocalBatch(batch, len(mine), position, is_slice=False, digest=contents)
             else:
-                rows = count_rows(group[0])
-                mine = rank_slice(rows, self.rank, self.world_size)
-                yield LocalBatch(take_rows(group[0], mine or range(dummy_rows(training)), rows), len(mine), position)
+                span = mine or range(min(rows, DUMMY_ROWS))
+                yield LocalBatch(take(batch, assume_layout(batch, rows), span, rows), len(mine), position)
+
+    def whole_batch(self, local: LocalBatch, all_gather: AllGather, are_alike: bool) -> Any:
+        """Every rank has read it. If the stream is never the same twice, all take rank 0's."""
+        if are_alike:
+            return local.batch
+        return unpack(all_gather(b"" if self.rank else pack(to_host(local.batch)))[0])
 
 
 def _raising(error: Exception) -> Iterator[Any]:
@@ -135,17 +151,17 @@ class PreshardedSource(Source):
     def __len__(self) -> int:
         return len(self.dl)
 
-    def open(self, pass_rng: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
+    def open(self, pass_rng: PassRng, start: Start) -> Iterator[LocalBatch]:
         with pass_rng.shared():
             draw_base_seed()  # so that the next epoch's private seeds are new
         return self._read(pass_rng, start.position)
 
     def _read(self, pass_rng: PassRng, start: int) -> Iterator[LocalBatch]:
-        pass_rng.private("loader", 0)
-        batches = iter(self.dl)
+        with pass_rng.private("loader", 0):
+            batches = iter(self.dl)
         for position in count():
-            pass_rng.private("items", position)
-            batch = next(batches, None)
+            with pass_rng.private("items", position):
+                batch = next(batches, None)
             if batch is None:
                 break
             if position >= start:

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, SupportsIndex
+from typing import Any, Protocol, SupportsIndex
 
 from fastai.torch_core import to_detach, to_device
 
@@ -43,6 +43,16 @@ def unwrap(dl: Any) -> Any:
     return unwrap(dl.dl) if isinstance(dl, DistributedDL) else dl
 
 
+class Audience(Protocol):
+    """Knows which callback is running."""
+
+    def is_undeclared(self) -> bool:
+        """Whether it is one that is to see global batches."""
+
+    def note_global_batch(self) -> None:
+        """It is being given one."""
+
+
 class DistributedDL:
     """One rank's slices of the batches of `dl`. Every attribute that it lacks is that of `dl`.
 
@@ -55,7 +65,18 @@ class DistributedDL:
             loss = learn.loss_func(learn.model(x), y)  # of this rank's slice
     """
 
-    _OWN = ("dl", "rank", "world_size", "split_batches", "steps", "_feed", "_batches", "_target")
+    _OWN = (
+        "dl",
+        "rank",
+        "world_size",
+        "split_batches",
+        "steps",
+        "most_rows",
+        "audience",
+        "_feed",
+        "_batches",
+        "_target",
+    )
 
     def __init__(self, dl: Any, rank: int | None = None, world_size: int | None = None, device: Any = None) -> None:
         self.dl = unwrap(dl)
@@ -66,6 +87,8 @@ class DistributedDL:
             raise ValueError(f"DistributedDL: rank must be from 0 to {self.world_size - 1}, not {self.rank}.")
         self.split_batches = False
         self.steps: int | None = None  # of an epoch in a Learner's loop, dummy batches included
+        self.most_rows: int | None = None  # of a global batch, for a check that wants small ones
+        self.audience: Audience | None = None  # in a Learner's loop
         self._feed: Feed | None = None
         self._batches: Iterator[Any] | None = None
 
@@ -93,12 +116,19 @@ class DistributedDL:
 
     @property
     def dummy(self) -> bool:
-        """Whether the current batch is a stand-in of no weight, on a rank for which the global batch had no item."""
-        return self._feed is not None and self._feed.is_dummy
+        """Whether the current batch is a stand-in of no weight, on a rank for which the global batch had no item.
+
+        Only code that is `per_rank` is ever given one.
+        """
+        sees_global_batch = self.audience is not None and self.audience.is_undeclared()
+        return self._feed is not None and self._feed.is_dummy and not sees_global_batch
 
     def source(self, training: bool = True) -> Source:
         """A new source of this rank's slices."""
-        return source_for(self.dl, self.rank, self.world_size, self.split_batches, training)
+        source = source_for(self.dl, self.rank, self.world_size, self.split_batches, training)
+        if self.most_rows and source.size:
+            source.size = min(source.size, self.most_rows)
+        return source
 
     def __len__(self) -> int:
         return self.source().real_steps() if self.steps is None else self.steps
@@ -122,6 +152,10 @@ class DistributedDL:
     def _iterate(self) -> Iterator[Any]:
         """Iteration by the user, without a Learner's loop."""
         source = self.source()
+        if self.audience and self.audience.is_undeclared() and not source.presharded:
+            self.audience.note_global_batch()
+            yield from self._global_batches(source.unsliced())
+            return
         job = current_job()
         state = rng.get_state(backend())
         if job and (job.rank, job.world_size) == (self.rank, self.world_size):
@@ -129,11 +163,18 @@ class DistributedDL:
             source.set_state(loader)
         pass_rng = rng.PassRng(backend(), self.rank, state)
         try:
-            for local in source.open(pass_rng, Start(), False):
+            for local in source.open(pass_rng, Start()):
                 if local.rows:
-                    pass_rng.private("step", local.end, device=True)
-                    batch = source.finish(local.batch)
-                    yield batch if self._target is None else to_device(batch, self._target)
+                    with pass_rng.private("step", local.end):  # the body of the user's loop too
+                        batch = source.finish(local.batch)
+                        yield batch if self._target is None else to_device(batch, self._target)
             source.close()
         finally:
             pass_rng.close()
+
+    def _global_batches(self, source: Source) -> Iterator[Any]:
+        """A callback's loop, as in SWA's `update_bn`. This rank loads all of each batch, and asks no other."""
+        for local in source.open(rng.UntouchedRng(backend(), 0, rng.get_state(backend())), Start()):
+            if local.rows:
+                yield source.finish(local.batch)
+        source.close()

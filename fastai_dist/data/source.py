@@ -1,14 +1,21 @@
 """`Source`: what it takes to load one rank's slices of a loader's global batches, whatever kind of loader it is."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..batching import batch_count, batch_span, rank_slice
 from ..process.rng import PassRng
+from ..rows import DUMMY_ROWS, Layout, Rows, parts_of
+from ..snapshot import generators_in
+from .collating import Collated, pack, unpack
+
+AllGather = Callable[[bytes], list[bytes]]
 
 
 @dataclass
@@ -19,7 +26,35 @@ class LocalBatch:
     rows: int  # 0 for a dummy batch, which keeps a rank with an empty slice in step and has no weight
     end: int  # the position in the epoch after this step
     short: bool = False  # the dataset skipped an item
-    loader_attributes: dict[str, Any] = field(default_factory=dict)  # what loading it has noted on the loader
+    layout: Layout = None  # where the rows are, if a probe has found that out
+    is_slice: bool = True  # if not, `Source.whole_batch` must make the global batch of it
+    digest: int = 0  # below 2**20. If the ranks' differ, their slices are no parts of one batch.
+    indices: Sequence[Any] = ()  # of its items
+
+    def with_collated(self, collated: Collated) -> "LocalBatch":
+        """The same, holding what a `Collator` has made."""
+        if collated.items is not None:
+            return replace(self, batch=collated.items, is_slice=False)
+        parts = parts_of(collated.batch, collated.layout)
+        widths = [[*part.shape[: at.dim], *part.shape[at.dim + 1 :]] for part, at in parts if isinstance(at, Rows)]
+        return replace(self, batch=collated.batch, layout=collated.layout, digest=short_digest(repr(widths).encode()))
+
+
+def short_digest(data: bytes) -> int:
+    """A digest that is exact in a float32."""
+    return zlib.crc32(data) % 2**20
+
+
+class Stage(NamedTuple):
+    """One of a loader's batch transforms, or several of fastai's own."""
+
+    transform: object
+    call: Callable[[Any], Any]
+    is_fastai: bool
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.transform, "name", None) or getattr(self.transform, "__name__", self.transform))
 
 
 @dataclass(frozen=True)
@@ -43,10 +78,13 @@ class Source:
     """Slices the batches of one loader."""
 
     presharded = False  # the loader gives this rank's data only
-    may_pad = False  # the user's collate function may pad a slice to another length than the global batch
+    is_exact = False  # set for a Learner's loop, which can use `whole_batch`. Otherwise a batch is always a slice.
+    divides = True  # if not, a collate function of the user's is never given a slice
+    has_own_collate = False  # the user's code makes the batches
 
     def __init__(self, dl: Any, rank: int, world_size: int, split_batches: bool, bs: int | None = None) -> None:
         self.dl = dl
+        self._pass_rng: PassRng  # from `open` on
         self.rank = rank
         self.world_size = world_size
         self.split_batches = split_batches
@@ -73,7 +111,7 @@ class Source:
         """How many items (or whole batches, if those are dealt out) there are in an epoch, and in a step."""
         return 0, 0
 
-    def open(self, pass_rng: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
+    def open(self, pass_rng: PassRng, start: Start) -> Iterator[LocalBatch]:
         """Lay out an epoch now, and return its batches from `start` on. Loading waits until they are asked for."""
         raise NotImplementedError
 
@@ -81,12 +119,20 @@ class Source:
         """Steps from `start` to the end of the epoch that has been opened."""
         return len(self) - start.position
 
-    def refill(self, position: int, all_gather: Callable[[Any], list[Any]]) -> Iterator[LocalBatch]:
+    def refill(self, position: int, all_gather: AllGather) -> Iterator[LocalBatch]:
         """The rest of the open epoch, after a slice has come up short."""
         raise NotImplementedError
 
+    def to_device(self, batch: Any) -> Any:
+        """Move a batch to where the loader's batch transforms run."""
+        return batch
+
+    def stages(self) -> list[Stage]:
+        """The loader's batch transforms, which are put off until the batch is needed."""
+        return []
+
     def finish(self, batch: Any) -> Any:
-        """The last of the loading, put off until the batch is needed."""
+        """The last of the loading: `to_device` and all the `stages`."""
         return batch
 
     def final_targets(self, batch: Any, inputs: int | None) -> Tensor | None:
@@ -99,13 +145,40 @@ class Source:
         targets = batch[-1:] if inputs is None else batch[inputs:]
         return targets[0] if len(targets) == 1 and isinstance(targets[0], Tensor) and targets[0].is_cpu else None
 
-    def items_before(self, position: int) -> list[Any]:
-        """With `may_pad`: load the items of the global batch that ends at `position`."""
+    def whole_batch(self, local: LocalBatch, all_gather: AllGather, are_alike: bool) -> Any:
+        """The global batch, when some rank's `local` is no slice of it. `are_alike` says that the digests agree.
+
+        Every rank must call this. Each has loaded its own items, and all collate them all.
+        """
+        own = local.batch
+        if not local.rows:
+            own = pack([])
+        elif local.is_slice:  # its shapes differ from the others', which the probe did not see coming
+            with self._pass_rng.private("items again", local.end, self.own_generators):
+                own = pack(self.load_items(local.indices))
+        return self.collate([item for items in all_gather(own) for item in unpack(items)])
+
+    def load_items(self, indices: Sequence[Any]) -> list[Any]:
+        """With `has_own_collate`: load some items in this process."""
         raise NotImplementedError
 
     def collate(self, items: list[Any]) -> Any:
-        """With `may_pad`: make a batch of items."""
+        """With `has_own_collate`: make a global batch of items."""
         raise NotImplementedError
+
+    def unsliced(self) -> "Source":
+        """Have this source load the global batches, by itself."""
+        self.rank = 0
+        self.world_size = 1
+        return self
+
+    @cached_property
+    def own_generators(self) -> list[Any]:
+        """The random generators that the dataset and its transforms hold. Each rank needs other numbers from them."""
+        if not self.is_exact:
+            return []
+        code = [getattr(self.dl, name, None) for name in ("dataset", "after_item", "create_item")]
+        return generators_in(data=code, skip=[self.dl])
 
     def close(self) -> None:
         """The epoch has been read to its end."""
@@ -118,23 +191,18 @@ class Source:
         """Restore what `get_state` gave."""
         set_loader_state(self.dl, state)
 
-    def cut(self, order: Sequence[Any], size: int, position: int, training: bool) -> Iterator[Task]:
+    def cut(self, order: Sequence[Any], size: int, position: int) -> Iterator[Task]:
         """Tasks for global batches of `size`, from an epoch's indices."""
         for step in range(batch_count(len(order) - position, size)):
             span = batch_span(len(order), size, step, position)
-            yield self.task(order[span.start : span.stop], span, training)
+            yield self.task(order[span.start : span.stop], span)
 
-    def task(self, indices: Sequence[Any], span: range, training: bool) -> Task:
+    def task(self, indices: Sequence[Any], span: range) -> Task:
         """The task for this rank's slice of a global batch."""
         mine = rank_slice(len(indices), self.rank, self.world_size)
         if not mine:
-            return Task(indices[: dummy_rows(training)], False, span)
+            return Task(indices[:DUMMY_ROWS], False, span)
         return Task(indices[mine.start : mine.stop], True, span)
-
-
-def dummy_rows(training: bool) -> int:
-    """A dummy batch for training has two rows where it can, for layers that refuse a batch of one."""
-    return 2 if training else 1
 
 
 def _own_order(order: list[Any], items: int | None) -> list[Any]:

@@ -1,18 +1,30 @@
 """torch's DataLoader over an indexed dataset. Its sampler gives the order, and a copy of it loads our slices."""
 
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, default_collate
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    default_collate,
+    get_worker_info,
+)
 
 from ..batching import batch_count
 from ..compat.torch_internals import has_live_iterator, index_sampler, reconfigure
+from ..declarations import is_per_rank
+from ..generators import seed_generator
 from ..nested import count_rows
-from ..process.rng import PassRng
+from ..process.rng import PassRng, seed_host, seed_of
+from ..snapshot import generators_in
+from .collating import Collated, Collator, unpack
 from .source import LocalBatch, Source, Start, Task, draw_base_seed
 
 
@@ -61,6 +73,7 @@ def _copy_of(dl: Any) -> _LoaderCopy:
     ours = _copies.setdefault(dl, _LoaderCopy(started=has_live_iterator(dl)))
     if ours.loader is None or not dl.persistent_workers:
         ours.loader = copy(dl)
+        ours.indices = []
         reconfigure(
             ours.loader,
             **{"batch_sampler" if dl.batch_sampler is not None else "sampler": ours.indices},
@@ -68,6 +81,17 @@ def _copy_of(dl: Any) -> _LoaderCopy:
             generator=torch.Generator(),
         )
     return ours
+
+
+def _start_worker(users: Callable[[int], None] | None, rank: int, worker: int) -> None:
+    """Seed by the rank too. A `worker_init_fn`, and a dataset's own generator, give the same numbers on all ranks."""
+    if users:
+        users(worker)
+    if rank:
+        info: Any = get_worker_info()
+        seed = seed_host(info.seed, rank)
+        for index, generator in enumerate(generators_in(users, data=[info.dataset])):
+            seed_generator(generator, seed_of(seed, index))
 
 
 class TorchSource(Source):
@@ -85,8 +109,11 @@ class TorchSource(Source):
         if self.size and distributed_sampler(dl) is not None:
             # Only evaluation comes here with that sampler, whose padding would count items twice.
             self._sampler = range(len(dl.dataset))
-        self._step_size = self.size or (1 if split_batches else world_size)
-        self.may_pad = self.size is not None and dl.collate_fn is not default_collate
+        self.has_own_collate = self.size is not None and dl.collate_fn is not default_collate
+
+    @property
+    def _step_size(self) -> int:
+        return self.size or (1 if self.split_batches else self.world_size)
 
     def __len__(self) -> int:
         return batch_count(len(self._sampler), self._step_size, self._drop_last)
@@ -94,8 +121,14 @@ class TorchSource(Source):
     def units(self) -> tuple[int, int]:
         return len(self._sampler), self._step_size
 
-    def open(self, pass_rng: PassRng, start: Start, training: bool) -> Iterator[LocalBatch]:
+    def open(self, pass_rng: PassRng, start: Start) -> Iterator[LocalBatch]:
+        self._pass_rng = pass_rng
         ours = _copy_of(self.dl)
+        collate = self.dl.collate_fn
+        if self.has_own_collate and self.is_exact:
+            collate = Collator(collate, is_per_rank(collate), self.divides)
+        start_worker = partial(_start_worker, self.dl.worker_init_fn, self.rank if self.is_exact else 0)
+        vars(ours.loader).update(collate_fn=collate, worker_init_fn=start_worker)
         with pass_rng.shared():
             if not (ours.started and self.dl.persistent_workers):
                 ours.loader.generator.manual_seed(draw_base_seed(self.dl.generator) + 1000 * self.rank)
@@ -104,13 +137,13 @@ class TorchSource(Source):
         if self._drop_last:
             del order[len(order) - len(order) % (start.size or self._step_size) :]
         if self.size:
-            tasks = list(self.cut(order, self.size, start.position, training))
+            tasks = list(self.cut(order, self.size, start.position))
             ours.indices[:] = [task.indices for task in tasks]
         elif self.split_batches:
-            tasks = [self.task(order[i], range(i, i + 1), training) for i in range(start.position, len(order))]
+            tasks = [self.task(order[i], range(i, i + 1)) for i in range(start.position, len(order))]
             ours.indices[:] = [task.indices for task in tasks]
         else:
-            tasks = list(self.cut(order, self.world_size, start.position, False))
+            tasks = list(self.cut(order, self.world_size, start.position))
             ours.indices[:] = [task.indices[0] for task in tasks]
         self._order = order
         self._remaining = len(tasks)
@@ -125,17 +158,26 @@ class TorchSource(Source):
     def _load(self, loader: Any, tasks: list[Task], pass_rng: PassRng) -> Iterator[LocalBatch]:
         batches = iter(loader)
         for task in tasks:
-            pass_rng.private("items", task.span.start)
-            batch = next(batches)
-            yield LocalBatch(batch, self._rows(task, batch) if task.real else 0, task.span.stop)
+            with pass_rng.private("items", task.span.start, () if loader.num_workers else self.own_generators):
+                batch = next(batches)
+            local = LocalBatch(batch, self._rows(task, batch) if task.real else 0, task.span.stop, indices=task.indices)
+            yield self._unwrapped(local)
+
+    def _unwrapped(self, local: LocalBatch) -> LocalBatch:
+        """Persistent workers keep the collate function of the pass that started them."""
+        if not isinstance(local.batch, Collated):
+            return local
+        if self.is_exact or local.batch.items is None:
+            return local.with_collated(local.batch)
+        return replace(local, batch=self.collate(unpack(local.batch.items)))
 
     def _rows(self, task: Task, batch: Any) -> int:
         if self.size or self.split_batches:
             return len(task.indices)
         return len(task.indices[0]) if self.dl.batch_sampler is not None else max(1, count_rows(batch))
 
-    def items_before(self, position: int) -> list[Any]:
-        return [self.dl.dataset[index] for index in self._order[max(0, position - self._step_size) : position]]
+    def load_items(self, indices: Sequence[Any]) -> list[Any]:
+        return [self.dl.dataset[index] for index in indices]
 
     def collate(self, items: list[Any]) -> Any:
         return self.dl.collate_fn(items)

@@ -1,12 +1,12 @@
 """Giving every metric the value that it has in one process.
 
-A metric that is known to add up over rows is computed on each slice, and small notes are exchanged once, at the end.
-Nothing is assumed of any other: it is shown the global batch, which costs an all-gather for each batch.
+A metric that is known to add up over rows is computed on each slice, and the partial results are exchanged once, at the
+end. Nothing is assumed of any other: it runs on every rank, and what it reads of the batch is gathered.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,21 +14,16 @@ from typing import Any, NamedTuple
 import torch
 from fastai import metrics as fastai_metrics
 from fastai.learner import AvgLoss, AvgMetric, Learner, Metric
+from fastai.torch_core import find_bs
 from torch import Tensor
 
 from ..compat.fastai_internals import is_fastai_code
-from ..compat.patching import holding
-from ..errors import DistributedError
-from ..gathering.batches import BatchGather, CannotJoin, Layouts
+from ..global_batch.fields import Fields
 from ..losses.global_loss import GlobalLoss
 from ..losses.known import DECLARATION, Kind, Reduction, declared_reduction
-from ..losses.terms import add_numbers, read_terms, value_of
-from ..losses.unknown import GATHER_LIMIT
-from ..nested import join_rows, plain, to_host
-from ..process.collectives import Collectives
+from ..losses.terms import Term, add_numbers, read_terms, value_of
+from ..nested import plain
 from ..process.hiding import as_one_process
-from ..process.job import Job
-from ..process.notices import warn_once
 
 # By the `accumulate` method of fastai's metrics: the attributes to which each batch adds.
 _ADDITIVE_STATE = {
@@ -49,7 +44,6 @@ class _SliceNote(NamedTuple):
     """What a rank keeps of one slice."""
 
     rows: int
-    batch_size: int | None  # what `find_bs` gives one process, if that is not the sum of the rows
     parts: list[Any]  # one for each metric that adds up
 
 
@@ -59,10 +53,13 @@ Notes = dict[int, _SliceNote]  # by the index of the batch
 class _Additive:
     """A metric that adds up over slices. `note` reads this rank's slice, and `add` takes all of one global batch."""
 
+    reads_predictions = True
+    is_declared = False  # if not, it takes the rows of its tensors to be in dimension 0
+
     def __init__(self, metric: Metric) -> None:
         self.metric = metric
 
-    def note(self, learn: Learner, loss: GlobalLoss, rows: int) -> Any:
+    def note(self, learn: Learner, terms: Callable[[], list[Term]], rows: int) -> Any:
         raise NotImplementedError
 
     def add(self, parts: list[Any], batch_size: int) -> None:
@@ -72,8 +69,10 @@ class _Additive:
 class _Loss(_Additive):
     """`AvgLoss`, and its subclass `Perplexity`."""
 
-    def note(self, learn: Learner, loss: GlobalLoss, rows: int) -> Any:
-        return read_terms(loss.evaluation_terms())
+    reads_predictions = False
+
+    def note(self, learn: Learner, terms: Callable[[], list[Term]], rows: int) -> Any:
+        return read_terms(terms())
 
     def add(self, parts: list[Any], batch_size: int) -> None:
         self.metric.total += torch.tensor(sum(value_of(add_numbers(term)) for term in zip(*parts))) * batch_size
@@ -86,8 +85,10 @@ class _Function(_Additive):
     def __init__(self, metric: Metric, reduction: Reduction) -> None:
         super().__init__(metric)
         self.reduction = reduction
+        self.reads_predictions = not isinstance(metric, fastai_metrics.LossMetric)
+        self.is_declared = bool(declared_reduction(metric) or declared_reduction(getattr(metric, "func", None)))
 
-    def note(self, learn: Learner, loss: GlobalLoss, rows: int) -> Any:
+    def note(self, learn: Learner, terms: Callable[[], list[Term]], rows: int) -> Any:
         if isinstance(self.metric, fastai_metrics.LossMetric):
             value = getattr(learn.loss_func, self.metric.attr, 0)
         else:
@@ -112,7 +113,11 @@ class _Function(_Additive):
 class _State(_Additive):
     """One of fastai's metrics whose state is sums or lists. A slice is accumulated in an empty copy of it."""
 
-    def note(self, learn: Learner, loss: GlobalLoss, rows: int) -> Any:
+    def __init__(self, metric: Metric) -> None:
+        super().__init__(metric)
+        self.reads_predictions = bool(_ADDITIVE_STATE[metric.accumulate.__func__])
+
+    def note(self, learn: Learner, terms: Callable[[], list[Term]], rows: int) -> Any:
         names = _ADDITIVE_STATE[self.metric.accumulate.__func__]
         if not names:
             return {}
@@ -180,64 +185,63 @@ def is_shown_global_batch(metric: Metric) -> bool:
 
 
 class MetricAccumulator:
-    """Accumulates the Recorder's metrics in its place, for one pass."""
+    """Accumulates the Recorder's metrics in its place, for one pass. Every rank must make each call."""
 
-    def __init__(self, learn: Learner, collectives: Collectives, metrics: Sequence[Metric]) -> None:
+    def __init__(
+        self,
+        learn: Learner,
+        metrics: Sequence[Metric],
+        fields: Fields,
+        loss: GlobalLoss,
+        run_unknown: Callable[..., Any],
+    ) -> None:
         self._learn = learn
-        self._collectives = collectives
+        self._fields = fields
+        self._loss = loss
+        self._run_unknown = run_unknown
         additive = [_as_additive(metric) for metric in metrics]
         self._additive = [found for found in additive if found]
         self._others = [metric for metric, found in zip(metrics, additive) if not found]
-        self._layouts = Layouts()
         self._notes: Notes = {}
         self.has_metrics = bool(metrics)
         self.needs_global_batch = bool(self._others)
 
-    def accumulate(self, index: int, rows: int, loss: GlobalLoss, only: Sequence[Metric] | None = None) -> None:
-        """Take in a batch; a dummy has no rows. With `needs_global_batch`, every rank must call this."""
+    def measure(self, runs_free: bool = False) -> _SliceNote | None:
+        """This rank's part in the batch's metrics that add up. Of a batch that is whole, rank 0 has all."""
+        if not self._additive:
+            return None
+        learn, fields = self._learn, self._fields
+        readers = [additive for additive in self._additive if additive.reads_predictions]
+        needs_plain_rows = readers and fields.align("A metric") and not all(reader.is_declared for reader in readers)
+        if needs_plain_rows and not (fields.has_plain_rows("pred") and fields.has_plain_rows("yb")):
+            fields.gather(["pred", "yb"], "A metric")
+        if targets := fields.sliced.get("yb"):
+            has_length = isinstance(learn.yb[0], Tensor) and learn.yb[0].ndim and targets.partition.rows
+            rows = len(learn.yb[0]) if has_length else targets.partition.rows
+        else:
+            fields.gather(["loss"], "A metric")
+            rows = 0 if fields.partition.rank else int(find_bs(learn.yb))
+        if not rows:
+            return None
+        terms = partial(self._loss.evaluation_terms, rows, runs_free)
+        return _SliceNote(rows, [additive.note(learn, terms, rows) for additive in self._additive])
+
+    def accumulate(self, index: int, note: _SliceNote | None, only: Sequence[Metric] | None = None) -> None:
+        """Take in a batch: what `measure` has given for it, and the other metrics. `only` limits that to some."""
 
         def is_wanted(metric: Metric) -> bool:
             return only is None or any(metric is wanted for wanted in only)
 
+        if note is not None:
+            parts = [part if is_wanted(additive.metric) else None for additive, part in zip(self._additive, note.parts)]
+            self._notes[index] = note._replace(parts=parts)
         if others := list(filter(is_wanted, self._others)):
-            batch = self._gather(others, rows, loss)
-            with holding(self._learn, **batch), as_one_process():
-                for metric in others:
-                    metric.accumulate(self._learn)
-        if rows:
-            rows = rows if loss.is_global else loss.rows_evaluated()
-            parts = [a.note(self._learn, loss, rows) if is_wanted(a.metric) else None for a in self._additive]
-            self._notes[index] = _SliceNote(rows, loss.batch_size if loss.is_global else None, parts)
+            self._run_unknown(f"the metric {others[0].name}", DECLARATION, partial(self._accumulate_whole, others))
 
-    def _gather(self, metrics: list[Metric], rows: int, loss: GlobalLoss) -> dict[str, Any]:
-        """The Learner's attributes, as one process has them for this batch."""
-        learn = self._learn
-        are_functions = all(getattr(m.accumulate, "__func__", None) is AvgMetric.accumulate for m in metrics)
-        inputs = () if are_functions else learn.xb
-        fields = [learn.pred, *learn.yb, *inputs]
-        name = metrics[0].name
-        gather = BatchGather(self._collectives, "the batch for the metrics", fields, rows, self._layouts)
-        is_declared = any(declared_reduction(getattr(m, "func", None)) or declared_reduction(m) for m in metrics)
-        if gather.nbytes > GATHER_LIMIT and not is_declared:
-            warn_once(
-                self._collectives.job,
-                f"The metric {name} is shown the global batch, which moves {gather.nbytes >> 20} MiB to every rank in "
-                f"each batch. Set its attribute {DECLARATION} to 'mean', 'sum' or a function that returns its "
-                "denominator to avoid that, or to 'gather' to accept it.",
-                key=f"large metric {name}",
-            )
-        try:
-            pred, *others = gather.join(optional_from=1 + len(learn.yb))
-        except CannotJoin as error:
-            raise DistributedError(
-                f"The metric {name} needs the whole batch, but the ranks' slices cannot be joined: {error}. Give every "
-                f"batch one shape, or declare how the metric adds up, in its attribute {DECLARATION}."
-            ) from None
-        batch = {"pred": pred, "yb": tuple(others[: len(learn.yb)])}
-        if not are_functions:
-            batch["xb"] = tuple(others[len(learn.yb) :])
-            batch["loss"] = loss.value_of_batch()
-        return batch
+    def _accumulate_whole(self, metrics: list[Metric]) -> None:
+        with as_one_process():
+            for metric in metrics:
+                metric.accumulate(self._learn)
 
     def take_notes(self) -> Notes:
         """This rank's notes since the last call."""
@@ -245,41 +249,13 @@ class MetricAccumulator:
         self._notes = {}
         return notes
 
-    def fold(self, notes_by_rank: Sequence[Notes]) -> None:
+    def merge(self, notes_by_rank: Sequence[Notes]) -> None:
         """Add every rank's notes to the metrics, one global batch after another."""
         batches: dict[int, list[_SliceNote]] = defaultdict(list)
         for notes in notes_by_rank:
             for index, note in notes.items():
                 batches[index].append(note)
         for _, slices in sorted(batches.items()):
-            batch_size = sum(note.rows for note in slices) if slices[0].batch_size is None else slices[0].batch_size
             for position, additive in enumerate(self._additive):
                 if slices[0].parts[position] is not None:
-                    additive.add([note.parts[position] for note in slices], batch_size)
-
-
-class LossAttributes:
-    """What the loss function keeps on itself for a LossMetric. Validation may report one from training, as GANs do."""
-
-    def __init__(self, job: Job, learn: Learner) -> None:
-        self._job = job
-        self._func = learn.loss_func
-        names = [metric.attr for metric in learn.metrics if isinstance(metric, fastai_metrics.LossMetric)]
-        self._last: dict[str, tuple[Any, int]] = dict.fromkeys(names, (None, 0))  # each one's value, and its rows
-
-    def note(self, rows: int) -> None:
-        """Note those that the batch has set."""
-        for name, (seen, _) in self._last.items():
-            if (value := getattr(self._func, name, None)) is not seen:
-                self._last[name] = value, rows
-
-    def share(self) -> None:
-        """Replace each with its mean over the global batch in which it was last set."""
-        if not self._last:
-            return
-        own = {name: (to_host(v), rows) for name, (v, rows) in self._last.items() if isinstance(v, Tensor) and rows}
-        posts = self._job.all_gather("the parts of the loss", own)
-        for name in self._last:
-            parts = [post[name] for post in posts if name in post and post[name][0].ndim == 0]
-            if parts:
-                setattr(self._func, name, join_rows([value for value, _ in parts], [rows for _, rows in parts]))
+                    additive.add([note.parts[position] for note in slices], sum(note.rows for note in slices))

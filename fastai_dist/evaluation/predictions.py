@@ -2,75 +2,81 @@
 
 import ctypes
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import torch
 from fastai.callback.core import GatherPredsCallback
 from torch import Tensor
 
-from ..nested import join_rows, map_tensors, tensors_in
+from ..compat.patching import holding
+from ..global_batch.fields import Fields
+from ..nested import map_tensors, tensors_in
 from ..process.job import Job
 
-_FIELDS = ("inputs", "preds", "targets", "losses")
 _ROUND_BYTES = 4 << 20  # sent by a rank at a time, so that the copies in transit stay small
+_READER = "get_preds"
 
 
 class PredictionCollector:
-    """Takes the slices out of a GatherPredsCallback as they come, and leaves it the global batches at the end."""
+    """Takes the slices out of a GatherPredsCallback as they come, and leaves it the global batches at the end.
 
-    def __init__(self, job: Job, callback: GatherPredsCallback) -> None:
+    A batch that goes to disk is gathered at once and written by rank 0, so that no rank holds more than it is asked to.
+    """
+
+    def __init__(self, job: Job, callback: GatherPredsCallback, fields: Fields) -> None:
         self.job = job
         self.callback = callback
-        self._slices: list[tuple[int, int, dict[str, Any]]] = []
-        self._settings = {
-            name: vars(callback)[name] for name in ("save_preds", "save_targs", "with_preds", "with_targs")
-        }
-        # Each rank would write its slice to the same file, so rank 0 writes them at the end.
-        callback.with_preds |= callback.save_preds is not None
-        callback.with_targs |= callback.save_targs is not None
-        callback.save_preds = callback.save_targs = None
+        self._fields = fields
+        self._slices: list[tuple[int, dict[str, Any]]] = []
+        self._steps: dict[int, dict[int, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))  # by step and rank
 
-    def take(self, step: int, rows: int) -> None:
-        """Take the batch that the callback has just collected. A dummy has no rows, and is dropped."""
+    def before_batch(self, call: Callable[[], None]) -> None:
+        """Call the callback's handler, which keeps the inputs."""
+        self._collect(call, ["xb"] if self.callback.with_input else [], ("inputs",), needs_whole=False)
+
+    def after_batch(self, call: Callable[[], None]) -> None:
+        """Call the callback's handler, which keeps or saves the rest."""
+        callback = self.callback
+        has_targets = len(self._fields.get("yb")) > 0
+        names = ["pred", *["yb"] * has_targets, *["loss"] * (has_targets and callback.with_loss)]
+        saves = callback.save_preds is not None or callback.save_targs is not None
+        with holding(callback, **({"save_preds": None, "save_targs": None} if self.job.rank else {})):
+            self._collect(call, names, ("preds", "targets", "losses"), needs_whole=saves)
+
+    def _collect(self, call: Callable[[], None], names: list[str], lists: tuple[str, ...], needs_whole: bool) -> None:
+        fields = self._fields
+        is_sliced = not (needs_whole or self.callback.concat_dim) and all(map(fields.has_plain_rows, names))
+        if not is_sliced:
+            fields.gather(names, _READER)
+        call()
         held = vars(self.callback)
-        fields = {name: held[name].pop() for name in _FIELDS if held.get(name)}
-        if rows and fields:
-            self._slices.append((step, rows, map_tensors(_own_storage, fields)))
+        taken = {name: held[name].pop() for name in lists if held.get(name)}
+        step = self.callback.learn.iter
+        if not is_sliced:
+            self._steps[step][0].update(taken)
+        elif taken and fields.sliced[names[0]].partition.rows:
+            self._slices.append((step, map_tensors(_own_storage, taken)))
 
     def finish(self, last: float) -> None:
-        """Every rank calls this. Steps after `last` are left out."""
-        vars(self.callback).update(self._settings)
+        """Hand the batches back in order, without the steps after `last`. Every rank must call this."""
         self._slices = [entry for entry in reversed(self._slices) if entry[0] <= last]
-        steps: dict[int, dict[int, Any]] = defaultdict(dict)
         more = True
         while more:
             message = []
             size = 0
             while self._slices and size < _ROUND_BYTES:
                 message.append(self._slices.pop())
-                size += sum(tensor.nbytes for tensor in tensors_in(message[-1][2]))
+                size += sum(tensor.nbytes for tensor in tensors_in(message[-1][1]))
             messages = self.job.all_gather_user_object("the predictions", (message, bool(self._slices)))
             more = any(left for _, left in messages)
             for rank, (slices, _) in enumerate(messages):
-                for step, rows, fields in slices:
-                    steps[step][rank] = rows, fields
-        for step in sorted(steps):
-            counts, slices = zip(*(part for _, part in sorted(steps.pop(step).items())))
-            for name in slices[0]:
-                self._hand_over(name, step, [fields[name] for fields in slices if name in fields], counts)
-
-    def _hand_over(self, name: str, step: int, batches: list[Any], counts: tuple[int, ...]) -> None:
-        callback = self.callback
-        folder = {"preds": callback.save_preds, "targets": callback.save_targs}.get(name)
-        if folder is not None or callback.concat_dim or any(t.ndim == 0 for t in tensors_in(batches[0])):
-            with suppress(RuntimeError):  # padded to different lengths: fastai then returns a list of rows
-                batches = [join_rows(batches, counts, callback.concat_dim)]
-        if folder is not None and self.job.rank == 0:
-            saved = batches[0] if name == "preds" else batches[0][0]
-            torch.save(saved, folder / str(step), pickle_protocol=callback.pickle_protocol)
-        if {"preds": callback.with_preds, "targets": callback.with_targs}.get(name, True):
-            getattr(callback, name).extend(batches)
+                for step, taken in slices:
+                    self._steps[step][rank].update(taken)
+        for step in sorted(self._steps):
+            for _, taken in sorted(self._steps.pop(step).items()):
+                for name, batch in taken.items() if step <= last else ():
+                    getattr(self.callback, name).append(batch)
 
 
 def release_batches(callback: GatherPredsCallback) -> None:

@@ -1,17 +1,20 @@
 """All-gather of tensors whose shapes differ between the ranks, and `gather_tensors`."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from ..errors import DistributedError
 from ..nested import plain, typed_like
+from ..process import gathers
 from ..process.collectives import Collectives, collectives_of
+from ..process.signed_store import forged
 from ..process.state import current_job
 
 _ALIGNMENT = 16  # bytes, so that a part of the buffer can be viewed as any dtype
@@ -72,6 +75,17 @@ def _view(buffer: Tensor, offset: int, spec: TensorSpec) -> Tensor:
     return buffer[offset : offset + spec.nbytes].view(spec.dtype).view(spec.shape)
 
 
+def all_gather_bytes(collectives: Collectives, what: str, data: bytes) -> list[bytes]:
+    """Every rank's `data`, which may be long. A digest of it is signed, so it is safe to unpickle."""
+    heads = collectives.all_gather_object(what, (len(data), hashlib.blake2b(data).digest()))
+    own = torch.zeros(max(1, *(length for length, _ in heads)), dtype=torch.uint8)
+    own.numpy()[: len(data)] = np.frombuffer(data, np.uint8)
+    bodies = [row.numpy()[:length].tobytes() for row, (length, _) in zip(collectives.all_gather(what, own), heads)]
+    if any(hashlib.blake2b(body).digest() != digest for body, (_, digest) in zip(bodies, heads)):
+        raise forged("between the job's ranks")
+    return bodies
+
+
 class _GatherRows(torch.autograd.Function):
     """Joins the ranks' rows. A rank's gradient is the sum of what all ranks have for its rows."""
 
@@ -121,7 +135,7 @@ def gather_tensors(t: Tensor) -> Tensor:
     """Every rank's `t`, joined by rows in rank order. Every rank must call this. The ranks' rows may differ, or be 0.
 
     Gradients flow back, summed over the ranks, so every rank must run the backward pass too. In a Learner's dummy
-    batch a rank adds no rows. In one process this returns `t`.
+    batch a rank adds no rows. In one process this returns `t`, as it does in a callback that has seen global batches.
 
     Example:
         for x, y in DistributedDL(dls.train):
@@ -132,9 +146,9 @@ def gather_tensors(t: Tensor) -> Tensor:
             f"gather_tensors takes a tensor, not a {type(t).__name__}. For other things, use gather_objects."
         )
     job = current_job()
-    if job is None:
+    if job is None or gathers.is_needless():
         return t
-    if has_torch_function_unary(plain(t)):  # so that a mode which watches a loss function sees this call as a whole
-        return handle_torch_function(gather_tensors, (plain(t),), t)
     collectives = collectives_of(job)
-    return gather_rows(collectives, t[:0] if collectives.in_dummy_batch and t.ndim else t)[0]
+    joined, counts = gather_rows(collectives, t[:0] if collectives.in_dummy_batch and t.ndim else t)
+    gathers.warn_if_counted_twice(job, lambda: all(torch.equal(part, t) for part in joined.split(counts)))
+    return joined

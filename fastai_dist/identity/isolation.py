@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from functools import cache
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -23,7 +23,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..compat.patching import replaced_on_this_thread
 from ..compat.probe_internals import EagerDispatchMode, written_arguments
-from ..compat.verification_internals import hidden_from_function_modes
+from ..compat.torch_internals import hidden_from_function_modes
+from ..compat.torch_patches import exact_float32
 from ..nested import map_tensors, tensors_in
 
 aten = torch.ops.aten
@@ -39,6 +40,7 @@ _OUTWARD_FUNCTIONS = {
     "torch.serialization": {"save"},
 }
 _HARMLESS_FUNCTIONS = {"is_initialized", "is_available", "get_rank", "get_world_size", "WORLD", "default_pg"}
+_OUR_COLLECTIVES = ("fastai_dist.training.", "fastai_dist.gathering.", "fastai_dist.process.collectives")
 _SYSTEM_MODULES = ("posix", "nt", "_socket", "_sqlite3", "_csv", "_queue", "pyarrow")
 _READING_CALLS = ("get", "stat", "lstat", "fstat", "fspath", "list", "scandir", "read", "access", "urandom", "_path")
 _OTHER_OUTWARD_CALLS = ("sleep", "raise_signal", "pthread_kill", "tofile", "imwrite", "serialize_file", "input")
@@ -53,7 +55,7 @@ class Guard:
 
     def __init__(self) -> None:
         self.is_interrupted = False  # by the user's Ctrl-C, as opposed to code that raises KeyboardInterrupt
-        self._importing: FrameType | None = None
+        self._unguarded: FrameType | None = None
 
     def call(self, func: Callable[..., Any], *args: Any) -> Any:
         """Return `func(*args)`, or raise `ReachesOutside`."""
@@ -67,13 +69,13 @@ class Guard:
             yield
 
     def _on_call(self, frame: FrameType, event: str, called: Any) -> None:
-        if self._importing is not None:  # a module that is half imported would stay so
-            if event == "return" and frame is self._importing:
-                self._importing = None
+        if self._unguarded is not None:
+            if event == "return" and frame is self._unguarded:
+                self._unguarded = None
         elif event == "call":
             module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
-            if name == "_find_and_load":
-                self._importing = frame
+            if name == "_find_and_load" or module.startswith(_OUR_COLLECTIVES):  # a half-imported module would stay so
+                self._unguarded = frame
             elif _leads_outside(module, name):
                 raise ReachesOutside(f"it calls {module}.{name}")
         elif event == "c_call" and _acts_outside(called):
@@ -112,13 +114,25 @@ def _open_nowhere(original: Callable[..., Any], file: Any, mode: str = "r", *arg
     return original(file, mode, *args, **kwargs)
 
 
+class _MutedHere:
+    """A stream that drops what this thread writes. The watchdog's thread may have to say why the job ends."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._nowhere = io.StringIO()
+        self._thread = threading.get_ident()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._nowhere if threading.get_ident() == self._thread else self._stream, name)
+
+
 @contextmanager
 def silenced() -> Iterator[None]:
     """A context in which prints, warnings and log records go nowhere."""
     with ExitStack() as stack:
         stack.enter_context(replaced_on_this_thread(builtins, "print", lambda *args, **kwargs: None))
-        stack.enter_context(redirect_stdout(io.StringIO()))
-        stack.enter_context(redirect_stderr(io.StringIO()))
+        stack.enter_context(redirect_stdout(cast(Any, _MutedHere(sys.stdout))))
+        stack.enter_context(redirect_stderr(cast(Any, _MutedHere(sys.stderr))))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         stack.callback(logging.disable, logging.root.manager.disable)
@@ -151,17 +165,10 @@ def full_precision(device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
         stack.enter_context(replaced_on_this_thread(torch, "set_autocast_enabled", lambda *args: None))
+        stack.enter_context(exact_float32())
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
         torch.backends.cudnn.enabled = False
-        try:
-            if (precision := torch.get_float32_matmul_precision()) != "highest":
-                stack.callback(torch.set_float32_matmul_precision, precision)
-                torch.set_float32_matmul_precision("highest")
-        except RuntimeError:  # the script uses the newer switches, and torch refuses a mix of the two
-            for matmul in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
-                stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-                matmul.fp32_precision = "ieee"
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield

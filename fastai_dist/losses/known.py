@@ -1,6 +1,6 @@
 """The loss functions whose reduction over a batch is known: fastai's, torch's, and those that the user has declared."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from fastai import losses as fastai_losses
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..compat.fastai_internals import gan_loss_parts, mixed_loss
+from ..compat.fastai_internals import mixed_loss
 from ..compat.torch_internals import forward_hooks
 from ..nested import plain
 from .terms import Term, class_mean_term
@@ -36,7 +36,7 @@ class Kind(Enum):
     CLASS_MEAN = "cross-entropy's mean, whose denominator depends on the labels"
     RATIO = "a mean whose denominator a function of the user's gives"
     NONE = "a value for each row"
-    GATHER = "unknown, and to be computed on the global batch whatever its size"
+    GATHER = "unknown, and to be computed on the global batch"
 
 
 _BY_NAME = {"mean": Kind.MEAN, "batchmean": Kind.MEAN, "sum": Kind.SUM, "none": Kind.NONE}
@@ -91,13 +91,33 @@ def reduction_of(func: Any, options: dict[str, Any] | None = None) -> Reduction 
         return None
     if any(func is known for known in (*_CLASS_MEANS, *_ROW_MEANS)):
         return _of_torch_function(func, options)
-    if (parts := gan_loss_parts(func)) is not None:
-        kinds = {getattr(reduction_of(part), "kind", None) for part in parts}
-        return Reduction(Kind.MEAN) if kinds <= {Kind.MEAN} else None
     code = getattr(type(func), "forward" if isinstance(func, nn.Module) else "__call__", None)
     if code is fastai_losses.BaseLoss.__call__:
         return reduction_of(func.func, options)
     return None if options else _of_loss_object(func, code)
+
+
+def is_declared(func: Any) -> bool:
+    """Whether what `reduction_of` knows of a loss function is the user's word."""
+    return declared_reduction(mixed_loss(func) or func) is not None
+
+
+def pairs_rows(func: Any, pred: Any, targets: Sequence[Any]) -> bool:
+    """Whether one of torch's or fastai's losses pairs each row of `pred` with that of the targets, and with no other.
+
+    An elementwise loss broadcasts: `(n, 1)` against `(n,)` pairs every two rows.
+    """
+    if not (isinstance(pred, Tensor) and all(isinstance(target, Tensor) for target in targets)):
+        return False
+    func = mixed_loss(func) or func
+    if isinstance(func, fastai_losses.BaseLoss) and func.flatten:
+        return True
+    takes_labels = all(not target.is_floating_point() and target.ndim == pred.ndim - 1 for target in targets)
+    is_of_classes = getattr(reduction_of(func), "kind", None) is Kind.CLASS_MEAN or getattr(func, "y_int", False)
+    is_of_classes |= isinstance(
+        func, nn.CrossEntropyLoss | nn.NLLLoss | fastai_losses.DiceLoss | fastai_losses.FocalLoss
+    )
+    return (takes_labels and is_of_classes) or all(target.ndim == pred.ndim for target in targets)
 
 
 def _of_torch_function(func: Any, options: dict[str, Any]) -> Reduction | None:
@@ -112,7 +132,7 @@ def _of_torch_function(func: Any, options: dict[str, Any]) -> Reduction | None:
 
 
 def _of_loss_object(func: Any, code: Any) -> Reduction | None:
-    if getattr(code, "__module__", "") not in ("torch.nn.modules.loss", "fastai.losses"):
+    if getattr(code, "__globals__", {}).get("__name__") not in ("torch.nn.modules.loss", "fastai.losses"):
         return None
     kind = _BY_NAME.get(getattr(func, "reduction", ""))
     if kind is None or isinstance(func, nn.TripletMarginWithDistanceLoss):  # its distance is the user's

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..nested import plain
@@ -54,12 +53,10 @@ def value_of(numbers: Numbers) -> float:
     return total if count is None else total / count if count else math.nan
 
 
-def global_term(term: Term, numbers: Numbers, share: float) -> Tensor:
-    """A tensor with the global batch's value. Its gradient, times the rank's `share`, is this slice's part."""
-    count = 1 if numbers[1] is None else numbers[1]
-    if not term.total.is_floating_point():
-        return torch.full_like(term.total, round(numbers[0]))
-    return with_value(term.total * (1 / (count * share) if count * share else 0), value_of(numbers))
+def divide(total: Tensor, count: Tensor) -> Tensor:
+    """`total / count`. For a count of 0 that is NaN with no gradient, like cross-entropy's mean of no labels."""
+    is_empty = count == 0
+    return torch.where(is_empty, math.nan, total / torch.where(is_empty, 1, count))
 
 
 class _WithValue(torch.autograd.Function):
@@ -79,24 +76,6 @@ def with_value(tensor: Tensor, value: float) -> Tensor:
     return _WithValue.apply(plain(tensor), value)
 
 
-class _ScaledGradient(torch.autograd.Function):
-    """See `scale_gradient`."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, factor: float) -> Tensor:
-        ctx.factor = factor
-        return tensor.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad * ctx.factor, None
-
-
-def scale_gradient(tensor: Tensor, factor: float) -> Tensor:
-    """The same values, whose gradient is multiplied by `factor` on its way back."""
-    return _ScaledGradient.apply(tensor, factor) if tensor.requires_grad else tensor
-
-
 def class_count(labels: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
     """What cross-entropy divides by: the number of labels that are not ignored, or the sum of their class weights."""
     counted = labels != ignore_index
@@ -105,7 +84,7 @@ def class_count(labels: Tensor, weight: Tensor | None, ignore_index: int) -> Ten
 
 def class_mean_term(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Term | None:
     """If this call, as a TorchFunctionMode sees it, is a mean of cross-entropy over class labels: that mean."""
-    if func is not F.cross_entropy and func is not F.nll_loss:
+    if getattr(func, "__name__", "") not in ("cross_entropy", "nll_loss"):
         return None
     scores, labels = plain(args[0]), plain(args[1])
     deprecated = kwargs.get("size_average"), kwargs.get("reduce")

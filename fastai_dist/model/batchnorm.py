@@ -5,12 +5,12 @@ CUDA's fused kernels. The third is composed of plain operations: it serves torch
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..compat import torch_internals as kernels
 from ..compat.torch_patches import batch_norm_replaced, original_batch_norm
@@ -20,25 +20,18 @@ _WHAT = "batch norm"
 
 
 class BatchNormSync:
-    """Makes a model's batch-norm layers use the statistics of the global batch, between `begin` and `end`.
+    """Makes batch norm use the statistics of the global batch, inside `syncing`.
 
     Without `collectives` it stands for a world of one on XLA, whose own batch norm keeps a biased running variance.
     """
 
-    def __init__(self, model: nn.Module, collectives: Collectives | None) -> None:
+    def __init__(self, collectives: Collectives | None) -> None:
         self.collectives = collectives
         self.enabled = False
         self.before_forward: Callable[[], object] | None = None  # called ahead of each layer's collective
         self.is_real = True  # False in a dummy batch, whose rows must not count
-        self.rows_by_rank: list[int] = []
+        self.rows_by_rank: Sequence[int] = ()
         self.thread = threading.get_ident()
-        layers = [module for module in model.modules() if isinstance(module, kernels.BatchNorm)]
-        # `F.batch_norm` is not told its layer, so the model's layers are known by their tensors.
-        self.tensor_ids: set[int] = set()
-        self.ids_are_fresh = False
-        self.widths_without_buffers = {layer.num_features for layer in layers if layer.running_mean is None}
-        self._model = model
-        self.refresh_ids()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -52,31 +45,21 @@ class BatchNormSync:
         finally:
             _active = outer
 
-    def refresh_ids(self) -> None:
-        """Look up the model's tensors. A save of a sharded model, or a callback, may replace them in mid-pass."""
-        self.ids_are_fresh = True
-        self.tensor_ids = {id(tensor) for tensor in (*self._model.buffers(), *self._model.parameters())}
-
-    def begin(self, rows_by_rank: list[int]) -> None:
-        """Start to sync, for a batch in which the ranks have these numbers of rows."""
-        self.rows_by_rank = rows_by_rank
-        self.is_real = self.collectives is None or rows_by_rank[self.collectives.rank] > 0
-        self.ids_are_fresh = False
-        self.enabled = True
-
-    def end(self) -> None:
-        """Leave batch norm to torch again."""
-        self.enabled = False
-
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        """For code that is given the whole batch on every rank."""
-        before = self.enabled
-        self.enabled = False
+    def syncing(
+        self, rows_by_rank: Sequence[int] | None, before_forward: Callable[[], object] | None = None
+    ) -> Iterator[None]:
+        """The context of code that runs on slices of so many rows; with None, of code that runs on the global batch."""
+        outer = self.enabled, self.before_forward
+        self.enabled = rows_by_rank is not None
+        self.before_forward = before_forward
+        if rows_by_rank is not None:  # these stay for the backward pass
+            self.rows_by_rank = rows_by_rank
+            self.is_real = self.collectives is None or rows_by_rank[self.collectives.rank] > 0
         try:
             yield
         finally:
-            self.enabled = before
+            self.enabled, self.before_forward = outer
 
     def all_reduce(self, values: Tensor) -> Tensor:
         """Sum `values`, which may be changed in place, over the ranks that have real rows."""
@@ -86,12 +69,6 @@ class BatchNormSync:
 
 
 _active: BatchNormSync | None = None
-
-
-def uses_batch_statistics(model: nn.Module) -> bool:
-    """Whether a layer normalises by its batch now. One that keeps no running statistics does so in evaluation too."""
-    layers = (module for module in model.modules() if isinstance(module, kernels.BatchNorm))
-    return any(layer.training or layer.running_mean is None for layer in layers)
 
 
 class _Layer(NamedTuple):
@@ -115,7 +92,7 @@ def _batch_norm(
 ) -> Tensor:
     """Stands in for `F.batch_norm`."""
     sync = _active
-    if sync is None or not (training and sync.enabled and _is_ours(sync, input, running_mean, weight)):
+    if sync is None or not (training and sync.enabled and _is_training_thread(sync)):
         return original_batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
     layer = _Layer(running_mean, running_var, momentum, eps)
     if torch.compiler.is_compiling():
@@ -132,17 +109,8 @@ def _batch_norm(
     return out if x is input else out.as_subclass(type(input))
 
 
-def _is_ours(sync: BatchNormSync, x: Tensor, running_mean: Tensor | None, weight: Tensor | None) -> bool:
-    """Whether the call is from the model being trained, and from the thread that trains it."""
-    known_by = weight if running_mean is None else running_mean
-    if not torch.compiler.is_compiling():
-        if threading.get_ident() != sync.thread and not kernels.in_backward_pass():
-            return False
-        if id(known_by) not in sync.tensor_ids and not sync.ids_are_fresh:
-            sync.refresh_ids()
-    if running_mean is None and x.shape[1] in sync.widths_without_buffers:
-        return True  # such a layer may have no weight, or a new one from FSDP2 in each step
-    return known_by is not None and id(known_by) in sync.tensor_ids
+def _is_training_thread(sync: BatchNormSync) -> bool:
+    return torch.compiler.is_compiling() or threading.get_ident() == sync.thread or kernels.in_backward_pass()
 
 
 def _other_dims(x: Tensor) -> list[int]:

@@ -9,7 +9,8 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 from ..errors import Raised
-from . import pickling, rng
+from ..rows import distance
+from . import gathers, pickling, rng
 from .hiding import as_one_process
 from .job import Job
 from .shared_writes import as_one_stretch
@@ -91,11 +92,17 @@ def _leader_first(job: Job, local: bool) -> Iterator[None]:
 def gather_objects(obj: T) -> list[T]:
     """Return every rank's `obj`, in a list by rank, on every rank: an all-gather of Python objects.
 
+    In a callback that has seen global batches there is nothing left to gather, and this returns `[obj]`.
+
     Example:
         gather_objects(process_state().rank)  # [0, 1] on both of two ranks
     """
     job = current_job()
-    return job.all_gather_user_object("gather_objects", obj) if job else [obj]
+    if job is None or gathers.is_needless():
+        return [obj]
+    everyone = job.all_gather_user_object("gather_objects", obj)
+    gathers.warn_if_counted_twice(job, lambda: all(distance(other, obj) == 0 for other in everyone))
+    return everyone
 
 
 def _leader(job: Job, local: bool) -> int:

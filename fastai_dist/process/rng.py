@@ -2,7 +2,8 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from ..backends.base import Backend
+from ..generators import generator_state, seed_generator, set_generator_state
 
 State = dict[str, Any]  # plain values only: they can be compared, and stored without pickled code
 
@@ -40,22 +42,60 @@ def follow(own: State, leader_before: State, leader_after: State) -> State:
     return {name: leader_after[name] if state == leader_before.get(name) else state for name, state in own.items()}
 
 
+def digest(backend: Backend) -> int:
+    """A number that differs between ranks whose generators do."""
+    state = get_state(backend)
+    numbers = hash((state.pop("python")[1], state["numpy"][2]))
+    device = state[backend.device.type + " device"]
+    return zlib.crc32(state["torch"] + state["numpy"][1] + repr((numbers, device)).encode())
+
+
+def seed_of(*parts: int | str) -> int:
+    """A seed that depends on all of `parts`."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "little")
+
+
 def seed_host(*parts: int | str) -> int:
     """Seed the host's generators from `parts`, and return the seed."""
-    seed = int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "little")
+    seed = seed_of(*parts)
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
     return seed
 
 
-class PassRng:
-    """The randomness of one pass over a loader.
+@contextmanager
+def forked(backend: Backend) -> Iterator[None]:
+    """A context after which all the generators are as before."""
+    before = get_state(backend)
+    try:
+        yield
+    finally:
+        set_state(before, backend)
 
-    What orders the data draws from a shared state, which moves on as one process's would. What is random per item
-    is seeded anew for each step, from that state and the rank. So it differs between ranks, and a resumed run
-    needs only the shared state to repeat it. A loader with a generator of its own, or with none, leaves the shared
-    state the same in each epoch. Then `salt` tells the epochs apart.
+
+@contextmanager
+def rank_draws(backend: Backend, rank: int) -> Iterator[None]:
+    """A context in which torch draws this rank's own numbers. Their seed is the next number of the shared state."""
+    seed = seed_of(int(torch.empty((), dtype=torch.int64).random_().item()), rank)
+    host, device = torch.get_rng_state(), backend.rng_state()
+    torch.default_generator.manual_seed(seed)
+    backend.seed(seed)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(host)
+        if device is not None:
+            backend.set_rng_state(device)
+
+
+class PassRng:
+    """The randomness of one pass over a loader. There are three streams.
+
+    The process's own generators are shared by all ranks, and move on as one process's would: the model and the
+    callbacks draw from them. The loader orders its data from a copy, since it runs ahead of the steps. What is random
+    for each item is seeded from the rank and the position, so it differs between ranks, and a resumed run repeats it.
+    A loader with a generator of its own, or with none, starts each epoch from one state. Then `salt` tells them apart.
     """
 
     def __init__(self, backend: Backend, rank: int, shared: State, salt: str = "") -> None:
@@ -63,42 +103,76 @@ class PassRng:
         self._rank = rank
         self._own = get_state(backend)
         self._first = shared
-        self._shared = shared
+        self._loader = shared
+        self._before_steps = self._own
         self._salt = salt
         self.seed = hashlib.blake2b(repr(shared["python"]).encode() + shared["torch"] + shared["numpy"][1]).hexdigest()
 
     @contextmanager
     def shared(self) -> Iterator[None]:
-        """Draw from the state that all ranks share."""
-        set_state(self._shared, self._backend)
-        try:
-            yield
-        finally:
-            self._shared = get_state(self._backend)
+        """Draw from the loader's stream, which is the same on all ranks."""
+        with forked(self._backend):
+            set_state(self._loader, self._backend)
+            try:
+                yield
+            finally:
+                self._loader = get_state(self._backend)
 
-    def private(self, purpose: str, position: int, device: bool = False) -> None:
-        """Seed the host's generators, and with `device` the device's, for this rank and this place in the epoch."""
-        if self._salt and self._shared == self._first:
+    def begin_steps(self) -> None:
+        """The epoch has been laid out. The steps go on from what that has drawn."""
+        self._before_steps = follow(self._own, self._first, self._loader)
+        set_state(self._before_steps, self._backend)
+
+    @contextmanager
+    def private(
+        self, purpose: str, position: int, generators: Sequence[Any] = (), shares_python: bool = False
+    ) -> Iterator[None]:
+        """Draw numbers for this rank and this place in the epoch, also from these `generators` of the user's.
+
+        With `shares_python`, those of Python's `random` are the same on all ranks.
+        """
+        if self._salt and self._loader == self._first:
             self.seed += self._salt
         self._salt = ""
-        seed = seed_host(self.seed, self._rank, purpose, position)
-        if device:
+        before = [generator_state(generator) for generator in generators]
+        with forked(self._backend):
+            seed = seed_host(self.seed, self._rank, purpose, position)
             self._backend.seed(seed)
+            if shares_python:
+                random.seed(seed_of(self.seed, purpose, position))
+            for index, generator in enumerate(generators):
+                seed_generator(generator, seed_of(seed, index))
+            try:
+                yield
+            finally:
+                for generator, state in zip(generators, before):
+                    set_generator_state(generator, state)
+
+    def digest(self, generators: Sequence[Any] = ()) -> int:
+        """A number that changes when the process's generators, or these, draw."""
+        return hash((digest(self._backend), *map(generator_state, generators)))
 
     def close(self) -> None:
-        """Leave the generators where one process's would be after the pass."""
-        set_state(follow(self._own, self._first, self._shared), self._backend)
+        """Leave each generator where the steps have, or else where the loader has."""
+        after_loader = follow(self._own, self._first, self._loader)
+        set_state(follow(get_state(self._backend), self._before_steps, after_loader), self._backend)
 
 
 class UntouchedRng(PassRng):
-    """In a world of one the generators are left alone, so that even dropout is that of plain fastai."""
+    """In a world of one the generators are left alone, so that even augmentation is that of plain fastai."""
 
     @contextmanager
     def shared(self) -> Iterator[None]:
         yield
 
-    def private(self, purpose: str, position: int, device: bool = False) -> None:
+    def begin_steps(self) -> None:
         pass
+
+    @contextmanager
+    def private(
+        self, purpose: str, position: int, generators: Sequence[Any] = (), shares_python: bool = False
+    ) -> Iterator[None]:
+        yield
 
     def close(self) -> None:
         pass

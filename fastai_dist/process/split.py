@@ -15,6 +15,7 @@ import torch
 from fastcore.foundation import L
 
 from ..batching import rank_slice
+from . import gathers
 from .alone import job_left
 from .state import process_state
 
@@ -37,7 +38,10 @@ def split_between_processes(inputs: Any, apply_padding: bool = False) -> Any:
             stacklevel=2,
         )
     state = process_state()
-    part = split(inputs, state.rank, state.world_size, apply_padding)
+    rank, world_size = (
+        (0, 1) if gathers.is_needless() else (state.rank, state.world_size)
+    )  # no gather would join the parts
+    part = split(inputs, rank, world_size, apply_padding)
     return nullcontext(part) if _opens_a_with(sys._getframe(1)) else part  # noqa: SLF001
 
 

@@ -114,7 +114,7 @@ class _TimedFit:
     def _rows(self) -> int:
         session = session_of(self.learn)
         if session and isinstance(step := session.step, TrainStep):
-            return step.lockstep.current.rows_by_rank[step.job.rank]
+            return step.lockstep.current.partition.rows
         return int(find_bs(self.learn.yb or self.learn.xb))
 
     def times(self) -> RankTimes:

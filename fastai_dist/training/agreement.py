@@ -35,15 +35,6 @@ def named_loaders(learn: Learner) -> dict[str, Any]:
     return dict(zip(("training set", "validation set"), getattr(learn.dls, "loaders", ())))
 
 
-def of_data(learn: Learner) -> Fingerprint:
-    """The fingerprint of the training set and the validation set."""
-    return {
-        key: value
-        for name, dl in named_loaders(learn).items()
-        for key, value in fingerprint.of_loader(dl, name).items()
-    }
-
-
 @profiled("comparing the Learners")
 def agree_on_learner(job: Job, learn: Learner, what: str, options: dict[str, Any]) -> rng.State:
     """Refuse ranks that differ, give all rank 0's weights, and return its random state.
@@ -100,8 +91,8 @@ def adopt_log(job: Job, recorder: Recorder, log: list[Any]) -> None:
         is_number = isinstance(own, int | float) and not math.isnan(own)
         if job.rank == 1 and is_number and not math.isclose(own, first or 0, rel_tol=1e-5):
             warnings.warn(
-                f"The metric {name} differs between the ranks, and all take rank 0's value. If a callback works it out "
-                "from batches, it sees only its rank's slices: collect them with gather_objects, or subclass Metric.",
+                f"The metric {name} differs between the ranks, and all take rank 0's value. If a `per_rank` callback "
+                "works it out from its slices, collect those with gather_objects, or take the declaration away.",
                 stacklevel=1,
             )
     recorder.log.items[:] = log

@@ -10,15 +10,16 @@ from ..data.loader import source_for, unwrap
 from ..process.job import Job
 
 
-def announce(job: Job, learn: Learner, split_batches: bool) -> None:
-    """Log the ranks, machines, device and batch sizes: on rank 0, in the first fit that logs anything."""
+def announce(job: Job, learn: Learner, split_batches: bool) -> bool:
+    """Log the ranks, machines, device and batch sizes, on rank 0 in the first fit that logs. Returns whether it did."""
     if job.rank or job.is_announced or learn.logger is noop:
-        return
+        return False
     job.is_announced = True
     machines = len(set(job.nodes))
     where = f"{machines} machine{'s' * (machines > 1)}, {job.backend.device.type}"
     sizes = _batch_sizes(unwrap(learn.dls.train), job.world_size, split_batches)
     log(learn, f"fastai_dist: {job.world_size} ranks on {where}; {sizes}")
+    return True
 
 
 def _batch_sizes(dl: Any, world_size: int, split_batches: bool) -> str:

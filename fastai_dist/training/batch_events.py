@@ -1,179 +1,281 @@
-"""`BatchEvents`: the callbacks within a batch, for ranks that are in lockstep.
+"""`BatchEvents`: a batch up to its loss, in training and in evaluation alike.
 
-It holds all that code of the user's costs in a step. With fastai's own callbacks and losses, it only calls them.
+the loader         gives this rank's slice, unless a collate function or a transform needs the global batch
+before_batch       `learn.xb` and `learn.yb` stay slices until unknown code reads them
+forward            the divider runs the model, which may hand back a slice
+loss               a known or declared one is given the slices; any other, the global batch
 """
 
-import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
-from fastai.learner import Learner
-from torch import Tensor
+from fastai.metrics import LossMetric
 
-from ..code_search import mentions
 from ..compat.fastai_internals import has_own_batch_loop
+from ..data.source import LocalBatch
+from ..errors import add_note
+from ..global_batch.communication import Communicates, UnevenGathers, in_whole_module, refusing_collectives
+from ..global_batch.fields import LOSSES
+from ..global_batch.transforms import Transforms
 from ..losses.global_loss import GlobalLoss
+from ..losses.known import DECLARATION, Kind, is_declared, name_of, pairs_rows, reduction_of
+from ..losses.stand_in import standing_in
+from ..model.batchnorm import BatchNormSync
 from ..process.collectives import Collectives
-from .callbacks import CallbackCaller, HandlerInfo, with_call
-from .cancels import CANCELS, Call, CancelProtocol, Handler, HandlerId
-from .lockstep import GlobalBatch
-
-_CANCEL_NAMES = {kind.__name__ for kind in CANCELS}
-_CHANGE_THE_BATCH = ("before_batch", "after_pred")
-_CHANGE_THE_LOSS = ("after_loss", "before_backward")
-_MAY_RUN_BACKWARD = ("after_cancel_backward", "after_backward", "before_step")
-
-
-class _News(NamedTuple):
-    """What a callback has changed on one rank."""
-
-    callbacks: bool
-    rows: bool
+from ..process.notices import warn_once
+from ..rows import Partition, Sliced
+from ..snapshot import Snapshot
+from .cancels import CANCELS, Call
+from .handlers import BatchHandlers, Wrap
+from .lockstep import Lockstep
+from .step import PassSetup
 
 
 class BatchEvents:
-    """Calls the callbacks under the cancel protocol, and keeps the loss global for those that may change it."""
+    """Serves one pass. The step calls `begin`, a method for each of fastai's events, and `end`."""
 
-    def __init__(
-        self, learn: Learner, callbacks: CallbackCaller, collectives: Collectives, loss: GlobalLoss, training: bool
-    ) -> None:
-        self.cancels = CancelProtocol(collectives.all_gather_object, {})
-        self.has_own_loop = has_own_batch_loop(learn)
-        self._learn = learn
-        self._callbacks = callbacks
-        self._job = collectives.job
-        self._loss = loss
+    def __init__(self, setup: PassSetup, collectives: Collectives, training: bool) -> None:
+        assert setup.state is not None
+        self._learn = learn = setup.learn
+        self._setup = setup
+        self._collectives = collectives
         self._training = training
+        self.state = state = setup.state
+        self.fields = state.fields
+        self.divider = state.divider
+        self.has_own_loop = has_own_batch_loop(learn)
+        self.fields.reveal()  # a callback may have begun this pass from within another's batch
+        self.handlers = BatchHandlers(learn, setup.callbacks, collectives, state, setup.feed, training)
+        self.loss = GlobalLoss(learn, collectives)
+        self.transforms = Transforms(setup.feed, collectives, state.verdicts, self.divider, self.fields, state.summary)
+        self.batch_norm = BatchNormSync(collectives) if setup.options.sync_bn else None
+        # To find that out, fastai may run the batch transforms. Those of the user's must not draw out of turn.
+        self._inputs: int | None = getattr(learn.dls, "n_inp", None) if self.transforms.are_audited else None
         self._open_contexts = ExitStack()  # entered at the end of one event, and left at the start of the next
-        self._event = ""
-        self._target_rows: int | None = None
-        self._wants_value = False
-        self._transforms_change_rows: bool | None = None
-        self._callbacks_changed = False
-        self._agree_on_callbacks()
+        self._batch: Sliced | None = None  # how the loader's batch is
+        self._denominators: list[float] | None = None
+        self._model_is_hooked = False
+        self._loss_partition: Partition | None = None
 
-    def _agree_on_callbacks(self) -> None:
-        """Decide which handlers are polled: the user's, and any that some rank lacks."""
-        learn = self._learn
-        self._agreed_callbacks = list(learn.cbs)
-        self._callbacks_changed = False
-        may_cancel = any(mentions(code, _CANCEL_NAMES.__contains__) for code in (learn.model, learn.loss_func))
-        posts = self._job.all_gather("the start of a pass", (self._callbacks.describe(self._training), may_cancel))
-        ranks_with: Counter[HandlerInfo] = Counter(info for infos, _ in posts for info in infos)
-        polled: dict[str, list[HandlerId]] = defaultdict(list)
-        for info, count in sorted(ranks_with.items(), key=lambda item: item[0].id.order):
-            if (not info.is_fastai or count < len(posts)) and info.id not in polled[info.event]:
-                polled[info.event].append(info.id)
-        self.cancels.polled = {event: ids for event, ids in polled.items() if ids}
-        self.model_may_cancel = any(may_cancel for _, may_cancel in posts)
-        self.may_read_loss = any(info.may_read_loss for info in ranks_with)
-        self.may_change_loss = self.has_own_loop or any(event in self.cancels.polled for event in _CHANGE_THE_LOSS)
+    def measure(self, local: LocalBatch) -> tuple[int, float | None]:
+        """A slice's rows and the denominator of its loss."""
+        return self.loss.measure(self._setup.feed.source.final_targets(local.batch, self._inputs), local.rows)
 
-    def begin(self, batch: GlobalBatch) -> None:
-        """Start a batch."""
-        self._target_rows = _rows_of_targets(self._learn)
-        self._wants_value = self._has_other_rows_than_announced(batch) or self.may_change_loss
-        runs_backward = any(event in self.cancels.polled for event in _MAY_RUN_BACKWARD)
-        is_traced = self.may_change_loss or runs_backward or not self._loss.is_known
-        self._loss.begin(batch.rows_by_rank[self._job.rank], batch.rows_by_rank, batch.denominators, is_traced)
+    @contextmanager
+    def running(self, lockstep: Lockstep) -> Iterator[None]:
+        """The context of the pass, in which the Learner's loader gives `lockstep`'s batches."""
+        divider = self.divider
+        outer = divider.exchange, divider.batch_norm, divider.private, divider.divides
+        divider.exchange = self.fields.exchange = self.handlers.cancels.exchange
+        divider.batch_norm, divider.private = self.batch_norm, self._setup.feed.private
+        divider.divides = self.state.divides and (self._training or not self.has_own_loop)  # which may adapt the model
+        try:
+            with ExitStack() as stack:
+                if self.batch_norm:
+                    stack.enter_context(self.batch_norm.installed())
+                stack.enter_context(self._setup.dl.serving(self._setup.feed, self._batches(lockstep)))
+                yield
+        finally:
+            divider.exchange, divider.batch_norm, divider.private, divider.divides = outer
+            self.fields.exchange = divider.exchange
 
-    def _has_other_rows_than_announced(self, batch: GlobalBatch) -> bool:
-        """Whether the loader's batch transforms add or drop rows. The ranks ask each other in the first batch only."""
-        if not self._training or batch.denominators is not None:
-            return False
-        announced = batch.rows_by_rank[self._job.rank]
-        differs = announced > 0 and self._target_rows not in (None, announced)
-        if self._transforms_change_rows is None:
-            self._transforms_change_rows = any(self._job.all_gather("the rows of the first batch", differs))
-        elif differs and not (self._transforms_change_rows or self.may_change_loss) and self._loss.is_known:
-            warnings.warn(
-                "A batch transform has changed the number of rows, which it did not do in the first batch. Slices are "
-                "weighted by the rows that were loaded, so the result differs from one process's. Change the rows in a "
-                "callback's before_batch instead.",
-                stacklevel=1,
+    def _batches(self, lockstep: Lockstep) -> Iterator[Any]:
+        for current in lockstep.batches():
+            self.divider.begin_batch()
+            self.handlers.begin_batch()
+            self.fields.partition = current.partition
+            if not current.is_slice and self._setup.feed.source.has_own_collate:
+                self.state.summary.readers["the collate function"] = ""
+            batch, sliced = self.transforms.finish(
+                current.batch, current.partition if current.is_slice else None, current.layout
             )
-        return self._transforms_change_rows
+            if sliced and (self.has_own_loop or not self.state.divides):
+                self.state.summary.readers["the Learner's own loop"] = ""
+                batch, sliced = self.transforms.gather("the Learner's own loop", batch, sliced), None
+            self._batch = sliced
+            self._denominators = current.denominators if sliced else None
+            yield batch
+
+    def begin(self) -> None:
+        """fastai has divided the batch into inputs and targets."""
+        inputs = len(self._learn.xb)
+        partition, layout = self._batch or (self.fields.partition, None)
+        by_field = layout.items() if isinstance(layout, dict) else ()
+        self.fields.mark("xb", Sliced(partition, {at: rows for at, rows in by_field if at < inputs} or None))
+        self.fields.mark("yb", Sliced(partition, {at - inputs: rows for at, rows in by_field if at >= inputs} or None))
+        self._loss_partition = None
+        self._batch = None
+        if self.has_own_loop:
+            self.fields.sliced.clear()
 
     def end(self) -> None:
         """End a batch, however far it has come."""
         self._open_contexts.close()
 
+    def call(self, event: str, recorder_wrap: Wrap | None = None) -> None:
+        """Call the callbacks of an event."""
+        self._open_contexts.close()
+        self.handlers.call(event, recorder_wrap)
+        if self.has_own_loop:  # it may call the model anywhere, on the global batch
+            self._open_contexts.enter_context(self.divider.active(everywhere=True))
+            self._open_contexts.enter_context(in_whole_module())
+
+    # The forward pass
+
     def before_batch(self) -> None:
         """The event before the forward pass."""
         self.call("before_batch")
-        if self.has_own_loop:  # it may fire no event between the forward pass and the loss
-            self._open_contexts.enter_context(self._loss.intercepting(wants_value=True))
-        if self._loss.tracer is not None:
-            self._open_contexts.enter_context(self._loss.tracing_forward())
+        if self.has_own_loop:
+            return
+        model = self._learn.model
+        self._model_is_hooked = is_hooked = model in self.state.verdicts.hooked
+        if is_hooked:
+            self.fields.gather(["xb"], "A hook on the model")
+        self._open_contexts.enter_context(self.divider.active(self.fields.sliced.get("xb"), keeps_slices=not is_hooked))
 
     def after_pred(self) -> None:
         """The event between the forward pass and the loss function."""
         self._open_contexts.close()
-        if self.model_may_cancel:
-            self.cancels.poll("the end of the forward pass")
-        self._loss.after_forward()
-        self.call("after_pred")
-        if self._wants_value or not self._loss.needs_no_correction():
-            self._open_contexts.enter_context(self._loss.intercepting(self._wants_value))
         if self.has_own_loop:
-            self._open_contexts.enter_context(self._loss.tracing())
+            self.call("after_pred")
+            return
+        divider = self.divider
+        if divider.may_cancel and not self.state.verdicts.is_frozen:
+            self.handlers.cancels.poll("the end of the forward pass")
+        if divider.ran_whole or self.state.verdicts.has_unknown_hooks:
+            self.handlers.has_seen_batch = True
+            self._setup.callbacks.note_global_batch()
+        self.fields.mark("pred", None if self._model_is_hooked else divider.result)
+        self.fields.defers_pred = divider.verdict.has_loss
+        self.call("after_pred")
+        if len(self._learn.yb):
+            self._prepare_loss()
+
+    # The loss
+
+    def _prepare_loss(self) -> None:
+        """Bring the predictions and the targets into the form that the loss function needs."""
+        learn, fields = self._learn, self.fields
+        func = learn.loss_func
+        reduction = reduction_of(func)
+        is_known = reduction is not None and reduction.kind is not Kind.GATHER
+        name = f"the loss {name_of(func)}" if not is_known or is_declared(func) else "the loss"
+        call: Callable[..., Any] | None = None
+        if is_known and not is_declared(func):
+            if not (fields.has_plain_rows("pred") and pairs_rows(func, learn.pred, learn.yb)):
+                fields.gather(["pred", "yb"], "The loss")
+            elif self._align(name) and not fields.has_plain_rows("yb"):
+                fields.gather(["pred", "yb"], "The loss")
+                self._loss_partition = None
+            if self._loss_partition and self.loss.needs_correction():
+                call = self.loss.corrected
+        elif is_known and self._declaration_holds() and self._align(name):
+            call = partial(self._call_declared, name)
+        else:
+            if not fields.defers_pred:
+                self.state.summary.readers[name] = "" if is_known else DECLARATION
+            if not self.state.communicating_losses.get(id(func)):
+                fields.gather(["yb"] if fields.defers_pred else ["pred", "yb"], name.capitalize())
+            call = partial(self._call_unknown, name)
+        if call is not None:
+            self._open_contexts.enter_context(standing_in(learn, call))
+
+    def _declaration_holds(self) -> bool:
+        """A declared loss may read what other code has made of the global batch, and a LossMetric what it has kept."""
+        return not (self.handlers.has_seen_batch or any(isinstance(m, LossMetric) for m in self._learn.metrics))
+
+    def _align(self, name: str) -> bool:
+        whole_targets = None if "yb" in self.fields.sliced else self._learn.yb
+        self._loss_partition = partition = self.fields.align(name.capitalize())
+        if partition is not None:
+            is_as_loaded = partition.counts == self.fields.partition.counts and not self.handlers.has_touched_targets
+            denominators = self._denominators if is_as_loaded else None
+            self.loss.begin(partition, denominators, whole_targets, self.state.verdicts.is_frozen)
+        return partition is not None
+
+    def _call_declared(self, name: str, func: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._setup.feed.private("the loss"):
+            loss = self.loss.corrected(func, *args, **kwargs) if self.loss.needs_correction() else func(*args, **kwargs)
+        if not self.state.verdicts.is_frozen and self._training:
+            self.handlers.cancels.poll(name)
+        return loss
+
+    def _call_unknown(self, name: str, func: Any, pred: Any, *targets: Any, **kwargs: Any) -> Any:
+        """Call the loss function on the global batch; or on the slice, if it turns out to gather by itself."""
+        fields = self.fields
+        known = self.state.communicating_losses
+        if not known.get(id(func)):
+            skip = [self._learn, self._learn.dls, self._learn.model]
+            before = None if id(func) in known else Snapshot(data=[func], skip=skip, copy_parameters=False)
+            known[id(func)] = False
+
+            def on_global_batch() -> Any:
+                with (
+                    self.divider.active(everywhere=True),
+                    refusing_collectives() if self.state.divides else in_whole_module(),
+                ):
+                    return func(
+                        fields.deferred_pred() if "pred" in fields.sliced else fields.get("pred"), *targets, **kwargs
+                    )
+
+            try:
+                return self.handlers.run_unknown(name, DECLARATION, on_global_batch)
+            except Communicates:
+                known[id(func)] = True
+                if before:
+                    before.restore()
+        return self._call_communicating(name, func, kwargs)
+
+    def _call_communicating(self, name: str, func: Any, kwargs: dict[str, Any]) -> Any:
+        """Such a loss is written to be averaged over the ranks."""
+        fields = self.fields
+        self.state.summary.readers.pop(name, None)
+        fields.split("pred")
+        partition = self._loss_partition = fields.align(name.capitalize())
+        if partition is None:
+            with in_whole_module():
+                return func(fields.get("pred"), *fields.get("yb"), **kwargs)
+        self.loss.begin(partition, None, None, False)
+        with self._setup.feed.private("the loss"):
+            loss = UnevenGathers(self._collectives, partition).call(
+                func, (fields.get("pred"), *fields.get("yb")), kwargs
+            )
+        value = loss.item() if len(set(partition.counts)) > 1 and partition.rows and not loss.ndim else None
+        values = [found for found in self.handlers.cancels.exchange(name, value) if found is not None]
+        if any(abs(found - values[0]) > 1e-5 * abs(values[0]) for found in values):
+            warn_once(
+                self._collectives.job,
+                f"{name.capitalize()} gathers from the other ranks by itself, and a batch did not divide evenly among "
+                "them. If it finds its own rows at rank * len(x), that batch's loss is wrong. Write it for one "
+                "process, with no gather: it is then given the global batch.",
+            )
+        return loss
 
     def after_loss(self) -> None:
         """The event after the loss function."""
         self._open_contexts.close()
-        if self.model_may_cancel:
-            self.cancels.poll("the end of the loss function")
-        if self.has_own_loop:
-            self._loss.make_learners_loss_global()
-        elif self._loss.is_global and self._loss.tracer is not None:
-            self._loss.tracer.add_global(self._learn.loss)
+        for name in LOSSES if len(self._learn.yb) else ():
+            if self._loss_partition is None:
+                self.fields.mark(name, None)
+            else:
+                self.fields.mark_declared(name, self._loss_partition)
         self.call("after_loss")
 
-    def call(self, event: str, recorder_wrap: Callable[[Call], None] | None = None) -> None:
-        """Call the callbacks of an event. The Recorder is called through `recorder_wrap`, if that is given."""
-        self._open_contexts.close()
-        handlers = self._callbacks.handlers(event)
-        if recorder_wrap is not None:
-            handlers = with_call(handlers, self._callbacks.recorder, recorder_wrap)
-        is_polled = event in self.cancels.polled
-        if self._loss.tracer is not None and (event in _CHANGE_THE_BATCH + _CHANGE_THE_LOSS or is_polled):
-            handlers = [self._traced(handler, event) for handler in handlers]
-        self._event = event
-        self.cancels.call(event, handlers, self._get_news, self._on_news)
-        if self._callbacks_changed:
-            self._agree_on_callbacks()
-
-    def _traced(self, handler: Handler, event: str) -> Handler:
-        if event not in _CHANGE_THE_BATCH + _CHANGE_THE_LOSS + _MAY_RUN_BACKWARD:
-            return handler
-        may_call_loss = event not in _CHANGE_THE_BATCH and handler.id in self.cancels.polled.get(event, ())
-        if event in _MAY_RUN_BACKWARD and not may_call_loss:
-            return handler
-
-        def call() -> None:
-            with ExitStack() as stack:
-                if may_call_loss:
-                    stack.enter_context(self._loss.intercepting(wants_value=True, only_with_gradient=True))
-                stack.enter_context(self._loss.tracing())
-                handler.call()
-
-        return handler._replace(call=call)
-
-    def _get_news(self) -> _News:
-        changed_rows = self._event in _CHANGE_THE_BATCH and _rows_of_targets(self._learn) != self._target_rows
-        return _News(self._learn.cbs.items != self._agreed_callbacks, changed_rows)
-
-    def _on_news(self, news: list[_News]) -> None:
-        self._callbacks_changed |= any(rank.callbacks for rank in news)
-        if self._event in _CHANGE_THE_BATCH:
-            self._loss.forget_denominators()
-            self._wants_value |= any(rank.rows for rank in news)
-        elif self._event in _CHANGE_THE_LOSS:
-            self._loss.make_learners_loss_global()
-
-
-def _rows_of_targets(learn: Learner) -> int | None:
-    target = learn.yb[0] if len(learn.yb) else None
-    return target.size(0) if isinstance(target, Tensor) and target.ndim else None
+    def guard(self, body: Call) -> None:
+        """Run the batch between `before_batch` and `after_batch`."""
+        try:
+            body() if self.state.verdicts.is_frozen else self.handlers.cancels.guard(body)
+        except CANCELS:
+            raise
+        except Exception as error:
+            if self.divider.ran_whole and not self._setup.options.split_batches:
+                add_note(
+                    error,
+                    f"fastai_dist: some of the model runs on the global batch, of {self.fields.partition.total} rows. "
+                    "If it is built for a fixed number of rows, as an RNN's hidden state may be, build it and the "
+                    "loaders for the global batch size, and pass split_batches=True. If it is right on a rank's slice, "
+                    "set `per_rank = True` on it.",
+                )
+            raise

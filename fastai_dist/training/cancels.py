@@ -13,6 +13,9 @@ raised. So no rank runs ahead of a cancel, and nothing has to be undone.
     POLLING   some rank has one: all raise the widest             AGREED
     AGREED    fastai catches it, and fires the next event         RUNNING
 
+A poll is also where a rank asks for a part of the global batch that its handler reads. The others serve that request,
+and then poll again. So one rank alone may read, as a logger does.
+
 Between batches, waits cost little, so every event ends with an all-gather: see `call_between_batches`.
 """
 
@@ -38,6 +41,10 @@ CANCELS: tuple[type[Exception], ...] = (
     core.CancelFitException,
 )
 OWN_BACKWARD = "a backward pass"
+ONE_SIDED_BACKWARD = (
+    "Only some ranks ran a backward pass of their own in this batch, which would set their gradients apart. Run it on "
+    "every rank. To look at gradients on one rank, call the model again there, and use torch.autograd.grad."
+)
 
 
 def scope_of(cancel: BaseException) -> int:
@@ -73,6 +80,7 @@ class Poll(NamedTuple):
     place: str
     cancel: int | None  # the scope of the cancel that it has raised
     news: Any  # whatever else the caller wants all ranks to know
+    wanted: frozenset[str] = frozenset()  # if anything, this rank is in the middle of a handler
 
 
 class CancelState(Enum):
@@ -86,29 +94,65 @@ class CancelState(Enum):
 class CancelProtocol:
     """Runs the handlers of the events within a batch. `polled` lists, by event, those that are followed by a poll."""
 
-    def __init__(self, all_gather: AllGather, polled: dict[str, list[HandlerId]]) -> None:
+    def __init__(
+        self, all_gather: AllGather, polled: dict[str, list[HandlerId]], serve: Callable[[set[str]], None] | None = None
+    ) -> None:
         self.polled = polled
+        self._serve = serve
         self.state = CancelState.RUNNING
         self._all_gather = all_gather
 
-    def poll(self, place: str, raised: Exception | None = None, news: Any = None) -> list[Any]:
-        """Raise the widest of the ranks' cancels, if there is one. Otherwise return their `news`."""
-        self.state = CancelState.POLLING
+    def poll(
+        self,
+        place: str,
+        raised: Exception | None = None,
+        news: Any = None,
+        on_news: Callable[[list[Any]], None] | None = None,
+    ) -> list[Any]:
+        """Raise the widest of the ranks' cancels, if there is one. Otherwise return their `news`.
+
+        `on_news` is given those in either case, if all ranks are at this `place`.
+        """
         own = Poll(place, None if raised is None else scope_of(raised), news)
-        polls: list[Poll] = self._all_gather("the other ranks' callbacks", own)
+        while (polls := self._exchange_polls(own)) is None:
+            pass
+        if on_news is not None and all(poll.place == place for poll in polls):
+            on_news([poll.news for poll in polls])
         if scopes := [poll.cancel for poll in polls if poll.cancel is not None]:
             self.state = CancelState.AGREED
             raise widest(scopes, raised)
         places = list(dict.fromkeys(poll.place for poll in polls))
         if len(places) > 1 and OWN_BACKWARD in places:
-            raise OutOfStepError(
-                "Only some ranks ran a backward pass of their own in this batch, which would set their gradients "
-                "apart. Run it on every rank, or use torch.autograd.grad."
-            )
+            raise OutOfStepError(ONE_SIDED_BACKWARD)
         if len(places) > 1:
             raise OutOfStepError(f"The ranks are out of step within a batch: they have reached {' and '.join(places)}.")
         self.state = CancelState.RUNNING
         return [poll.news for poll in polls]
+
+    def _exchange_polls(self, own: Poll) -> list[Poll] | None:
+        """Every rank's poll; or None if some rank has asked for something, which has then been served."""
+        self.state = CancelState.POLLING
+        polls: list[Poll] = self._all_gather("the other ranks' callbacks", own)
+        if not (wanted := {name for poll in polls for name in poll.wanted}):
+            return polls
+        assert self._serve is not None
+        self._serve(wanted)
+        self.state = CancelState.RUNNING
+        return None
+
+    def request(self, names: Iterable[str]) -> None:
+        """From within a handler, have all ranks gather these fields."""
+        self._exchange_polls(Poll("a request", None, None, frozenset(names)))
+
+    def exchange(self, place: str, value: Any) -> list[Any]:
+        """All-gather a small value, at a place where a rank whose model has cancelled may turn up instead."""
+        return self.poll(place, news=value)
+
+    def own(self, cancel: Exception) -> Exception:
+        """Return a cancel that this rank has yet to report. One that all ranks have agreed on is raised again."""
+        if self.state is CancelState.AGREED:
+            raise cancel
+        return cancel
 
     def call(
         self,
@@ -116,22 +160,32 @@ class CancelProtocol:
         handlers: Sequence[Handler],
         get_news: Call = lambda: None,
         on_news: Callable[[list[Any]], None] = lambda news: None,
+        prepare: Callable[[HandlerId], None] = lambda polled: None,
     ) -> None:
-        """Run an event's handlers. Each poll also carries every rank's `get_news()` to `on_news`."""
+        """Run an event's handlers. Every rank calls `prepare` ahead of a polled one, whether it has that or not.
+
+        Each poll also carries every rank's `get_news()` to `on_news`.
+        """
         self.state = CancelState.RUNNING
         done = 0
         for polled in self.polled.get(event, ()):
             end = max(done, _end_of(polled, handlers))
+            start = end - (end > done and handlers[end - 1].id == polled)
+            self._call_unpolled(handlers[done:start])
+            prepare(polled)
             raised = None
             try:
-                for handler in handlers[done:end]:
+                for handler in handlers[start:end]:
                     handler.call()
             except CANCELS as cancel:
-                raised = cancel
+                raised = self.own(cancel)
             done = end
-            on_news(self.poll(event, raised, get_news()))
+            self.poll(event, raised, get_news(), on_news)
+        self._call_unpolled(handlers[done:])
+
+    def _call_unpolled(self, handlers: Sequence[Handler]) -> None:
         try:
-            for handler in handlers[done:]:
+            for handler in handlers:
                 handler.call()
         except CANCELS:
             self.state = CancelState.AGREED

@@ -162,7 +162,10 @@ def _report_split(job: Job, order: list[Any], first: list[Any], total: int, item
 
 
 def agree_on_stream(job: Job, first_batch: Any, read_again: Callable[[], Any]) -> None:
-    """Refuse a stream that gives each rank other items. `read_again` starts it anew, and gives its first batch."""
+    """Refuse a stream that gives each rank other items. `read_again` starts it anew, and gives its first batch.
+
+    Of a stream that is never the same twice, all ranks will take rank 0's batches.
+    """
     first = samples.summarise(first_batch)
     if samples.all_match(job.all_gather("the first batch of the stream", first)):
         return
@@ -173,11 +176,4 @@ def agree_on_stream(job: Job, first_batch: Any, read_again: Callable[[], Any]) -
             "The stream gives each rank other items, and distrib_ctx would keep only a part of them. If it splits "
             "itself by rank, set `presharded = True` on the dataset or the loader. Otherwise give it one seed, and the "
             "same files, on all ranks."
-        )
-    if verdict is Verdict.UNREPEATABLE:
-        warn_once(
-            job,
-            "The stream gives other items each time it is read, on each rank, so an epoch repeats some items and "
-            "leaves out others. Seed its shuffling. Or split it by rank, and set `presharded = True` on the dataset "
-            "or the loader.",
         )

@@ -4,33 +4,32 @@ Each rank prefetches, and announces its next slices in the step's record. So whe
 denominators are known everywhere, and nothing has to be asked between the forward and the backward pass.
 """
 
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..data import padding
 from ..data.feed import Feed
 from ..data.source import LocalBatch
-from ..nested import to_host
+from ..gathering.tensors import all_gather_bytes
+from ..nested import count_rows, to_host
 from ..process.collectives import Collectives
-from ..process.notices import warn_once
+from ..rows import DUMMY_ROWS, Layout, Partition, assume_layout, take
 from .cancels import CANCELS, scope_of, widest
 from .record import CheckpointRequest, SliceInfo, StepRecord
 
-_MAX_PADDING_SEARCHES = 3  # random transforms can make the items that are loaded for a search equally long
-
 
 class GlobalBatch(NamedTuple):
-    """What all ranks know of the batch that is being run."""
+    """One step's batch, before the batch transforms."""
 
-    rows_by_rank: list[int]  # 0 for a rank with a dummy batch
-    denominators: list[float] | None  # of the ranks' losses, if all were counted in advance
+    batch: Any
+    partition: Partition
+    is_slice: bool = True  # if not, `batch` is the global one
+    layout: Layout = None  # where its rows are, if that is not as usual
+    denominators: list[float] | None = None  # of the ranks' losses, if all were counted in advance
 
 
 class Lockstep:
@@ -38,31 +37,30 @@ class Lockstep:
 
     `measure` gives a slice's rows and the denominator of its loss. `lookahead` is how many batches one record
     announces, and so how many can be run without a word from the other ranks. With `stop_request`, the batches
-    end once that gives a signal on any rank.
+    end once that gives a signal on any rank; or, while the ranks run free, once `has_signal` says so.
     """
 
     def __init__(
         self,
         collectives: Collectives,
         feed: Feed,
-        training: bool,
         measure: Callable[[LocalBatch], tuple[int, float | None]] = lambda local: (local.rows, None),
         stop_request: Callable[[], CheckpointRequest] | None = None,
+        has_signal: Callable[[], bool] = lambda: False,
     ) -> None:
         self.lookahead = 1
-        self.current = GlobalBatch([], None)
+        self.current = GlobalBatch(None, Partition.even(0, collectives.rank, collectives.world_size))
         self.request = CheckpointRequest()  # of any rank, in the last record
         self._collectives = collectives
         self._job = collectives.job
         self._feed = feed
-        self._training = training
+        self._has_signal = has_signal
         self._measure = measure
         self._stop_request = stop_request
         self._own: deque[SliceInfo] = deque()  # for the batches that the feed has prefetched
         self._announced: deque[tuple[SliceInfo, ...]] = deque()  # for each coming batch, by rank
         self._loading_cancel: int | None = None
-        self._paddings: dict[padding.FieldPath, padding.Padding] = {}
-        self._padding_searches = 0
+        self.runs_free = False  # set in an evaluation that needs no word from the other ranks
 
     @property
     def knows_next_batch(self) -> bool:
@@ -99,15 +97,17 @@ class Lockstep:
         self._own.extend(self._describe(prefetched[index]) for index in range(len(self._own), len(prefetched)))
 
     def _describe(self, local: LocalBatch) -> SliceInfo:
-        rows, denominator = self._measure(local) if local.rows else (0, 0.0)
-        digest = 0
-        if local.rows and self._feed.source.may_pad and self._padding_searches < _MAX_PADDING_SEARCHES:
-            digest = zlib.crc32(repr(padding.row_shapes(local.batch, local.rows)).encode()) % 2**20
-        return SliceInfo(True, rows, denominator, digest, local.short, self._feed.spare is None)
+        rows, denominator = self._measure(local) if local.rows and local.is_slice else (local.rows, 0.0)
+        return SliceInfo(
+            True, rows, denominator, local.digest, not local.is_slice, local.short, self._feed.spare is None
+        )
 
-    def batches(self) -> Iterator[Any]:
-        """This rank's batches, ready for the Learner. `current` describes the one that was yielded last."""
+    def batches(self) -> Iterator[GlobalBatch]:
+        """This rank's batches. `current` is the one that was yielded last."""
         while True:
+            if self.runs_free:
+                yield from self._free_batches()
+                return
             if not self._announced:
                 self.announce()
             if self._stop_request and self.request.signal:
@@ -117,12 +117,12 @@ class Lockstep:
                 raise widest(scopes)
             if not any(info.exists for info in slices):
                 break
-            if self._training and any(info.is_short for info in slices):
-                self._feed.refill(partial(self._job.all_gather, "the items that were loaded"))
+            if any(info.is_short for info in slices):
+                self._feed.refill(partial(all_gather_bytes, self._collectives, "the items that were loaded"))
                 self._own.clear()
                 self._announced.clear()
                 continue
-            if any(info.needs_dummy for info in slices):
+            if any(info.needs_dummy for info in slices) and not any(info.needs_whole for info in slices):
                 self._lend_dummy(slices)
             local = self._feed.pop()
             if self._own:
@@ -131,16 +131,45 @@ class Lockstep:
                 yield self._begin(local, slices)
         self._feed.source.close()
 
-    def _begin(self, local: LocalBatch, slices: tuple[SliceInfo, ...]) -> Any:
-        batch = local.batch
-        denominators = [info.denominator for info in slices if info.exists]
-        is_ragged = len({info.shape_digest for info in slices if info.rows}) > 1
-        if is_ragged:
-            batch = self._pad(local)
-        counted = None if is_ragged or None in denominators else [info.denominator or 0.0 for info in slices]
-        self.current = GlobalBatch([info.rows for info in slices], counted)
+    def _begin(self, local: LocalBatch, slices: tuple[SliceInfo, ...]) -> GlobalBatch:
+        counts = tuple(info.rows for info in slices)
+        are_alike = len({info.digest for info in slices if info.rows or info.needs_whole}) == 1
+        if any(info.needs_whole for info in slices) or not are_alike:
+            all_gather = partial(all_gather_bytes, self._collectives, "the items of the global batch")
+            batch = self._feed.source.whole_batch(local, all_gather, are_alike)
+            self.current = GlobalBatch(batch, Partition.even(sum(counts), self._job.rank, len(counts)), is_slice=False)
+        else:
+            denominators = [info.denominator for info in slices if info.exists]
+            counted = None if None in denominators else [info.denominator or 0.0 for info in slices]
+            self.current = self._slice(local, counts)._replace(denominators=counted)
         self._prefetch()
-        return self._feed.prepare(batch)
+        return self.current
+
+    def _slice(self, local: LocalBatch, counts: tuple[int, ...]) -> GlobalBatch:
+        """A dummy is cut to as few rows as `split` would give it."""
+        if local.rows:
+            return GlobalBatch(local.batch, Partition(counts, self._job.rank), layout=local.layout)
+        held = len(local.indices) if local.layout else count_rows(local.batch)
+        rows = max(1, min(held, DUMMY_ROWS, sum(counts)))
+        batch = take(local.batch, local.layout or assume_layout(local.batch, held), range(rows), held)
+        return GlobalBatch(batch, Partition(counts, self._job.rank, rows), layout=local.layout)
+
+    def _free_batches(self) -> Iterator[GlobalBatch]:
+        """Each rank knows of its own rows only."""
+        feed = self._feed
+        if self._loading_cancel is None:
+            feed.prefetch(1)
+        while feed.prefetched:
+            if self._has_signal():
+                return
+            if (local := feed.pop()).rows:
+                counts = tuple(local.rows * (rank == self._job.rank) for rank in range(self._job.world_size))
+                self.current = self._slice(local, counts)
+                yield self.current
+            feed.prefetch(1)
+        if self._loading_cancel is not None:
+            raise widest([self._loading_cancel])
+        feed.source.close()
 
     def _lend_dummy(self, slices: tuple[SliceInfo, ...]) -> None:
         """Give a batch to the ranks that have loaded none."""
@@ -150,27 +179,3 @@ class Lockstep:
             lent = self._job.all_gather_user_object("a dummy batch", offer)[lender]
             if self._feed.spare is None:
                 self._feed.spare = lent
-
-    def _pad(self, local: LocalBatch) -> Any:
-        """The slice, padded to the lengths of the global batch."""
-        shapes = padding.row_shapes(local.batch, local.rows) if local.rows else None
-        posts = self._collectives.all_gather_object("the lengths of the slices", shapes)
-        widest_shapes = padding.widest_shapes([post for post in posts if post is not None])
-        if not widest_shapes.keys() <= self._paddings.keys():
-            self._search_padding(local.end, widest_shapes)
-        return padding.pad(local.batch, local.rows, widest_shapes, self._paddings) if local.rows else local.batch
-
-    def _search_padding(self, position: int, shapes: padding.Shapes) -> None:
-        source = self._feed.source
-        found = {}
-        if self._job.rank == 0:
-            with suppress(Exception):  # the collate function may refuse a single item
-                found = padding.find_padding(source.collate, source.items_before(position), shapes)
-        self._paddings.update(self._job.broadcast("how batches are padded", found))
-        if not shapes.keys() <= self._paddings.keys():
-            self._padding_searches += 1
-            warn_once(
-                self._job,
-                "The loader's collate function gives the ranks' slices different shapes, and not by padding with a "
-                "constant. So a slice may differ from its rows in one process's batch. Give every batch one shape.",
-            )

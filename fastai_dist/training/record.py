@@ -13,7 +13,8 @@ class SliceInfo(NamedTuple):
     exists: bool = False
     rows: int = 0
     denominator: float | None = None  # of its loss, if that can be counted in advance
-    shape_digest: int = 0  # below 2**20. Differs between slices that were padded to different lengths.
+    digest: int = 0  # of its `LocalBatch`
+    needs_whole: bool = False  # what it has loaded is no slice, so the ranks must make the global batch
     is_short: bool = False  # the dataset skipped an item
     needs_dummy: bool = False  # this rank has loaded nothing at all that could stand in
     cancel: int | None = None  # the scope of a Cancel exception that loading raised
@@ -45,19 +46,19 @@ class StepRecord(NamedTuple):
         width = len(SliceInfo._fields)
         records = []
         for is_due, signal, *values in vector.reshape(world_size, -1).tolist():
-            slices = [_slice_info(*values[start : start + width]) for start in range(0, len(values), width)]
+            slices = [_slice_info(values[start : start + width]) for start in range(0, len(values), width)]
             records.append(cls(CheckpointRequest(bool(is_due), int(signal)), slices))
         return records
 
 
-def _slice_info(
-    exists: float, rows: float, denominator: float, digest: float, is_short: float, needs_dummy: float, cancel: float
-) -> SliceInfo:
+def _slice_info(values: list[float]) -> SliceInfo:
+    exists, rows, denominator, digest, needs_whole, is_short, needs_dummy, cancel = values
     return SliceInfo(
         bool(exists),
         int(rows),
         None if denominator == _NONE else denominator,
         int(digest),
+        bool(needs_whole),
         bool(is_short),
         bool(needs_dummy),
         None if cancel == _NONE else int(cancel),

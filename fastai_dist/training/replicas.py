@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from fastai.learner import Learner
 from torch import Tensor, nn
 
@@ -12,11 +11,13 @@ from ..model.optimizers import replicated_parameters
 from ..process.job import Job
 from ..process.notices import warn_once
 from ..process.timing import profiled
+from ..rows import distance
 from . import agreement
 from .options import Options
 
 _EARLY_BATCHES = 3  # after which the replicas are compared, so that nobody waits an epoch to hear of a difference
 _MOST_NAMES = 3
+_ROUNDING = 1e-3
 
 
 class _Checksums(NamedTuple):
@@ -43,7 +44,6 @@ class ReplicaChecks:
             return
         if self._steps == 1:
             self._agree_on_hyperparameters(job)
-            self._report_scripted_batch_norm(job)
         elif batch >= _EARLY_BATCHES and not self._has_compared:
             self._find_drifted(job)
 
@@ -71,18 +71,19 @@ class ReplicaChecks:
             named = {names.get(id(p), f"parameter {index} of the optimizer"): p for index, p in enumerate(parameters)}
             differing = weights.differing(named, job)
             drifted += differing.values()
+            differing = _beyond_rounding(differing, job)
+        if drifted and differing:
             self._warn(
                 job,
                 f"The ranks' weights differed, in {_listed(list(differing))}. All take rank 0's at the end of each "
-                "epoch. A callback or an optimizer changes them by something that differs between ranks, such as "
-                "random numbers or the rank's slice of the batch. Draw those from a generator with one seed, or use "
-                "gather_tensors.",
+                "epoch. A callback or an optimizer changes them by something that differs between the ranks: the rank, "
+                "the clock, or, if it is `per_rank`, its slice or its random numbers.",
                 "drifted weights",
             )
         if len({post.buffers for post in posts}) > 1:
             differing = weights.differing(buffers, job)
             drifted += differing.values()
-            self._report_buffers(job, list(differing))
+            self._report_buffers(job, list(_beyond_rounding(differing, job)))
         return drifted
 
     def _buffers(self) -> dict[str, Tensor]:
@@ -94,44 +95,30 @@ class ReplicaChecks:
     def _report_buffers(self, job: Job, names: list[str]) -> None:
         layers = {uncompiled_name(name): layer for name, layer in self._learn.model.named_modules()}
         owners = {name: name.rpartition(".")[0] for name in names}
-        of_norms = [name for name, owner in owners.items() if _is_batch_norm(layers.get(owner))]
-        if of_norms and self._options.sync_bn:  # without it they differ by design
-            self._report_batch_norm(job, [owners[name] for name in of_norms])
-        if others := [name for name in names if name not in of_norms]:
+        by_design = [
+            name for name in names if isinstance(layers.get(owners[name]), BatchNorm) and not self._options.sync_bn
+        ]
+        if others := [name for name in names if name not in by_design]:
             self._warn(
                 job,
-                f"The ranks' buffers differed, in {_listed(others)}. Each rank updates them from its slice of the "
-                "batch, and all take rank 0's at the end of each epoch, so they miss the other ranks' items. Update "
-                "them from gather_tensors(x), which is the global batch.",
+                f"The ranks' buffers differed, in {_listed(others)}, and all take rank 0's at the end of each epoch. "
+                "Each rank updates them from its slice of the batch. If their module is declared `per_rank`, take "
+                "that away, or update them from gather_tensors(x).",
                 f"drifted buffer {others[0]}",
             )
-
-    def _report_scripted_batch_norm(self, job: Job) -> None:
-        """TorchScript calls the kernel itself. Such a layer may have no running statistics that would give it away."""
-        scripted = [
-            name
-            for name, layer in self._learn.model.named_modules()
-            if isinstance(layer, torch.jit.ScriptModule) and _is_batch_norm(layer) and layer.training
-        ]
-        if scripted and self._options.sync_bn:
-            self._report_batch_norm(job, scripted)
-
-    def _report_batch_norm(self, job: Job, layers: list[str]) -> None:
-        self._warn(
-            job,
-            f"Batch norm cannot be synced in {_listed(layers)}: it does not call torch.nn.functional.batch_norm from "
-            "Python, and so normalises each rank's slice by itself. Use torch's layer, unscripted, or pass "
-            "sync_bn=False to accept this.",
-            f"unsynced batch norm {layers[0]}",
-        )
 
     def _warn(self, job: Job, text: str, key: str) -> None:
         if self._options.checks:
             warn_once(job, text, key)
 
 
-def _is_batch_norm(layer: nn.Module | None) -> bool:
-    return isinstance(layer, BatchNorm) or "BatchNorm" in getattr(layer, "original_name", type(layer).__name__)
+def _beyond_rounding(tensors: dict[str, Tensor], job: Job) -> dict[str, Tensor]:
+    """Those that differ from rank 0's by more than the same code does on two GPUs. Every rank must call this."""
+    first = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+    weights.broadcast(list(first.values()), job)
+    own = [name for name, tensor in tensors.items() if distance(tensor, first[name]) > _ROUNDING]
+    far = {name for names in job.all_gather("the differences between the replicas", own) for name in names}
+    return {name: tensor for name, tensor in tensors.items() if name in far}
 
 
 def _listed(names: list[str]) -> str:

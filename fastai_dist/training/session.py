@@ -15,11 +15,12 @@ from fastai.learner import Learner
 from fastcore.imports import noop
 
 from ..compat import fastai_callbacks as quirks
+from ..compat.patching import holding
 from ..data.feed import Feed, Plan
 from ..data.loader import DistributedDL
 from ..data.own_card import move_to_own_card
 from ..errors import DistributedError
-from ..losses.whole_batch import LossMemory
+from ..global_batch.state import GlobalBatchState
 from ..model.placement import OnBackend, Placement
 from ..model.reducer import GradientReducer, ReducerCache
 from ..process import rng, state
@@ -27,7 +28,7 @@ from ..process.collectives import collectives_of
 from ..process.job import Job
 from ..sharding import prepare, shard
 from . import agreement, data_agreement
-from .announcement import announce
+from .announcement import announce, log
 from .callbacks import BATCH_EVENTS, CallbackCaller
 from .cancels import CANCELS, Call, call_between_batches
 from .eval_step import EvalStep
@@ -71,9 +72,11 @@ class Session:
         self._job = state.current_job() if options else None
         self._is_quiet = self._job is not None and self._job.rank > 0
         self.placement = self._choose_placement() if options else Placement(learn)
-        self.loaders = WrappedLoaders(learn, self.backend, self.options.split_batches)
         self._callbacks = CallbackCaller(learn, self.backend, self._is_quiet)
-        self._loss_memory = LossMemory()
+        self.loaders = WrappedLoaders(learn, self.backend, self.options.split_batches, self._callbacks)
+        self.state = GlobalBatchState(learn, collectives_of(self._job), self.placement) if self._job else None
+        self._callbacks.fields = self.state.fields if self.state else None
+        self._is_announcing = False
         self._reducers = ReducerCache(self._make_reducer)
         self._replicas = ReplicaChecks(learn, self.options)
         self._checkpoints = make_checkpoints(self) if make_checkpoints else None
@@ -135,7 +138,7 @@ class Session:
             if what == "fit" and self.runs_steps:
                 self.loaders.install(self.job)
             if what == "fit" and self._job:
-                announce(self._job, self.learn, self.options.split_batches)
+                self._is_announcing = announce(self._job, self.learn, self.options.split_batches)
             yield self
 
     @contextmanager
@@ -299,23 +302,34 @@ class Session:
         try:
             if checkpoints:
                 checkpoints.before_batches()
-            setup = PassSetup(
-                learn, self.options, dl, feed, self._callbacks, self.placement, self._loss_memory, checkpoints
-            )
+            setup = PassSetup(learn, self.options, dl, feed, self._callbacks, self.placement, self.state, checkpoints)
             step: Step
             if job is None:
                 step = SoloStep(setup, self.backend, training)
             else:
-                step = TrainStep(setup, job, self._reducers, self._replicas) if training else EvalStep(setup, job)
-            with self._stepping_with(step):
+                step = (
+                    TrainStep(setup, job, self._reducers, self._replicas, self._after_first_step)
+                    if training
+                    else EvalStep(setup, job)
+                )
+            with self._stepping_with(step), self._callbacks.suspended():
                 step.run(all_batches)
         finally:
             feed.close()
+
+    def _after_first_step(self) -> None:
+        """Say what the step has run whole, gathered and drawn."""
+        if self._is_announcing and self.state and (text := self.state.summary.describe(self.learn.model)):
+            with holding(self.learn, logger=self.logger):
+                log(self.learn, f"fastai_dist: {text}")
+        self._is_announcing = False
 
     def _open_feed(self, dl: DistributedDL, training: bool, resumed: Plan | None) -> Feed:
         """Lay out the pass by rank 0's plan, or by that of the checkpoint."""
         job = self.job
         source = dl.source(training)
+        source.is_exact = job is not None
+        source.divides = self.state is None or self.state.divides
         plan = resumed or Plan.of(source, self.backend)
         if job:
             plan = resumed or _agree_on_plan(job, plan, source.size)
@@ -326,7 +340,7 @@ class Session:
         rng.set_state(plan.random, self.backend)
         salt = repr((vars(self.learn).get("epoch"), [*map(zlib.crc32, plan.loader.get("generators", ()))]))
         pass_rng = (rng.PassRng if job else rng.UntouchedRng)(self.backend, source.rank, plan.random, salt)
-        feed = Feed(source, plan, pass_rng, training, None if self.placement.device is None else self.backend.put)
+        feed = Feed(source, plan, pass_rng, None if self.placement.device is None else self.backend.put)
         if resumed and length(source) is not None:
             feed.index = max(0, len(dl) - source.remaining(resumed.start)) - 1
         return feed

@@ -27,9 +27,9 @@ class SoloStep:
         """Run the pass. `all_batches` is fastai's loop over `learn.dl`."""
         with ExitStack() as stack:
             if self.backend.lazy:  # XLA's own batch norm keeps the biased variance as its running one
-                batch_norm = BatchNormSync(self.setup.learn.model, None)
+                batch_norm = BatchNormSync(None)
                 stack.enter_context(batch_norm.installed())
-                batch_norm.begin([1])
+                stack.enter_context(batch_norm.syncing((1,)))
             stack.enter_context(self.setup.dl.serving(self.setup.feed, self._batches()))
             all_batches()
         if self._evaluation_checkpoints:
@@ -44,7 +44,7 @@ class SoloStep:
             if feed.prefetched[0].short:
                 feed.refill(lambda loaded: [loaded])
             elif (local := feed.pop()).rows:
-                yield feed.prepare(local.batch)
+                yield feed.put(feed.source.finish(local.batch))
             feed.prefetch(1)
         feed.source.close()
 

@@ -8,7 +8,7 @@ from fastai.learner import Learner
 
 from ..data.feed import Feed, Plan
 from ..data.loader import DistributedDL
-from ..losses.whole_batch import LossMemory
+from ..global_batch.state import GlobalBatchState
 from ..model.placement import Placement
 from .callbacks import CallbackCaller
 from .cancels import Call
@@ -72,7 +72,7 @@ class PassSetup:
     feed: Feed
     callbacks: CallbackCaller
     placement: Placement
-    loss_memory: LossMemory
+    state: GlobalBatchState | None  # None in a world of one
     checkpoints: CheckpointHooks | None  # in an evaluation, only if a signal may end it
 
 

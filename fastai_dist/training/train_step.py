@@ -1,9 +1,7 @@
 """`TrainStep`: a training batch on several ranks, in the order of fastai's events.
 
-    before_batch     The ranks know each other's rows and denominators, from the last step's record.
-    forward          Batch norm uses the statistics of the global batch.
-    loss             Each rank computes its part of the global batch's loss.
-    backward         The loss is weighted by the slice's share, and buckets of gradients are averaged as they fill.
+    up to the loss   See `batch_events`. The ranks know each other's rows and denominators from the last step's record.
+    backward         A slice's loss is weighted by its share, and buckets of gradients are averaged as they fill.
                      Then the ranks meet, for the one time: the last bucket, the losses and the next record.
     step             Every rank takes the step that one process would.
     after_batch      `learn.loss` is the global batch's.
@@ -13,35 +11,39 @@ A batch that only accumulates gradients skips that meeting, and its loss is reco
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from fastai.callback.training import GradientAccumulation
-from torch import Tensor
+from fastai.torch_core import find_bs
+from torch import Tensor, nn
 
 from ..compat import fastai_callbacks as quirks
 from ..compat.fastai_internals import recorded_metrics
-from ..compat.torch_internals import backward_may_reach, in_backward_pass, is_compiled
-from ..compat.torch_patches import backward_intercepted, compiling_in_buckets
-from ..data.source import LocalBatch
-from ..evaluation.metrics import LossAttributes, MetricAccumulator
-from ..losses.global_loss import GlobalLoss
-from ..model.batchnorm import BatchNormSync
-from ..model.optimizers import replicated_parameters
+from ..compat.torch_internals import function_of, graph_nodes, in_backward_pass, is_compiled
+from ..compat.torch_patches import backward_intercepted, compiling_in_buckets, gradient_reads_intercepted
+from ..errors import DistributedError, OutOfStepError
+from ..evaluation.metrics import MetricAccumulator
+from ..gathering.boundary import is_boundary, sum_over_ranks
+from ..global_batch import context
+from ..model.optimizers import is_sharded, replicated_parameters
 from ..model.reducer import GradientReducer, ReducerCache
 from ..nested import plain
 from ..process.collectives import collectives_of
 from ..process.job import Job
+from ..rows import tensors_of
 from .batch_events import BatchEvents
-from .cancels import CANCELS, OWN_BACKWARD, Call
+from .cancels import CANCELS, ONE_SIDED_BACKWARD, OWN_BACKWARD, Call
+from .handlers import GRADIENTS
 from .lockstep import Lockstep
 from .record import CheckpointRequest
 from .replicas import ReplicaChecks
 from .step import PassSetup, WithEvents
 
+_LOSS_TOLERANCE = 0.01  # between the ranks' values of a loss that each has computed on the global batch
 _MAX_LOOKAHEAD = 64  # batches that are prefetched for gradient accumulation
 
 
@@ -55,7 +57,9 @@ class _DeferredBatch(NamedTuple):
 class TrainStep:
     """Runs the batches of one training pass. Each step is the one that one process takes on the global batch."""
 
-    def __init__(self, setup: PassSetup, job: Job, reducers: ReducerCache, replicas: ReplicaChecks) -> None:
+    def __init__(
+        self, setup: PassSetup, job: Job, reducers: ReducerCache, replicas: ReplicaChecks, after_step: Call
+    ) -> None:
         self.setup = setup
         self.learn = learn = setup.learn
         self.job = job
@@ -63,25 +67,29 @@ class TrainStep:
         self.reducers = reducers
         self.replicas = replicas
         self.parameters = replicated_parameters(learn)
-        self.batch_norm = BatchNormSync(learn.model, self.collectives)
-        self.loss = GlobalLoss(learn, self.collectives, setup.loss_memory, True, self.batch_norm.paused)
-        self.events = BatchEvents(learn, setup.callbacks, self.collectives, self.loss, training=True)
-        self.lockstep = Lockstep(self.collectives, setup.feed, True, self._measure)
+        self.events = events = BatchEvents(setup, self.collectives, training=True)
+        self.fields = events.fields
+        self.handlers = handlers = events.handlers
+        handlers.around_declared = self._around_declared_code
+        handlers.around_unknown = self._around_unknown_code
+        handlers.reduce_gradients = partial(self._meet, reduce_gradients=True)
+        handlers.on_whole_backward = self._on_whole_backward
+        self.lockstep = Lockstep(self.collectives, setup.feed, events.measure)
         self.recorder = recorder = setup.callbacks.recorder
-        self.metrics = MetricAccumulator(learn, self.collectives, recorded_metrics(recorder, True) if recorder else [])
-        self.loss_attributes = LossAttributes(job, learn)
-        self._inputs: int | None = getattr(learn.dls, "n_inp", None)
+        metrics = recorded_metrics(recorder, True) if recorder else []
+        self.metrics = MetricAccumulator(learn, metrics, self.fields, events.loss, handlers.run_unknown)
+        self._after_batch = after_step
         self._deferred: list[_DeferredBatch] = []
         self._unrecorded: list[tuple[Tensor, list[float]]] = []  # deferred batches' global losses and learning rates
 
         # The state of the current batch:
         self.in_batch = False
-        self._rows = 0
-        self._share = 0.0
+        self._batch_size = 0  # what GradientAccumulation counts
         self._accumulation: GradientAccumulation | None = None
         self._has_loss = False
         self._loss_is_shared = False
-        self._takes_gradients = False  # between the loss and the step, any backward pass adds to the step's gradients
+        self._is_computing = False  # up to the step, any backward pass adds to the step's gradients
+        self._in_backward = False
         self._has_stepped = False
 
     # The pass
@@ -89,45 +97,37 @@ class TrainStep:
     def run(self, all_batches: Call) -> None:
         """Run the pass. `all_batches` is fastai's loop over `learn.dl`."""
         with ExitStack() as stack:
-            if self.setup.options.sync_bn:
-                stack.enter_context(self.batch_norm.installed())
-            if self.events.model_may_cancel:
-                self.batch_norm.before_forward = partial(self.events.cancels.poll, "batch norm")
             if is_compiled(self.learn.model) and self._reducer().overlaps:
                 stack.enter_context(compiling_in_buckets(self.setup.options.bucket_bytes))
             stack.enter_context(backward_intercepted(self._own_backward))
-            stack.enter_context(self.setup.dl.serving(self.setup.feed, self._batches()))
+            stack.enter_context(self.events.running(self.lockstep))
             try:
+                self._announce_accumulated_batches()
                 all_batches()
             except CANCELS:
                 self._end_pass()
                 raise
             self._end_pass()
 
-    def _measure(self, local: LocalBatch) -> tuple[int, float | None]:
-        return self.loss.measure(self.setup.feed.source.final_targets(local.batch, self._inputs), local.rows)
-
-    def _batches(self) -> Iterator[Any]:
+    def _announce_accumulated_batches(self) -> None:
         """With gradient accumulation, the ranks announce all the batches of an optimizer step at once."""
         accumulation = next((cb for cb in self.learn.cbs if isinstance(cb, GradientAccumulation)), None)
-        if accumulation is not None and not self.events.may_read_loss:
+        if accumulation is not None and not self.handlers.may_read_loss:
             rows = max(1, sum(self.lockstep.announce()))
             self.lockstep.lookahead = min(_MAX_LOOKAHEAD, max(1, math.ceil(self.items_per_step(accumulation) / rows)))
             self.lockstep.announce()
-        yield from self.lockstep.batches()
 
     def _end_pass(self) -> None:
         self._settle()
-        self.loss_attributes.share()
         self.replicas.after_pass(self.job)
 
     def _settle(self) -> None:
-        """Leave nothing that only one rank has: accumulated gradients, unrecorded losses, notes for the metrics."""
+        """All-reduce the accumulated gradients, deferred losses and partial metrics. Every rank must call this."""
         if self._deferred or self._has_unreduced_gradients():
             self._meet(reduce_gradients=True)
         self._record_deferred()
         if self.metrics.has_metrics:
-            self.metrics.fold(self.job.all_gather_user_object("the metrics", self.metrics.take_notes()))
+            self.metrics.merge(self.job.all_gather_user_object("the metrics", self.metrics.take_notes()))
 
     # One batch, in the order of fastai's events
 
@@ -135,22 +135,20 @@ class TrainStep:
         """Run one batch."""
         self.learn.iter = self.setup.feed.index
         self.job.doing(f"training, batch {self.learn.iter} of epoch {vars(self.learn).get('epoch', 0)}")
-        rows_by_rank = self.lockstep.current.rows_by_rank
-        self._rows = rows_by_rank[self.job.rank]
-        self._share = self._rows / sum(rows_by_rank)
         self._accumulation = None
         self._has_loss = False
         self._loss_is_shared = False
         self._has_stepped = False
-        self.collectives.in_dummy_batch = not self._rows
-        self.events.begin(self.lockstep.current)
-        self.in_batch = True
+        self.collectives.in_dummy_batch = not self.fields.partition.rows
+        self.events.begin()
+        self.in_batch = self._is_computing = True
         try:
-            with_events(partial(self.events.cancels.guard, body))
+            with_events(partial(self.events.guard, body))
         finally:
             self.in_batch = False
             self.collectives.in_dummy_batch = False
             self._stop_computing()
+        self._after_batch()
         if self._has_stepped and (checkpoints := self.setup.checkpoints):
             checkpoints.after_step(self.setup.feed, self.lockstep.request, self._settle)
 
@@ -163,8 +161,6 @@ class TrainStep:
 
     def before_batch(self) -> None:
         self.events.before_batch()
-        self.batch_norm.begin(self.lockstep.current.rows_by_rank)
-        self._takes_gradients = self.events.has_own_loop  # it may fire no further event
 
     def after_pred(self) -> None:
         self.events.after_pred()
@@ -172,20 +168,21 @@ class TrainStep:
     def after_loss(self) -> None:
         self._has_loss = len(self.learn.yb) > 0
         self.events.after_loss()
-        self._takes_gradients = self._has_loss
 
     def backward(self, body: Call) -> None:
         """Run the Learner's own backward pass."""
         loss = self.learn.loss_grad
-
-        def run(weighted: list[Tensor]) -> None:
-            self.learn.loss_grad = weighted[0]
-            try:
-                body()
-            finally:
-                self.learn.loss_grad = loss
-
-        self._weighted_backward(run, [loss], overlap=not self.setup.placement.owns_gradients)
+        sliced = self.fields.sliced.get("loss_grad")
+        if sliced is not None:
+            self.learn.loss_grad = self._weighted(plain(loss), sliced.partition.share)
+        try:
+            self._backward(
+                body,
+                overlap=not self.setup.placement.owns_gradients,
+                is_dummy=bool(sliced and not sliced.partition.rows),
+            )
+        finally:
+            self.learn.loss_grad = loss
 
     def after_cancel_backward(self) -> None:
         self._reducer().has_unreduced = True  # the callback that cancelled may have set gradients of its own
@@ -201,7 +198,7 @@ class TrainStep:
 
     def step(self, body: Call) -> None:
         """Step the optimizer."""
-        self._stop_computing()
+        self._is_computing = False
         if self._has_unreduced_gradients():
             self._meet(reduce_gradients=True)
         self.replicas.before_step(self.job, self.setup.feed.index)
@@ -214,6 +211,7 @@ class TrainStep:
 
     def after_batch(self) -> None:
         self._stop_computing()
+        self._has_loss &= self.fields.get("loss") is not None
         if self._can_defer():
             self._deferred.append(_DeferredBatch(self._weighted_loss(), self.learn.opt.hypers[-1]["lr"]))
             self._loss_is_shared = True
@@ -224,61 +222,121 @@ class TrainStep:
             record = self._record if self.metrics.has_metrics else None
         self.job.backend.flush()
         self._record_deferred()
-        self.loss_attributes.note(self._rows)
         self.events.call("after_batch", record)
 
     def _stop_computing(self) -> None:
-        self._takes_gradients = False
-        self.batch_norm.end()
+        self._is_computing = False
         self.events.end()
 
     # The backward pass
 
     def _reducer(self) -> GradientReducer:
-        """The reducer for what is trainable now. A loss function may have parameters that nothing else names."""
-        parameters = self.parameters
-        if used_by_loss := self.setup.loss_memory.parameters:
-            parameters = list({**{id(param): param for param in parameters}, **used_by_loss}.values())
-        return self.reducers.select(parameters)
+        """The reducer for what is trainable now."""
+        return self.reducers.select(self.parameters)
 
     def _has_unreduced_gradients(self) -> bool:
         return self.reducers.current is not None and self.reducers.current.has_unreduced
 
-    def _weighted_backward(self, run: Callable[[list[Tensor]], None], losses: Sequence[Tensor], overlap: bool) -> None:
-        """Call `run` on the losses, weighted so that the average of the ranks' gradients is the global batch's."""
-        backend = self.job.backend
-        weight = self._share * self.job.world_size
-        if not math.isclose(weight, 1) or backend.lazy:  # XLA would compile a graph for each case
-            losses = [plain(loss) * backend.scalar(weight) for loss in losses]
-        will_step = self._will_step()
+    def _weighted(self, tensor: Tensor, share: float) -> Tensor:
+        """Weight a slice's loss, so that the average of the ranks' gradients is the global batch's."""
+        weight = share * self.job.world_size
+        is_needless = math.isclose(weight, 1) and not self.job.backend.lazy  # XLA would compile a graph for each case
+        return tensor if is_needless else tensor * self.job.backend.scalar(weight)
+
+    def _backward(self, run: Call, overlap: bool, is_dummy: bool, reduces: bool | None = None) -> None:
+        """Run a backward pass through the slices. Its gradients are averaged if `reduces`, or if a step follows."""
+        reduces = self._will_step() if reduces is None else reduces
         reducer = self._reducer()
-        self._takes_gradients = False
         with ExitStack() as stack:
             stack.enter_context(self.job.waiting("the backward pass", computing=True))
-            stack.enter_context(reducer.backward(overlap and will_step))
-            if not self._rows:
-                stack.enter_context(_discarding_gradients(reducer.params))
-            run(list(losses))
-        self._takes_gradients = True
-        if will_step:
+            stack.enter_context(reducer.backward(overlap and reduces))
+            stack.enter_context(self._running_backward())
+            if is_dummy:  # a weight of 0 is not enough, since its loss may be NaN
+                is_all_dummy = not (self.events.divider.ran_whole or self.handlers.has_seen_batch)
+                stack.enter_context(_discarding(reducer.params if is_all_dummy else self._predictions()))
+            run()
+        if reduces:
             self._meet(reduce_gradients=True)
 
-    def _own_backward(self, original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
-        """Stands in for `torch.autograd.backward`: a Learner with its own loop, or SAM, calls it with no event."""
-        roots = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-        if not self._takes_gradients or in_backward_pass() or not self._trains_model(roots):
-            original(tensors, *args, **kwargs)
-            return
-        with self.loss.not_tracing():
-            self.events.cancels.poll(OWN_BACKWARD)
-            self._has_loss = True
-            losses = self.loss.make_global(roots) if self.loss.tracer else roots
-            self._weighted_backward(lambda weighted: original(weighted, *args, **kwargs), losses, overlap=False)
+    def _predictions(self) -> list[Tensor]:
+        return tensors_of(self.fields.get("pred")) if "pred" in self.fields.sliced else []
 
-    def _trains_model(self, roots: list[Tensor]) -> bool:
+    @contextmanager
+    def _running_backward(self) -> Iterator[None]:
+        self._in_backward = True
+        try:
+            with self.events.divider.in_backward():
+                yield
+        finally:
+            self._in_backward = False
+
+    def _own_backward(self, engine: Callable[..., Any], roots: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for autograd's engine, which the user's code may call with no event: in SAM, say, or by hand."""
+        run = partial(engine, roots, grads, *args, **kwargs)
+        if not self.in_batch or self._in_backward or in_backward_pass() or context.current is not None:
+            return run()
+        accumulates = kwargs["accumulate_grad"]
+        nodes = graph_nodes([root for root in roots if isinstance(root, Tensor)])
+        if self.handlers.in_declared_code:
+            if not (accumulates and self._is_computing and self._trains_model(nodes)):
+                return run()
+            partition = self.fields.partition
+            weighted = tuple(self._weighted(grad, partition.share) for grad in grads)
+            self.handlers.cancels.poll(OWN_BACKWARD)
+            return self._backward(partial(engine, roots, weighted, *args, **kwargs), False, not partition.rows)
+        if not any(map(is_boundary, nodes)):  # every rank computes all of it
+            self.handlers.ran_backward |= (
+                accumulates and self._is_computing and self._trains_model(graph_nodes(list(roots)))
+            )
+            return run()
+        self.handlers.cancels.poll(OWN_BACKWARD)
+        if accumulates:
+            self._has_loss |= self.events.has_own_loop
+            return self._backward(run, overlap=False, is_dummy=False, reduces=True)
+        with self._running_backward():
+            return tuple(map(self._averaged, args[2], run()))
+
+    def _trains_model(self, nodes: Iterator[Any]) -> bool:
         if self.setup.placement.owns_gradients:  # FSDP2's graph holds other tensors than the parameters
             return True
-        return backward_may_reach(roots, {*map(id, self.parameters), *self.setup.loss_memory.parameters})
+        ids = set(map(id, self.parameters))
+        return any(
+            id(getattr(node, "variable", None)) in ids
+            or getattr(function_of(node), "__name__", "") == "CheckpointFunction"
+            for node in nodes
+        )
+
+    def _averaged(self, wrt: Any, grad: Tensor | None) -> Tensor | None:
+        """A gradient that was taken by hand. That of a parameter is this rank's part."""
+        if grad is None or not isinstance(wrt, nn.Parameter) or is_sharded(wrt):
+            return grad
+        total = sum_over_ranks(self.collectives, "a gradient that was taken by hand", plain(grad).flatten())
+        return total.view(grad.shape) / self.job.world_size
+
+    def _on_whole_backward(self, ran_by_rank: list[bool]) -> None:
+        if not all(ran_by_rank):
+            raise OutOfStepError(ONE_SIDED_BACKWARD)
+        if not self._has_unreduced_gradients() and not self.setup.placement.owns_gradients:
+            self._reducer().has_unreduced = True  # two GPUs need not round alike
+
+    def _around_declared_code(self) -> AbstractContextManager[Any]:
+        batch_norm = self.events.batch_norm
+        return batch_norm.syncing(self.fields.partition.counts) if batch_norm and self._is_computing else nullcontext()
+
+    def _around_unknown_code(self) -> AbstractContextManager[Any]:
+        """Gradients that have only been accumulated are averaged if the code reads one."""
+        if not self._has_unreduced_gradients():
+            return nullcontext()
+        is_asked = False
+
+        def request() -> None:
+            nonlocal is_asked
+            if not is_asked and self._has_unreduced_gradients():
+                is_asked = True
+                self.fields.was_read.add(GRADIENTS)
+                self.handlers.cancels.request([GRADIENTS])
+
+        return gradient_reads_intercepted(request)
 
     # Gradient accumulation
 
@@ -289,17 +347,19 @@ class TrainStep:
     def run_accumulation(self, callback: GradientAccumulation, handler: Call) -> None:
         """Run a handler of GradientAccumulation's, and have it count the global batch."""
         self._accumulation = callback
-        with quirks.counting_global_batch(callback, self.loss.batch_size, self.items_per_step(callback)):
+        targets, sliced = self.learn.yb, self.fields.sliced.get("yb")
+        self._batch_size = find_bs(targets) if sliced is None else sliced.partition.total
+        with quirks.counting_global_batch(callback, self._batch_size, self.items_per_step(callback)):
             handler()
 
     def _will_step(self) -> bool:
         callback = self._accumulation
-        return callback is None or callback.count + self.loss.batch_size >= self.items_per_step(callback)
+        return callback is None or callback.count + self._batch_size >= self.items_per_step(callback)
 
     def _can_defer(self) -> bool:
         """Whether this batch only accumulated, and nothing needs its loss or the other ranks before the next."""
         is_accumulating = self._accumulation is not None and self._has_unshared_loss()
-        needs_loss = self.events.may_read_loss or self.metrics.needs_global_batch
+        needs_loss = self.handlers.may_read_loss or self.metrics.needs_global_batch
         return is_accumulating and self.lockstep.knows_next_batch and not needs_loss
 
     # The ranks' meeting
@@ -308,7 +368,7 @@ class TrainStep:
         """Callbacks are about to see the gradients and the loss."""
         if self._has_unreduced_gradients() and self._will_step():
             self._meet(reduce_gradients=True)
-        elif self._has_unshared_loss() and self.events.may_read_loss:
+        elif self._has_unshared_loss() and self.handlers.may_read_loss and "loss" in self.fields.sliced:
             self._meet(reduce_gradients=False)
 
     def _has_unshared_loss(self) -> bool:
@@ -316,13 +376,15 @@ class TrainStep:
 
     def _weighted_loss(self) -> Tensor | float:
         """This slice's part of the global batch's loss. It stays on the device, if there is one."""
-        loss = plain(self.learn.loss).detach()
+        sliced = self.fields.sliced.get("loss")
+        share = sliced.partition.share if sliced else 1 / self.job.world_size
+        loss = plain(self.fields.get("loss")).detach()
         loss = loss.mean() if loss.ndim else loss
         backend = self.job.backend
         if backend.device.type == "cpu":
-            return loss.item() * self._share if self._rows else 0.0
+            return loss.item() * share if share else 0.0
         loss = loss.to(backend.device, torch.promote_types(loss.dtype, torch.float32), non_blocking=True)
-        return loss * backend.scalar(self._share) if self._rows else torch.zeros_like(loss)
+        return loss * backend.scalar(share) if share else torch.zeros_like(loss)
 
     def _meet(self, reduce_gradients: bool) -> None:
         """Exchange the step's record, and add up the losses that have not been. One collective, on the CPU."""
@@ -343,15 +405,28 @@ class TrainStep:
         if on_device is not None:
             global_losses = self.collectives.all_reduce("the loss", on_device)
         else:
-            is_double = shares_loss and self.learn.loss.dtype == torch.float64
+            is_double = shares_loss and self.fields.get("loss").dtype == torch.float64
             global_losses = torch.tensor(total[len(record) :], dtype=torch.float64 if is_double else torch.float32)
 
         if self._deferred:
             self._unrecorded.append((global_losses, [batch.lr for batch in self._deferred]))
             self._deferred = []
         if shares_loss:
-            self.learn.loss = global_losses[-1]
+            if "loss" not in self.fields.sliced:
+                self._check_whole_loss(global_losses[-1])
+            self.fields.set_whole("loss", global_losses[-1])
             self._loss_is_shared = True
+
+    def _check_whole_loss(self, mean: Tensor) -> None:
+        """The gradients are right only if the code that runs whole has done the same on every rank."""
+        own = plain(self.fields.get("loss")).detach().mean().to(mean)
+        if self.setup.options.checks and ((own - mean).abs() > _LOSS_TOLERANCE * mean.abs() + 1e-4).item():
+            raise DistributedError(
+                f"Rank {self.job.rank}'s loss is {own.item():.4g} and the ranks' mean is {mean.item():.4g}, though "
+                "each has computed it on the same global batch. Some code in the model, the loss or a callback depends "
+                "on the rank, the clock, or a random generator that it makes anew with no seed. Give that a seed. If "
+                "the code is meant for a rank's slice, declare so with `per_rank = True` or `batch_reduction`."
+            )
 
     # The Recorder
 
@@ -364,20 +439,22 @@ class TrainStep:
 
     def _note_metrics(self, _: Call) -> None:
         if self._has_loss and self.metrics.has_metrics:
-            self.metrics.accumulate(self.setup.feed.index, self._rows, self.loss)
+            self.metrics.accumulate(self.setup.feed.index, self.metrics.measure())
 
     def _record(self, call_recorder: Call) -> None:
         """The metrics are taken here. The Recorder keeps the smoothed loss, which comes from the global one."""
+        note = self.metrics.measure() if self._has_loss else None
         with quirks.metrics_held_back(self.recorder) as asked:
             call_recorder()
         if self._has_loss:
-            self.metrics.accumulate(self.setup.feed.index, self._rows, self.loss, asked)
+            self.metrics.accumulate(self.setup.feed.index, note, asked)
 
 
 @contextmanager
-def _discarding_gradients(params: list[Tensor]) -> Iterator[None]:
-    """For a dummy batch. A weight of 0 is not enough, since its loss may be NaN."""
-    hooks = [param.register_hook(lambda grad: None if grad is None else torch.zeros_like(grad)) for param in params]
+def _discarding(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Have these tensors' gradients be zero."""
+    trained = [tensor for tensor in tensors if tensor.requires_grad]
+    hooks = [tensor.register_hook(lambda grad: None if grad is None else torch.zeros_like(grad)) for tensor in trained]
     try:
         yield
     finally:

@@ -1,6 +1,5 @@
 """The Learner's loaders during a session: wrapped in `DistributedDL`, and of one length on every rank."""
 
-import warnings
 from typing import Any
 
 from fastai.callback.schedule import LRFinder, ParamScheduler
@@ -8,10 +7,11 @@ from fastai.learner import Learner
 
 from ..backends.base import Backend
 from ..compat.fastai_callbacks import ENDLESS
-from ..data.loader import DistributedDL, unwrap
+from ..data.loader import Audience, DistributedDL, unwrap
 from ..data.source import Source, Start
 from ..process import rng
 from ..process.job import Job
+from ..process.notices import warn_once
 
 
 def length(sized: Any) -> int | None:
@@ -30,7 +30,9 @@ def has_stream_without_length(learn: Learner) -> bool:
 class WrappedLoaders:
     """Wraps a Learner's loaders, and puts the originals back. With a `job`, every rank must make these calls."""
 
-    def __init__(self, learn: Learner, backend: Backend, split_batches: bool) -> None:
+    def __init__(self, learn: Learner, backend: Backend, split_batches: bool, audience: Audience) -> None:
+        self.most_rows: int | None = None  # of a global batch
+        self._audience = audience
         self._learn = learn
         self._backend = backend
         self._split_batches = split_batches
@@ -45,6 +47,8 @@ class WrappedLoaders:
         else:
             wrapped = DistributedDL(dl, rank, world_size)
             wrapped.split_batches = self._split_batches
+            wrapped.most_rows = self.most_rows
+            wrapped.audience = self._audience
             self._originals[wrapped] = dl
         source = wrapped.source(training)
         steps = length(source)
@@ -52,11 +56,11 @@ class WrappedLoaders:
             steps = wrapped.steps or (self._count(source, job) if training and self._follows_schedule() else ENDLESS)
         if job and source.presharded:
             steps = max(job.all_gather("the lengths of the shards", steps))
-        if training and job and job.rank == 0 and steps == 0 and length(wrapped.dl):
-            warnings.warn(
+        if training and job and steps == 0 and length(wrapped.dl):
+            warn_once(
+                job,
                 f"Nothing is trained: the training set is smaller than one global batch of {source.size} items, which "
                 "drop_last leaves out. Lower bs, or pass split_batches=True to distrib_ctx.",
-                stacklevel=1,
             )
         wrapped.steps = steps
         return wrapped
@@ -68,7 +72,7 @@ class WrappedLoaders:
         """A schedule needs the length of an epoch, so a stream that has none is read through once."""
         random_state = rng.get_state(self._backend)
         loader_state = source.get_state()
-        count = sum(1 for _ in source.open(rng.PassRng(self._backend, source.rank, random_state), Start(), True))
+        count = sum(1 for _ in source.open(rng.PassRng(self._backend, source.rank, random_state), Start()))
         rng.set_state(random_state, self._backend)
         source.set_state(loader_state)
         return job.broadcast("the length of the stream", count) if job and not source.presharded else count

@@ -1,42 +1,113 @@
-"""The second half of the check: a fit on the loaded batches, as one process or on the ranks, from the same start.
+"""A short run of a Learner for `verify_distributed`: a few small batches of training with no step, and of validation.
 
 Each run opens its own `Session`. So it is not the job's first fit, and writes and resumes no checkpoint.
 """
 
-import io
-from collections.abc import Callable
-from contextlib import ExitStack, redirect_stdout
-from dataclasses import replace
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from fastai.callback.core import Callback
-from fastai.callback.fp16 import MixedPrecision
-from fastai.callback.mixup import MixHandler
-from fastai.callback.training import GradientAccumulation
+from fastai.callback.core import Callback, CancelStepException, CancelTrainException, CancelValidException
+from fastai.callback.core import event as events
 from fastai.imports import noop
-from fastai.learner import Learner
+from fastai.learner import AvgMetric, Learner
 from fastcore.foundation import L
+from torch import Tensor, nn
 
-from ..compat.fastai_internals import naming_device
-from ..compat.torch_patches import all_gather_replaced
+from ..compat.fastai_internals import handles
+from ..compat.torch_internals import uncompiled_name
+from ..compat.torch_patches import exact_float32
+from ..evaluation.metrics import is_shown_global_batch
+from ..global_batch.summary import Summary
+from ..identity.isolation import Guard, ReachesOutside, guarding, silenced
 from ..model import optimizers
+from ..nested import plain
 from ..process import rng
-from ..process.hiding import as_one_process
 from ..process.job import Job
 from ..snapshot import Snapshot
+from ..training.callbacks import is_fastai_handler
 from ..training.options import Options
 from ..training.session import Session
-from .callbacks import mute_closing_handlers, own_handlers, takes_part
-from .operations import Operations
-from .probe import Notes, Probe
-from .replay import Batch, NotComparable, Replay
 
-_WHAT = "verify_distributed"
-_LOSS_SCALE = 256.0  # for fp16. The usual first scale overflows, and the first steps are skipped until it has shrunk.
+BATCHES = 3
+_ROUNDING = 2e-7  # by this share the weights are moved, to see what rounding does
+# Of fastai's callbacks, those without which a batch would be computed otherwise.
+_FASTAI_CALLBACKS = (
+    *("TrainEvalCallback", "Recorder", "CastToTensor", "BnFreeze", "ChannelsLast", "MCDropoutCallback"),
+    *("ModelResetter", "RNNCallback", "RNNRegularizer", "GANTrainer", "FixedGANSwitcher", "AdaptiveGANSwitcher"),
+)
+_SHAPING_EVENTS = ("before_batch", "after_pred", "after_loss", "before_backward")
+_CLOSING_EVENTS = ("after_train", "after_validate", "after_epoch", "after_fit")
+
+
+@dataclass
+class Result:
+    """What a run has computed, by the line of the table and then by name."""
+
+    values: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    summary: Summary = field(default_factory=Summary)
+    rows: tuple[int, ...] = ()
+    has_drawn_privately: bool = False  # declared code has drawn random numbers, which the whole batch would not get
+
+    def add(self, line: str, name: str, value: Any) -> None:
+        """Add to a value, which begins at 0."""
+        tensor = value.full_tensor() if optimizers.is_sharded(value) else torch.as_tensor(value)
+        values = self.values.setdefault(line, {})
+        values[name] = values.get(name, 0) + plain(tensor).detach().to_dense().cpu().float()
+
+
+class _Notes(Callback):
+    """Notes what each batch computes, and keeps the optimizer from stepping, so that rounding does not add up."""
+
+    order = 45
+
+    def __init__(self, result: Result, session: Session, without_dropout: Iterable[nn.Module]) -> None:
+        self.__dict__.update(result=result, session=session, without_dropout=without_dropout)
+
+    def before_train(self) -> None:
+        for module in self.without_dropout:
+            module.training = False
+
+    def before_step(self) -> None:
+        for name, param in self.model.named_parameters():
+            if param.grad is not None:
+                self.result.add("gradients", uncompiled_name(name), param.grad)
+        raise CancelStepException
+
+    def after_batch(self) -> None:
+        step: Any = self.session.step
+        self.result.has_drawn_privately |= step.setup.feed.has_drawn_privately
+        if self.training:
+            self.result.rows = self.result.rows or step.fields.partition.counts
+            self.result.add("training loss", f"batch {self.iter}", self.loss)
+
+    def after_validate(self) -> None:
+        for metric in (self.recorder.loss, *self.metrics):
+            name = "valid_loss" if metric is self.recorder.loss else metric.name
+            if getattr(metric, "count", 0):
+                self.result.add(name, name, metric.value)
+        for name, buffer in self.model.named_buffers():
+            self.result.add("buffers", uncompiled_name(name), buffer)
+
+
+class _Stop(Callback):
+    order = 60  # after the Recorder
+
+    def after_batch(self) -> None:
+        if self.iter + 1 >= BATCHES:
+            raise CancelTrainException if self.training else CancelValidException
+
+
+def takes_part(callback: Callback) -> bool:
+    """Whether the callback may change what a batch computes."""
+    if any(handles(callback, event) and not is_fastai_handler(callback, event) for event in _SHAPING_EVENTS):
+        return type(callback).__name__ not in ("MixUp", "CutMix")
+    return any(kind.__name__ in _FASTAI_CALLBACKS for kind in type(callback).__mro__)
 
 
 def start(learn: Learner, options: Options, what: str) -> None:
@@ -50,105 +121,54 @@ def start(learn: Learner, options: Options, what: str) -> None:
         pass
 
 
-class Runs:
-    """Makes the runs of one check. Every rank makes each of them, those of one process too."""
+def run(
+    learn: Learner,
+    options: Options,
+    job: Job,
+    snapshot: Snapshot,
+    divides: bool,
+    rounds_otherwise: bool = False,
+    without_dropout: Iterable[nn.Module] = (),
+) -> Result:
+    """Run the Learner from the state of `snapshot`. Without `divides`, every rank computes all of each batch."""
+    snapshot.restore()
+    start(learn, options, "verify_distributed")
+    job.backend.seed(rng.seed_host("a check"))
+    for param in optimizers.all_parameters(learn):
+        param.grad = None
+        if rounds_otherwise and param.is_floating_point():
+            wave = torch.arange(param.numel(), device=param.device).sin().view(param.shape)
+            param.data.mul_(1 + _ROUNDING * wave)
+    learn.metrics = [m for m in learn.metrics if isinstance(m, AvgMetric) and not is_shown_global_batch(m)]
+    learn.cbs = L(filter(takes_part, learn.cbs))
+    result = Result()
+    with ExitStack() as stack:
+        learn.path = Path(stack.enter_context(TemporaryDirectory()))
+        stack.enter_context(exact_float32())
+        stack.enter_context(silenced())
+        guard = stack.enter_context(guarding())
+        for callback in learn.cbs:
+            _confine(callback, guard)
+        session = Session(learn, options if divides else replace(options, shard=None, shard_units=None))
+        assert session.state is not None
+        session.state.divides = divides
+        session.loaders.most_rows = (3 if job.world_size <= 4 else 2) * job.world_size + 1
+        with session.open("verify_distributed"):
+            learn.fit(1, cbs=[_Notes(result, session, without_dropout), _Stop()])
+        result.summary = session.state.summary
+    return result
 
-    def __init__(
-        self, learn: Learner, options: Options, job: Job, snapshot: Snapshot, batches: dict[bool, list[Batch]]
-    ) -> None:
-        self.learn = learn
-        self.options = options
-        self.job = job
-        self.snapshot = snapshot
-        self.batches = batches  # by whether they are for training
-        self.callbacks = list(filter(takes_part, learn.cbs))
-        self.failed_metrics: list[str] = []
-        self._random_callbacks = [callback for callback in self.callbacks if isinstance(callback, MixHandler)]
 
-    def reference(self, layers: bool = False) -> Notes:
-        """Fit as one process."""
-        notes = self._fit_alone(None, 0, layers)
-        if failed := next(filter(None, self.job.all_gather("the metrics that fail", notes.failed_metrics)), None):
-            self.failed_metrics += failed
-            return self._fit_alone(None, 0, layers)
-        return notes
+def _confine(callback: Callback, guard: Guard) -> None:
+    """Stop a handler of the user's where it would log or save. Those that close a pass do not run."""
 
-    def disturbed(self, reference: Notes, noise_seed: int) -> Notes:
-        """Fit as one process that rounds otherwise."""
-        return self._fit_alone(reference, noise_seed, layers=False)
-
-    def on_ranks(self, reference: Notes, layers: bool = False) -> Notes:
-        """Fit on all the ranks."""
-        self._prepare()
-        options = replace(self.options, split_batches=True)  # so that n_acc means the same both ways
-        return self._fit(options, Operations(), reference, layers)
-
-    def leave_out_random_callbacks(self) -> bool:
-        """Go on without the callbacks whose random numbers cannot be held equal. False if there are none."""
-        before = len(self.callbacks)
-        self.callbacks = [callback for callback in self.callbacks if callback not in self._random_callbacks]
-        return any(self.job.all_gather("the random callbacks", len(self.callbacks) < before))
-
-    def _fit_alone(self, reference: Notes | None, noise_seed: int, layers: bool) -> Notes:
-        self._prepare()
-        operations = Operations(noise_seed, is_alone=True)
-        self._watch_for_random_callbacks(operations)
-        notes = Notes()
-        failure = ""
+    def call(handler: Any) -> None:
         try:
-            with as_one_process(), all_gather_replaced(lambda tensor: (tensor,)):
-                notes = self._fit(Options(), operations, reference, layers)
-        except Exception as error:  # if it is a fault, and not due to the check, the user's own fit will meet it
-            failure = f"{type(error).__name__}: {str(error).strip()}"
-        if failure := next(filter(None, self.job.all_gather("the run as one process", failure, no_timeout=True)), ""):
-            raise NotComparable(f"as one process, on batches of {self.batches[True][0].rows} rows, it raises {failure}")
-        return notes
+            guard.call(handler)
+        except ReachesOutside:
+            return
 
-    def _fit(self, options: Options, operations: Operations, reference: Notes | None, layers: bool) -> Notes:
-        learn = self.learn
-        backend = self.job.backend
-        with ExitStack() as stack:
-            learn.path = Path(stack.enter_context(TemporaryDirectory()))
-            stack.enter_context(redirect_stdout(io.StringIO()))
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            session = stack.enter_context(Session(learn, options).open(_WHAT))
-            if not backend.hosts_model:
-                stack.enter_context(naming_device(learn.dls, backend.device))
-            probe = Probe(learn, self.batches, session.job, operations, self.snapshot, reference)
-            stack.enter_context(probe.watching(layers))
-            backend.seed(rng.seed_host("a fit"))
-            with operations:
-                learn.fit(1)
-        return probe.notes
-
-    def _prepare(self) -> None:
-        """Give the Learner rank 0's weights, the loaded batches, and the callbacks that take part."""
-        learn = self.learn
-        self.snapshot.restore()
-        start(learn, self.options, _WHAT)
-        for param in optimizers.all_parameters(learn):
-            param.grad = None
-        learn.dls.loaders = [Replay(learn.dls[0], self.batches[True]), Replay(learn.dls[1], self.batches[False])]
-        learn.metrics = [metric for metric in learn.metrics if metric.name not in self.failed_metrics]
-        learn.cbs = L(self.callbacks)
-        mute_closing_handlers(self.callbacks)
-        for callback in self.callbacks:
-            if isinstance(callback, GradientAccumulation):
-                callback.n_acc = self.batches[True][0].rows + (len(self.batches[True]) > 1)  # a step for two batches
-            elif isinstance(callback, MixedPrecision):
-                callback.kwargs["init_scale"] = _LOSS_SCALE
-
-    def _watch_for_random_callbacks(self, operations: Operations) -> None:
-        """Note those that draw row numbers, or from Python's or NumPy's generators."""
-
-        def call(callback: Callback, handler: Callable[[], Any]) -> Any:
-            before = self.snapshot.host_random_state(), len(operations.loose_draws)
-            try:
-                return handler()
-            finally:
-                if (self.snapshot.host_random_state(), len(operations.loose_draws)) != before:
-                    self._random_callbacks.append(callback)
-
-        for callback in self.callbacks:
-            for event, handler in own_handlers(callback).items():
-                vars(callback)[event] = partial(call, callback, handler)
+    for event in (name for name in vars(events) if name.startswith(("before_", "after_"))):
+        is_own = event in vars(callback) or hasattr(type(callback), event)
+        if is_own and not is_fastai_handler(callback, event):
+            vars(callback)[event] = noop if event in _CLOSING_EVENTS else partial(call, getattr(callback, event))

@@ -1,14 +1,20 @@
-"""The whole check: the loaders first, and then a fit on the batches that they gave."""
+"""The check: a few batches that are divided as in a fit, against the same batches run whole on every rank."""
 
+import math
 import warnings
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import psutil
-from fastai.callback.fp16 import MixedPrecision, NonNativeMixedPrecision
-from fastai.callback.progress import ProgressCallback
+import torch
 from fastai.learner import Learner
 
+from ..compat.torch_internals import uncompiled_name
+from ..data.loader import unwrap
+from ..declarations import is_per_rank
 from ..errors import DistributedError
+from ..losses.known import DECLARATION, declared_reduction, name_of
 from ..process import rng
 from ..process.job import Job
 from ..process.notices import warnings_held_back
@@ -19,16 +25,32 @@ from ..training.entry_points import options_of
 from ..training.options import Options
 from ..training.session import session_of
 from ..training.trainer import DistributedTrainer
-from . import loading, report
-from .comparison import METRICS, WEIGHTS, Comparison, Measurement, Place, compare_weights, layer_gaps
-from .operations import exact_float32
-from .probe import Notes
-from .replay import Batch, NotComparable
-from .runs import Runs, start
+from . import runs
 
-_NOISE_ROUNDS = 3  # a difference stands once this many pairs of runs with imitated rounding have not explained it
-_COPIES_ON_HOST = 3  # of the weights: to put them back after a step and after the check, and to load them
-_COPIES_IN_TRAINING = 3  # the gradients and Adam's two moments, which are on the host too if that is the device
+_TOLERANCE = 1e-4
+_NOISE_FACTOR = 4  # times what rounding has been seen to change is allowed as well
+_MOST_FOR_SAME = 0.05  # a larger difference is never called the same, even if rounding could explain it
+_COPIES = 5  # of the weights on the host: to put them back, and the gradients of each run
+_ORDER = ("training loss", "gradients", "buffers")
+
+
+class _Line(NamedTuple):
+    """One line of the table. Differences are relative."""
+
+    name: str
+    difference: float
+    allowed: float
+    where: str  # the value that differs most
+
+    @property
+    def verdict(self) -> str:
+        if not self.difference <= self.allowed:
+            return "DIFFERENT"
+        return "same" if self.difference <= _MOST_FOR_SAME else "not compared: rounding alone changes as much"
+
+
+class _NotComparable(Exception):
+    """The message says why."""
 
 
 def verify(learn: Learner, keywords: dict[str, Any]) -> None:
@@ -46,130 +68,150 @@ def verify(learn: Learner, keywords: dict[str, Any]) -> None:
             "Start two with `fastai-dist launch -n 2`; with --device cpu, that needs no GPU."
         )
         return
-    check = _Check(learn, options, job)
-    message = check.run()
+    try:
+        title, lines = _compare(learn, options, job)
+    except _NotComparable as reason:
+        if job.rank == 0:
+            warnings.warn(f"verify_distributed has not checked the model: {reason}", stacklevel=3)
+        return
     if job.rank == 0:
-        print(check.table, flush=True)
-        if check.obstacle:
-            warnings.warn(f"verify_distributed has not checked the model: {check.obstacle}", stacklevel=3)
+        print(_table(title, lines), flush=True)
     job.all_gather("the end of verify_distributed")  # the table is out before any rank can end the job
-    if message:
-        raise DistributedError(f"verify_distributed: {message}")
+    if first := next((line for line in lines if line.verdict == "DIFFERENT"), None):
+        raise DistributedError(f"verify_distributed: {_explain(learn, options, first)}")
 
 
-def _why_not_whole(learn: Learner, job: Job) -> str:
-    """Why not every rank can hold the whole model and its copies, if that is so. Running out would kill the job."""
-    copies = _COPIES_ON_HOST + _COPIES_IN_TRAINING * (job.backend.device.type == "cpu")
-    needed = sum(param.nbytes for param in learn.model.parameters()) * copies * job.nodes.count(job.node_rank)
+def _compare(learn: Learner, options: Options, job: Job) -> tuple[str, list[_Line]]:
+    """The table's title and its lines, which are the same on every rank."""
+    _check_comparable(learn, job)
+    snapshot = Snapshot.of_learner(learn, options)
+    with job.running("verify_distributed"), rng.forked(job.backend), warnings_held_back():
+        try:
+            runs.start(learn, options, "fit")  # for the checks with which every fit begins
+            run = partial(_run_or_give_up, learn, options, job, snapshot)
+            divided = run(divides=True)
+            if divided.summary.exact_draws is False:
+                run = partial(run, without_dropout=divided.summary.drawing)
+                divided = run(divides=True)
+            if any(
+                job.all_gather(
+                    "verify_distributed", divided.has_drawn_privately or divided.summary.exact_draws is False
+                )
+            ):
+                raise _NotComparable("each rank draws its own random numbers in it. Switch those off for the check.")
+            if not divided.rows:
+                raise _NotComparable("the training set gave no batch.")
+            whole = run(divides=False)
+            lines = _measure(job, divided, whole, whole)
+            if any(line.verdict != "same" for line in lines):
+                lines = _measure(job, divided, whole, run(divides=False, rounds_otherwise=True))
+        finally:
+            snapshot.restore()
+    slices = " + ".join(map(str, divided.rows)) if job.world_size <= 8 else sum(divided.rows)
+    return f"verify_distributed: {job.world_size} ranks against one process, on batches of {slices} rows", lines
+
+
+def _run_or_give_up(learn: Learner, options: Options, job: Job, snapshot: Snapshot, **how: Any) -> runs.Result:
+    """An error that every rank has is one of the Learner's, which may be due to the small batches."""
+    try:
+        return runs.run(learn, options, job, snapshot, **how)
+    except DistributedError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).strip()}"
+        if not job.is_unanimous(type(error).__name__):
+            raise
+    raise _NotComparable(f"on batches of a few rows it raises {cause}")
+
+
+def _check_comparable(learn: Learner, job: Job) -> None:
+    needed = sum(param.nbytes for param in learn.model.parameters()) * _COPIES * job.nodes.count(job.node_rank)
     fits = all(job.all_gather("verify_distributed", needed < psutil.virtual_memory().available))
     if placement_of(learn.model):
-        return "it is in shards already. Call verify_distributed before distrib_ctx, with the same options."
-    return "" if fits else "the machine's memory cannot hold it whole on each rank. Verify a smaller one of its kind."
+        raise _NotComparable(
+            "it is in shards already. Call verify_distributed before distrib_ctx, with the same options."
+        )
+    if not fits:
+        raise _NotComparable(
+            "the machine's memory cannot hold it whole on each rank. Verify a smaller one of its kind."
+        )
+    if any(isinstance(getattr(unwrap(dl), "dataset", dl), Iterator) for dl in learn.dls.loaders):
+        raise _NotComparable("that would use up the items. Make the generator in an IterableDataset's __iter__.")
 
 
-class _Check:
-    """One call of `verify_distributed` on one rank. All ranks come to the same table and the same message."""
-
-    def __init__(self, learn: Learner, options: Options, job: Job) -> None:
-        self.learn = learn
-        self.options = options
-        self.job = job
-        self.table = report.Table(f"verify_distributed: {job.world_size} ranks against one process")
-        self.obstacle = _why_not_whole(learn, job)  # why training and validation are not compared
-        self.snapshot = Snapshot.of_learner(learn, options, only_data=bool(self.obstacle))
-
-    def run(self) -> str | None:
-        """Fill in the table, and return the message for the first difference."""
-        random_state = rng.get_state(self.job.backend)
-        with self.job.running("verify_distributed"), exact_float32(), warnings_held_back():
-            try:
-                return self._compare()
-            except NotComparable as error:
-                self.obstacle = str(error)
-                self.table.add_gap("training and validation", "see the warning")
-                return None
-            finally:
-                self.snapshot.restore()
-                rng.set_state(random_state, self.job.backend)
-
-    def _compare(self) -> str | None:
-        if not self.obstacle:
-            start(self.learn, self.options, "fit")  # for the checks with which every fit begins
-        batches = {}
-        for index, name in enumerate(("training batches", "validation batches")):
-            sample = loading.load(self.learn.dls, index, self.job, self.options, self.snapshot)
-            self.table.add_sample(name, sample)
-            if sample.difference:
-                return report.explain_batches(name, *sample.difference)
-            batches[index == 0] = _usable(sample.batches, self.options.sync_bn)
-        if self.obstacle or not batches[True]:
-            raise NotComparable(self.obstacle or "the training set gave no batch.")
-        first = batches[True][0]
-        slices = " + ".join(map(str, first.rows_by_rank))
-        self.table.title += f", on batches of {slices if self.job.world_size <= 8 else first.rows} rows"
-        return self._compare_fits(batches)
-
-    def _compare_fits(self, batches: dict[bool, list[Batch]]) -> str | None:
-        everyone = list(self.learn.cbs)
-        runs = Runs(self.learn, self.options, self.job, self.snapshot, batches)
-        while True:
-            reference = runs.reference()
-            notes = runs.on_ranks(reference)
-            comparison, found = self._measure(runs, reference, notes)
-            first = min((measurement for measurement in found if measurement.differs), default=None)
-            if first is None or not self._drew_otherwise(reference, notes, first.place):
-                break
-            if not runs.leave_out_random_callbacks():
-                raise NotComparable(
-                    "it, or the loss, draws random numbers that cannot be held equal between a slice and the whole "
-                    "batch, such as NumPy's. Switch those off for the check."
-                )
-        self.table.add_measurements(found)
-        for name in runs.failed_metrics:
-            self.table.add_gap(name, "it fails on so few items")
-        left_out = [cb for cb in everyone if cb not in runs.callbacks]
-        self.table.left_out = [
-            type(cb).__name__ for cb in left_out if not isinstance(cb, DistributedTrainer | ProgressCallback)
-        ]
-        if first is None:
-            return None
-        layer = self._find_layer(runs, comparison, first)
-        self.snapshot.restore()
-        return report.explain(self.learn, self.options, first, layer)
-
-    def _measure(self, runs: Runs, reference: Notes, notes: Notes) -> tuple[Comparison, list[Measurement]]:
-        """All the ranks' measurements, with tolerances as wide as rounding turns out to need."""
-        scales_loss = any(isinstance(cb, MixedPrecision | NonNativeMixedPrecision) for cb in runs.callbacks)
-        comparison = Comparison(reference, self.job.rank, self.options.shard == "optimizer", scales_loss)
-        for seed in range(1, _NOISE_ROUNDS + 1):
-            if not any(self.job.all_gather("the comparison", any(m.differs for m in comparison.measure(notes)))):
-                break
-            comparison.allow_for(runs.disturbed(reference, seed))
-            comparison.allow_for(runs.disturbed(reference, -seed))
-        found = [m for of_rank in self.job.all_gather("the measurements", comparison.measure(notes)) for m in of_rank]
-        checksums = {place: batch.checksums for place, batch in notes.batches.items()}
-        return comparison, [*found, *compare_weights(self.job.all_gather("the weights after each step", checksums))]
-
-    def _drew_otherwise(self, reference: Notes, notes: Notes, until: Place | None) -> bool:
-        """Whether a rank drew other random numbers than one process did, in a batch up to `until`."""
-        differs = False
-        for place, expected in reference.batches.items():
-            got = notes.batches.get(place)
-            differs |= got is not None and len(got.rows) > 0 and got.draws != expected.draws
-            if place == until:
-                break
-        return any(self.job.all_gather("the random numbers", differs))
-
-    def _find_layer(self, runs: Runs, comparison: Comparison, first: Measurement) -> str | None:
-        """Run both ways again, with every module watched."""
-        if first.place is None or first.kind in (METRICS, WEIGHTS):
-            return None
-        reference = runs.reference(layers=True)
-        got = runs.on_ranks(reference, layers=True).batches.get(first.place)
-        own = layer_gaps(reference.batches[first.place], got) if got else {}
-        return comparison.mixing_layer(self.job.all_gather("the layers", own))
+def _measure(job: Job, divided: runs.Result, whole: runs.Result, disturbed: runs.Result) -> list[_Line]:
+    """For each line, the worst of the ranks' measurements."""
+    own = []
+    for name, expected in whole.values.items():
+        difference, where = _difference(divided.values.get(name, {}), expected)
+        noise, _ = _difference(disturbed.values.get(name, {}), expected)
+        own.append(_Line(name, difference, _TOLERANCE + _NOISE_FACTOR * noise, where))
+    worst = [
+        max(lines, key=lambda line: line.difference - line.allowed)
+        for lines in zip(*job.all_gather("the comparison", own))
+    ]
+    return sorted(worst, key=lambda line: _ORDER.index(line.name) if line.name in _ORDER else len(_ORDER))
 
 
-def _usable(batches: list[Batch], sync_bn: bool) -> list[Batch]:
-    """Without a last batch in which batch norm would get one row. A fit at the real size may never meet that."""
-    return batches[:1] + [batch for batch in batches[1:] if 1 not in ([batch.rows] if sync_bn else batch.rows_by_rank)]
+def _difference(got: dict[str, torch.Tensor], expected: dict[str, torch.Tensor]) -> tuple[float, str]:
+    """The largest relative difference, and its name. A tensor that is next to nothing is measured by the others."""
+    typical = math.hypot(*(tensor.norm().nan_to_num().item() for tensor in expected.values())) / len(expected) ** 0.5
+    worst = 0.0, ""
+    for name, tensor in expected.items():
+        other = got.get(name)
+        if other is None or other.shape != tensor.shape or not torch.equal(other.isfinite(), tensor.isfinite()):
+            return math.inf, name
+        gap, size = ((values.nan_to_num(0, 0, 0).norm().item()) for values in (other - tensor, tensor))
+        worst = max(worst, (gap / max(size, 0.05 * typical, 1e-30), name))
+    return worst
+
+
+def _table(title: str, lines: list[_Line]) -> str:
+    width = max(len(line.name) for line in lines)
+    rows = [("", "difference", "allowed", "")]
+    rows += [(line.name, _short(line.difference), _short(line.allowed), line.verdict) for line in lines]
+    return "\n".join([title, *(f"  {a:<{width}}  {b:>10}  {c:>7}  {d}".rstrip() for a, b, c, d in rows)])
+
+
+def _short(number: float) -> str:
+    return f"{number:.0e}" if number else "0"
+
+
+def _explain(learn: Learner, options: Options, line: _Line) -> str:
+    """The message for the first line that differs: what does, and the code whose word was taken."""
+    what = {"gradients": f"the gradient of {line.where}", "buffers": f"the buffer {line.where}"}.get(line.name)
+    metric = next((metric for metric in learn.metrics if metric.name == line.name), None)
+    what = what if metric is None else f"the metric {line.name}"
+    amount = f"by {100 * line.difference:.2g}%" if math.isfinite(line.difference) else "altogether"
+    start = f"{what or 'the ' + line.name} differs from one process's {amount}."
+    functions = [learn.loss_func] if metric is None else [getattr(metric, "func", metric)]
+    suspects = [
+        f"{name_of(func)} is declared to be {reduction.kind.value} ({DECLARATION})"
+        for func in functions
+        if (reduction := declared_reduction(func))
+    ]
+    if metric is None:
+        suspects += [f"{name} is declared per_rank" for name in _declared_code(learn)]
+        suspects += ["sync_bn=False has each rank normalise by its own slice"] * (not options.sync_bn)
+        suspects += ["a comm_hook may compress the gradients"] * (options.comm_hook is not None)
+    if suspects:
+        return (
+            f"{start} Take away whichever of these is wrong, and the code sees the global batch: {'; '.join(suspects)}."
+        )
+    return (
+        f"{start} Nothing is declared, so the probe has taken a layer or a transform for row-wise that is not, or some "
+        "code depends on the rank. To have a module run whole, register a forward hook on one of its layers."
+    )
+
+
+def _declared_code(learn: Learner) -> list[str]:
+    layers = [
+        f"the layer {uncompiled_name(name) or 'model'} ({type(module).__name__})"
+        for name, module in learn.model.named_modules()
+        if is_per_rank(module)
+    ]
+    transforms = [
+        step for dl in learn.dls.loaders for step in getattr(getattr(unwrap(dl), "after_batch", None), "fs", ())
+    ]
+    others = [type(code).__name__ for code in (*learn.cbs, *transforms) if is_per_rank(code)]
+    return list(dict.fromkeys([*layers, *others]))

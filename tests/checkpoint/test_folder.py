@@ -13,7 +13,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 def fit(w, stop=None, epochs=2, keep=2, **changes):
     """The script that wrote the fixtures: with stop=9, on 2 ranks."""
-    learn = learner(w, bs=8, **changes)
+    learn = learner(w, bs=8, **{"opt_func": Adam, **changes})
     cbs = [] if w.is_oracle else [w.fd.CheckpointCallback("checkpoints", 2, keep)]
     cbs.append(at("before_batch", throw(SystemExit(0)), lambda learn: learn.train_iter == stop))
     return fitted(w, learn, epochs, {"split_batches": True}, cbs=cbs)

@@ -35,7 +35,7 @@ class Average(Callback):
 
 def script(w, version, shard=None, stop=None, **changes):
     """What wrote the fixtures: with stop=9, on 2 ranks, with shard=None or 'model', and frozen._WORTH_A_FILE = 1."""
-    learn = learner(w, bs=8, train=50, **{"model": partly_frozen, **changes})
+    learn = learner(w, bs=8, train=50, **{"model": partly_frozen, "opt_func": Adam, **changes})
     cbs = [] if w.is_oracle else [w.fd.CheckpointCallback("checkpoints", 2, keep=1)]
     cbs += [SaveModelCallback(min_delta=9), CSVLogger(), *[Average()] * (version > 2)]
     cbs.append(at("before_batch", throw(SystemExit(0)), lambda learn: learn.train_iter == stop))

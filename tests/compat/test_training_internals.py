@@ -6,7 +6,6 @@ import pkgutil
 
 import pytest
 from fastai.vision.all import *
-from fastai.vision.gan import AdaptiveLoss, GANLoss, gan_loss_from_func
 
 from tests.harness import oracle
 
@@ -109,25 +108,14 @@ def test_the_attribute_means_what_we_expect(name):
     assert ATTRIBUTES[name]()
 
 
-def test_fastais_gan_losses_are_taken_apart():
-    from fastai_dist.losses.known import Kind, reduction_of
-
-    gan_loss = lambda critic: GANLoss(*gan_loss_from_func(MSELossFlat(), AdaptiveLoss(critic)), nn.Identity())
-    assert reduction_of(gan_loss(nn.BCEWithLogitsLoss())).kind is Kind.MEAN
-    assert reduction_of(gan_loss(lambda pred, y: pred.max())) is None
-
-
-def test_a_graph_with_reentrant_checkpointing_counts_as_reaching_any_parameter():
-    from fastai_dist.compat.torch_internals import backward_may_reach
+def test_a_graph_shows_its_parameters_and_its_reentrant_checkpoints():
+    from fastai_dist.compat.torch_internals import function_of, graph_nodes
 
     layer = nn.Linear(2, 2)
     x = torch.ones(2, requires_grad=True)
     checkpointed = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=True)
-    assert [backward_may_reach([out], {id(layer.weight)}) for out in (layer(x), checkpointed, x * 2)] == [
-        True,
-        True,
-        False,
-    ]
+    assert any(getattr(node, "variable", None) is layer.weight for node in graph_nodes([layer(x)]))
+    assert function_of(next(graph_nodes([checkpointed]))).__name__ == "CheckpointFunction"
 
 
 def test_a_patch_of_torch_is_seen_by_one_thread_only():

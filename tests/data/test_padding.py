@@ -1,10 +1,10 @@
-"""A collate function that pads to the longest item gives each rank the rows of one process's batch."""
+"""A collate function that uses the whole batch, as one that pads does, gives one process's batch."""
 
 from fastai.vision.all import *
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data as td
 
-from tests.harness import job, same_as_one, values
+from tests.harness import same_as_one
 from tests.learners import fitted, learner
 
 
@@ -65,14 +65,24 @@ def test_bounding_boxes(n):
     same_as_one(scenario, n)
 
 
-def test_shapes_that_differ_by_something_else_than_padding_get_one_warning():
+def test_collate_functions_that_crop_scale_sort_or_pad_only_at_times(n):
     def scenario(w):
         def cropping(rows):
             cropped = torch.stack([row[: min(map(len, rows))] for row in rows])
             return {"ids": cropped}, cropped
 
-        return fitted(w, learner(w, dls=sentences(w, cropping), model=Averaging, metrics=None))
+        def sorting(rows):
+            return cropping(sorted((row[:2] for row in rows), key=lambda row: row.sum().item()))
 
-    outcomes = job(scenario)
-    values(outcomes)
-    assert [outcome.err.count("not by padding with a constant") for outcome in outcomes] == [1, 0]
+        def padding(rows):
+            return {"ids": pad_sequence(rows, True, 5)}, pad_sequence(rows, True, -100)
+
+        def late():
+            """The lengths differ only after the batches in which the collate function is probed."""
+            rows = [torch.randint(5, (3 + (i == 40),)) for i in range(50)]
+            return DataLoaders(*[td.DataLoader(rows, w.bs(3), collate_fn=padding)] * 2)
+
+        cases = {"crop": sentences(w, cropping), "sort": sentences(w, sorting), "late": late}
+        return {name: fitted(w, learner(w, dls=dls, model=Averaging, metrics=None)) for name, dls in cases.items()}
+
+    same_as_one(scenario, n)

@@ -5,7 +5,7 @@ import torch.distributed as dist
 import torch.utils.data as td
 from fastai.vision.all import *
 
-from tests.harness import job, ranks, same_as_one, values
+from tests.harness import ranks, same_as_one
 from tests.learners import Note, at, fitted, learner, points
 
 
@@ -44,6 +44,7 @@ def test_what_a_loader_notes_of_a_batch_is_of_the_batch_being_run(n):
         dl = SlicingLoader(tensors(53), bs=w.bs(4), num_workers=0)
         dl.is_by_bs = False
         note = Note(lambda learn: torch.equal(dl.dataset[learn.dls.train.rows][0], learn.x))
+        note.per_rank = False
         fitted(w, learner(w, dls=lambda: DataLoaders(dl, dl)), cbs=[note, GradientAccumulation(8)])
         return set(note.notes)
 
@@ -61,9 +62,11 @@ class Stream(td.IterableDataset):
         return len(self.choose(points(49)))
 
 
-def on_stream(w, choose, workers=0, **options):
+def on_stream(w, choose, workers=0, cbs=None, **options):
     loader = td.DataLoader(Stream(choose), w.bs(4), num_workers=workers)
-    return fitted(w, learner(w, dls=lambda: DataLoaders(loader, td.DataLoader(points(13), 4))), options=options)
+    return fitted(
+        w, learner(w, dls=lambda: DataLoaders(loader, td.DataLoader(points(13), 4))), options=options, cbs=cbs
+    )
 
 
 def test_a_stream_that_asks_for_its_rank_gives_everything(n):
@@ -82,12 +85,13 @@ def test_streams_that_differ_between_ranks(n):
         on_stream(w, lambda items: items[:48][w.rank :: w.size], checks=False)
         own = np.random.default_rng()
         on_stream(w, lambda items: [(x + own.normal(), tensor(i % 3 + (i == 0))) for i, (x, _) in enumerate(items)])
-        print("augmented", file=sys.stderr, flush=True)
-        on_stream(w, lambda items: [items[index] for index in own.permutation(49)])
+        seen = []
+        note = at("after_step", lambda learn: seen.extend(learn.x[:, 0].tolist()), lambda learn: learn.epoch == 0)
+        shuffled = lambda items: [items[index] for index in own.permutation(49)]
+        on_stream(w, shuffled, cbs=note)
+        return sorted(seen)
 
-    outcomes = job(scenario, n)
-    values(outcomes)
-    assert [part.count("other items each time it is read") for part in outcomes[0].err.split("augmented")] == [0, 1]
+    assert ranks(scenario, n) == [sorted(x[0].item() for x, _ in points(49))] * n
 
 
 def test_an_exception_in_the_first_batch_of_a_stream_is_raised_where_one_process_raises_it():

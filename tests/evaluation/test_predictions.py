@@ -4,7 +4,7 @@ import pytest
 from fastai.vision.all import *
 
 from tests.harness import ranks, same_as_one
-from tests.learners import at, fitted, learner, points
+from tests.learners import at, fitted, learner, per_rank, points
 
 
 def test_get_preds_with_every_option(n):
@@ -46,7 +46,7 @@ def test_saved_predictions_are_whole_batches(n):
 def test_each_rank_computes_only_its_share():
     def scenario(w):
         learn, rows = learner(w, valid=101), []
-        learn.model.register_forward_hook(lambda _, x, __: rows.append(len(x[0])))
+        learn.model.register_forward_hook(per_rank(lambda _, x, __: rows.append(len(x[0]))))
         with w.ctx(learn):
             learn.get_preds()
         return sum(rows)

@@ -4,7 +4,7 @@ import pytest
 from fastai.vision.all import *
 from torch.utils import data as td
 
-from tests.harness import assert_close, job, oracle, same_as_one, values
+from tests.harness import same_as_one
 from tests.learners import at
 from tests.losses.regression import error, regression, table, trained
 
@@ -217,45 +217,32 @@ class KeepingRows(ItemTransform):
         return tuple(field[keep] for field in batch)
 
 
-def test_a_batch_transform_that_drops_rows_is_exact_or_says_so():
-    def scenario(w, from_batch):
-        train = lambda bs: DataLoader(table(18, 2), bs=bs, after_batch=KeepingRows(from_batch))
-        learn = regression(w, nn.MSELoss(), dls=lambda bs: DataLoaders(train(bs), DataLoader(table(6, 1), bs=bs)))
-        return trained(w, learn, 1, cbs=GradientAccumulation(8 // w.size))
+def test_a_batch_transform_that_drops_rows_from_the_start_or_later():
+    def scenario(w):
+        def result(from_batch):
+            train = lambda bs: DataLoader(table(18, 2), bs=bs, after_batch=KeepingRows(from_batch))
+            learn = regression(w, nn.MSELoss(), dls=lambda bs: DataLoaders(train(bs), DataLoader(table(6, 1), bs=bs)))
+            return trained(w, learn, 1, cbs=GradientAccumulation(8 // w.size))
 
-    same_as_one(partial(scenario, from_batch=0), 2, machines=1)
-    assert "changed the number of rows" in job(partial(scenario, from_batch=1))[0].err
+        return result(0), result(1)
+
+    same_as_one(scenario, 2, machines=1)
 
 
-def test_targets_that_name_their_rows_are_not_joined_and_say_so():
+def test_targets_that_name_their_rows_and_weights_in_a_python_list(n):
     def scenario(w):
         def collate(rows):
             boxes = [torch.cat([tensor([float(index)]), y]) for index, (_, y) in enumerate(rows) for _ in range(2)]
             return torch.stack([x for x, _ in rows]), torch.stack(boxes)
 
-        dls = lambda bs: DataLoaders(*[td.DataLoader(table(20, 0), bs, collate_fn=collate)] * 2)
-        learn = regression(w, lambda pred, boxes: F.mse_loss(pred[boxes[:, 0].long()], boxes[:, 1:]), dls=dls)
-        with w.ctx(learn):
-            learn.fit(1)
-        return learn.model.state_dict()
-
-    outcomes = job(scenario)
-    assert_close(values(outcomes), [oracle(scenario, 2)] * 2)
-    assert outcomes[0].err.count("treated as a mean over rows") == 1 and "yb[0] has the shape" in outcomes[0].err
-
-
-def test_a_loss_that_cannot_take_the_global_batch_gets_slices_and_one_warning():
-    def scenario(w):
-        def loss(pred, y):
+        def weighted(pred, y):
             return (torch.tensor(learn.row_weights)[:, None] * (pred - y).square()).mean()
 
-        learn = regression(w, loss)
-        with w.ctx(learn):
-            learn.fit(
-                2, cbs=at("before_batch", lambda learn: setattr(learn, "row_weights", learn.y[:, 0].abs().tolist()))
-            )
-        return learn.model.state_dict(), learn.recorder.values
+        dls = lambda bs: DataLoaders(*[td.DataLoader(table(20, 0), bs, collate_fn=collate)] * 2)
+        named = regression(w, lambda pred, boxes: F.mse_loss(pred[boxes[:, 0].long()], boxes[:, 1:]), dls=dls)
+        results = [trained(w, named)]
+        learn = regression(w, weighted)
+        weigh = at("before_batch", lambda learn: setattr(learn, "row_weights", learn.y[:, 0].abs().tolist()))
+        return [*results, trained(w, learn, cbs=weigh)]
 
-    outcomes = job(scenario)
-    assert_close(values(outcomes), [oracle(scenario, 2)] * 2)
-    assert outcomes[0].err.count("on the global batch it raised RuntimeError") == 1
+    same_as_one(scenario, n)

@@ -1,9 +1,10 @@
 """Predictions that are too large to gather, and what the user can declare of a loss or a metric."""
 
+import psutil
 import pytest
 from fastai.vision.all import *
 
-from tests.harness import assert_close, job, oracle, ranks, same_as_one, values
+from tests.harness import assert_close, ranks, same_as_one
 from tests.losses.regression import error, regression, trained
 
 
@@ -12,14 +13,8 @@ def declared(func, reduction):
     return func
 
 
-def lower_the_limit(w):
-    if not w.is_oracle:
-        sys.modules["fastai_dist.losses.unknown"].GATHER_LIMIT = 8
-
-
 def test_a_declared_loss_or_metric_is_exact_and_sees_only_its_slice(n):
     def scenario(w):
-        lower_the_limit(w)
         lengths = []
 
         def total(pred, y):
@@ -41,23 +36,22 @@ def test_a_declared_loss_or_metric_is_exact_and_sees_only_its_slice(n):
     same_as_one(scenario, n)
 
 
-def test_above_the_limit_a_loss_gets_slices_and_one_warning_that_names_the_declaration():
+def test_a_gather_that_cannot_fit_stops_the_fit_before_its_first_step_and_names_the_declaration():
     def scenario(w):
-        lower_the_limit(w)
+        boundary = sys.modules["fastai_dist.gathering.boundary"]
+        boundary._LARGE = 60  # bytes: the predictions and targets have more, and the probe's sample has not
+        psutil.virtual_memory = lambda: SimpleNamespace(available=10**9 if w.on(0) else 100)
 
         def masked(pred, y):
-            assert len(pred) <= 6 // w.size
-            return error(pred, y).sum() / ((~y.isnan()).sum() + 1) + 0.01 * pred.abs().sum()
+            return error(pred, y).sum() / ((~y.isnan()).sum() + 1)
 
-        learn = regression(w, masked, missing=0.6)
-        with w.ctx(learn):
-            learn.fit(2)
-        return learn.model.state_dict(), learn.recorder.values
+        learn = regression(w, masked)
+        before = deepcopy(learn.model.state_dict())
+        with pytest.raises(RuntimeError, match="The loss masked needs the global batch.*MiB free.*batch_reduction"):
+            trained(w, learn)
+        assert_close(learn.model.state_dict(), before, 0)
 
-    outcomes = job(scenario)
-    assert_close(values(outcomes), [oracle(scenario, 2)] * 2)
-    [warning] = re.findall("The loss masked is being treated as a mean over rows.*", outcomes[0].err)
-    assert "batch_reduction" in warning and not outcomes[1].err
+    ranks(scenario)
 
 
 def test_an_unknown_declaration_is_refused():

@@ -2,7 +2,7 @@
 
 from fastai.vision.all import *
 
-from tests.harness import assert_close, job, oracle, same_as_one, values
+from tests.harness import ranks, same_as_one
 from tests.learners import at
 from tests.losses.regression import error, regression, table, trained
 
@@ -62,6 +62,8 @@ def test_a_token_mean_that_the_model_computes(n):
         model = partial(LanguageModel, TOKEN_MEANS["cross_entropy"])
         learn = regression(w, CrossEntropyLossFlat(), model, dls=sentences, cbs=TakesTheModelsLoss)
         results["taken by a callback"] = trained(w, learn)
+        with_logits = lambda out, _: out.loss + 0.1 * out.logits.max()
+        results["with its logits"] = trained(w, regression(w, with_logits, model, dls=sentences))
         return results
 
     results = same_as_one(scenario, n)
@@ -116,7 +118,7 @@ def test_a_long_loop_of_terms_and_a_callback_that_reduces_the_loss_of_each_item(
             "reduced": trained(w, regression(w, nn.MSELoss(reduction="none")), cbs=at("after_loss", weigh)),
         }
 
-    same_as_one(scenario, 2, machines=1)
+    same_as_one(scenario, 2, machines=1, divides=False)
 
 
 def test_a_sum_is_evaluated_rightly_beside_a_callback_that_only_training_calls():
@@ -134,21 +136,33 @@ def test_a_second_backward_pass_through_the_loss_function_is_exact(n):
 
         return trained(w, regression(w, lambda pred, y: F.mse_loss(pred, y).sqrt()), cbs=at("before_step", again))
 
-    same_as_one(scenario, n)
+    same_as_one(scenario, n, divides=False)  # a callback's own call of the model runs whole
 
 
-def test_what_cannot_be_followed_is_a_mean_over_rows_and_says_so_once():
-    class ByImage(nn.Linear):
+def test_a_loop_over_the_rows_in_the_model(n):
+    class ByImage(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(5, 3)
+
         def forward(self, x):
-            pred = super().forward(x)
-            return sum(row.square().sum() / (row > 0).sum().clamp(min=1) for row in pred) / len(pred)
+            return sum(row.square().sum() / (row > 0).sum().clamp(min=1) for row in self.layer(x)) / len(x)
 
+    same_as_one(lambda w: trained(w, regression(w, lambda loss, _: loss, ByImage)), n)
+
+
+def test_a_loss_of_torchs_in_the_model_gathers_no_logits():
     def scenario(w):
-        learn = regression(w, lambda loss, _: loss, lambda: ByImage(5, 3))
-        with w.ctx(learn):
-            learn.fit(2)
-        return learn.model.state_dict(), learn.recorder.values
+        model = partial(LanguageModel, TOKEN_MEANS["cross_entropy"])
+        gathered = []
+        session_of = sys.modules["fastai_dist.training.session"].session_of
+        note = at("after_fit", lambda learn: gathered.append(set(session_of(learn).state.summary.gathered)))
+        for loss, cbs in (
+            (lambda out, _: out.loss, None),
+            (CrossEntropyLossFlat(), TakesTheModelsLoss),
+            (lambda out, _: out.loss + out.logits.max(), None),
+        ):
+            trained(w, regression(w, loss, model, dls=sentences, cbs=cbs), cbs=note)
+        return gathered
 
-    outcomes = job(scenario)
-    assert_close(values(outcomes), [oracle(scenario, 2)] * 2)
-    assert [outcome.err.count("could not be followed") for outcome in outcomes] == [1, 0]
+    assert ranks(scenario)[0] == [{"yb"}, set(), {"pred", "yb"}]

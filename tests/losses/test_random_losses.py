@@ -56,9 +56,12 @@ def test_in_the_loss_function(n):
 
 
 def test_in_the_model(n):
-    class Scoring(nn.Linear):
+    class Scoring(Module):
+        def __init__(self, *sizes):
+            self.layer = nn.Linear(*sizes)
+
         def forward(self, x):
-            return self.loss(super().forward(x), x[:, :3])
+            return self.loss(self.layer(x), x[:, :3])
 
     def scenario(w):
         results = {}

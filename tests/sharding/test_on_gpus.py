@@ -40,7 +40,7 @@ def test_saving_leaves_no_old_shards_on_the_card():
             at("before_validate", lambda _: held.append(torch.cuda.memory_allocated())),
             at("after_epoch", lambda learn: learn.save("model")),
         ]
-        fitted(w, learner(w, train=16, valid=8, model=model), 3, {"shard": "model"}, cbs=cbs)
+        fitted(w, learner(w, train=16, valid=8, model=model, opt_func=Adam), 3, {"shard": "model"}, cbs=cbs)
         return held
 
     for held in ranks(scenario, gpus=True):

@@ -89,7 +89,7 @@ def test_a_plain_fit_follows_uneven_shards_and_every_rank_may_call_a_submodule_o
         learn.fit(1)
         return seen, report(learn)
 
-    same_as_one(scenario, 2, machines=1)
+    same_as_one(scenario, 2, machines=1, divides=False)
 
 
 def test_what_needs_an_ordinary_model_says_so():

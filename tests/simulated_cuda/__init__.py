@@ -24,15 +24,17 @@ from .counting import Counts, counting
 __all__ = ["Counts", "cards_used", "counting", "install", "install_if_asked", "is_simulated"]
 
 
-def install(count=2, first=0, lazy_nccl=False):
+def install(count=2, first=0, lazy_nccl=False, noise=0.0):
     """Give this process `count` cards, for good. Call it before fastai_dist is imported.
 
     `first` is the machine's own number for card 0: under `srun --gpus-per-task=1` each task has another card 0.
     With `lazy_nccl`, no collective on a card blocks the host, which blocks at its next read instead.
+    With `noise`, the kernels that sum many terms are off by about that share, and do not repeat.
     """
     installed = is_simulated()  # as in the child of a process that has simulated GPUs
     cards.machine.present = list(range(first, first + count))
     cards.machine.lazy_nccl = lazy_nccl
+    cards.machine.noise = noise
     if not installed:
         for part in (batch_norm, runtime, tensors, nccl, dispatch):
             part.install()
@@ -42,4 +44,6 @@ def install_if_asked():
     """Call `install` with the arguments that the environment gives, if it gives any."""
     if count := os.environ.get("SIMULATED_GPUS"):
         first = int(os.environ.get("SIMULATED_FIRST_GPU", 0))
-        install(int(count), first, lazy_nccl=bool(os.environ.get("SIMULATED_LAZY_NCCL")))
+        install(
+            int(count), first, bool(os.environ.get("SIMULATED_LAZY_NCCL")), float(os.environ.get("SIMULATED_NOISE", 0))
+        )

@@ -24,6 +24,7 @@ class Machine:
 
     present: list[int] | None = None  # the machine's own numbers for the cards that this process may open
     lazy_nccl: bool = False
+    noise: float = 0.0
     current: int = 0
     initialized_in: int | None = None  # a process id
     used: set[int] = field(default_factory=set)

@@ -1,5 +1,7 @@
 """The dispatch mode that sees every operation: it enforces CUDA's rules, and says where the results are."""
 
+import os
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -14,6 +16,8 @@ _READS |= {"_unique2", "unique_dim", "unique_consecutive"}
 _METADATA_ONLY = {"set_", "_has_compatible_shallow_copy_type", "is_same_size", "_unsafe_view", "record_stream"}
 _MAY_MIX_DEVICES = {"copy_", "_foreach_copy_", "index", "index_put", "index_put_", "_index_put_impl_"}
 _MAY_MIX_DEVICES |= {"_pack_padded_sequence", *_METADATA_ONLY}
+_SUM_IN_ANY_ORDER = {"mm", "addmm", "bmm", "convolution", "convolution_backward", "mkldnn_rnn_layer"}
+_noise = torch.Generator()
 
 
 class CudaRules(TorchDispatchMode):
@@ -60,9 +64,18 @@ def _run_on_card(op, args, kwargs, inputs, locations):
         result = _run(op, args, kwargs)
     else:
         result = op(*args, **kwargs)
+    if cards.machine.noise and name in _SUM_IN_ANY_ORDER and not work_queue.is_busy():
+        _add_noise(result)
     if cards.is_observed():
         record_kernel(op, inputs + tensors_in(result))
     return result
+
+
+def _add_noise(result):
+    """A real kernel adds its terms in another order each time. The noise differs between calls and between ranks."""
+    for tensor in tensors_in(result):
+        if tensor.dtype is torch.float32:
+            tensor.mul_(torch.empty(tensor.shape).normal_(1, cards.machine.noise, generator=_noise))
 
 
 def _wide(tensor):
@@ -117,4 +130,5 @@ rules = CudaRules()  # kept here: torch 2.9 crashes when it pops a mode that not
 
 
 def install():
+    _noise.manual_seed(int(os.environ.get("RANK", 99)))
     rules.__enter__()

@@ -151,6 +151,7 @@ def _autocast_on_the_cpu():
 
 
 def install():
+    torch.backends.cudnn.is_acceptable = lambda tensor: False  # an RNN then keeps its weights as they are
     vars(torch.cuda).update(
         is_available=_is_available,
         device_count=lambda: len(cards.visible()),

@@ -165,6 +165,6 @@ def test_our_work_has_names_in_the_profiler():
             learn.fit(1)
         return {event.name for event in profile.events()}
 
-    ours = ["loading", "the loss of the global batch", "averaging the gradients", "fused optimizer step"]
+    ours = ["loading", "gathering the global batch", "probing", "averaging the gradients", "fused optimizer step"]
     ours += ["waiting for batch norm", "waiting for the gradients", "comparing the Learners"]
     assert {f"fastai_dist: {name}" for name in ours} <= ranks(scenario)[0]

@@ -4,7 +4,7 @@ import pytest
 from fastai.vision.all import *
 
 from tests.harness import assert_close, job, ranks, same_as_one, values
-from tests.learners import Note, at, fitted, halves, learner, loaders, report
+from tests.learners import Note, at, fitted, halves, learner, loaders, per_rank, report
 
 
 def test_lr_find_gives_one_suggestion_and_restores_the_weights(n):
@@ -41,14 +41,17 @@ def test_a_tracker_follows_rank_0_if_a_value_differs_between_ranks():
     assert len(same_as_one(scenario, 2)["log"]) == 2
 
 
-def test_a_value_worked_out_from_one_ranks_slices_gets_a_warning():
-    def scenario(w):
-        values = [ValueMetric(lambda: learn.pred.mean().item(), "sliced"), ValueMetric(lambda: math.nan, "unknown")]
-        learn = learner(w, valid=16, metrics=[accuracy, *values])
+def test_a_value_worked_out_from_the_last_batch_is_one_processs_and_one_from_slices_gets_a_warning():
+    def scenario(w, of_slices):
+        means = per_rank(at("after_pred", lambda learn: setattr(learn, "own_mean", learn.pred.mean().item())))
+        values = [ValueMetric(lambda: learn.pred.mean().item(), "last"), ValueMetric(lambda: math.nan, "unknown")]
+        values += [ValueMetric(lambda: learn.own_mean, "sliced")] * of_slices
+        learn = learner(w, valid=38, metrics=[accuracy, *values], cbs=[means] * of_slices)
         return fitted(w, learn)
 
-    outcomes = job(scenario)
-    assert_close(*values(outcomes), 0)
+    same_as_one(partial(scenario, of_slices=False), 2, machines=1, equal_nan=True)
+    outcomes = job(partial(scenario, of_slices=True))
+    assert_close(*values(outcomes), 0, equal_nan=True)
     assert re.findall(r"The metric (\w+) differs", "".join(o.err for o in outcomes)) == ["sliced"]
 
 
@@ -108,7 +111,7 @@ def test_mixing_trains_and_the_ranks_stay_equal_down_to_one_row(mixer):
             return DataLoaders(TfmdDL(images[:50], bs=4, shuffle=True, num_workers=0), TfmdDL(images[50:], bs=4))
 
         model = lambda: nn.Sequential(ConvLayer(1, 4), PoolFlatten(), nn.Linear(4, 3))
-        return fitted(w, learner(w, dls=dls, model=model, lr=0.1), 6, cbs=mixer())
+        return fitted(w, learner(w, dls=dls, model=model, lr=0.1, opt_func=Adam), 12, cbs=mixer())
 
     first, *others = ranks(scenario, 3)
     for other in others:
@@ -119,13 +122,13 @@ def test_mixing_trains_and_the_ranks_stay_equal_down_to_one_row(mixer):
 def test_hooks_and_the_users_own_module():
     def scenario(w):
         learn = learner(w, splitter=halves)
-        model, stats = learn.model, ActivationStats(with_hist=False)
+        model, stats = learn.model, ActivationStats(with_hist=True)
         looks = Note(lambda learn: learn.model is model and learn.model[0].weight.shape[0] == 8)
         result = fitted(w, learn, cbs=[stats, looks])
         assert looks.notes and all(looks.notes)
-        return result, len(stats.stats)
+        return result, stats.stats
 
-    same_as_one(scenario, 2)
+    same_as_one(scenario, 3)
 
 
 def test_a_loss_scaler_skips_a_step_on_all_ranks_when_one_overflows(n):
@@ -170,10 +173,11 @@ def test_a_callback_may_change_the_loaders_between_epochs(n):
 
 
 def test_weights_that_a_callback_sets_apart_are_brought_together_with_a_warning():
-    def scenario(w):
+    def scenario(w, is_declared=True):
         jitter = at("after_batch", lambda learn: learn.model[0].bias.data.add_(torch.randn(8) * 0.01 * learn.training))
-        return fitted(w, learner(w), 1, cbs=jitter)
+        return fitted(w, learner(w), 1, cbs=per_rank(jitter) if is_declared else jitter)
 
+    same_as_one(partial(scenario, is_declared=False), 2, machines=1)
     outcomes = job(scenario)
     assert_close(*values(outcomes), 0)
     assert "weights differed" in outcomes[0].err

@@ -4,7 +4,7 @@ import pytest
 from fastai.vision.all import *
 
 from tests.harness import assert_close, job, ranks, same_as_one, values
-from tests.learners import at, fitted, learner, loaders, mlp, points
+from tests.learners import at, fitted, learner, loaders, mlp, per_rank, points
 
 
 def warnings_of(work):
@@ -59,7 +59,9 @@ def test_what_is_particular_to_a_rank_is_not_taken_for_a_hyperparameter():
     def scenario(w):
         learn = learner(w, loss_func=Loss(w.rank, 2.0), cbs=[CSVLogger(f"{w.rank}.csv", append=w.rank == 0)])
         quiet = warnings_of(lambda: [fitted(w, learn, 1), fitted(w, learn, 1)])
-        return quiet, warnings_of(lambda: fitted(w, learner(w, loss_func=Loss(0, 1.0 + w.rank)), 1))
+        hotter = learner(w, loss_func=Loss(0, 1.0 + w.rank))
+        hotter.loss_func.batch_reduction = "mean"
+        return quiet, warnings_of(lambda: fitted(w, hotter, 1))
 
     quiet, warned = ranks(scenario)[0]
     assert quiet == [] and "temperature of the loss function: rank 0 has 1.0 and rank 1 has 2.0" in warned[0]
@@ -102,19 +104,18 @@ def test_replicas_that_drift_are_reported_once_by_name_a_few_steps_in():
             learn.model[1][2].bias.data += 0.01 * torch.randn(3)
 
         return {
-            "buffer": warned(Centre()),
-            "off": warned(nn.Sequential(Centre()), checks=False),
+            "buffer": warned(per_rank(Centre())),
+            "undeclared": warned(Centre()),
+            "off": warned(nn.Sequential(per_rank(Centre())), checks=False),
             "kernel": warned(KernelNorm(5)),
             "script": warned(nn.Sequential(torch.jit.script(nn.BatchNorm1d(5, track_running_stats=False)))),
             "accepted": warned(nn.Sequential(nn.Identity(), nn.BatchNorm1d(5)), sync_bn=False),
-            "weights": warned(nn.Identity(), [at("after_step", shake)]),
+            "weights": warned(nn.Identity(), [per_rank(at("after_step", shake))]),
         }
 
     first, second = ranks(scenario)
     expected = {
         "buffer": "buffers differed, in 0.centre. .*gather_tensors",
-        "kernel": "Batch norm cannot be synced in 0:",
-        "script": "Batch norm cannot be synced in 0.0:",
         "weights": r"weights differed, in 1.2.bias\.",
     }
     for case, (texts, early, weights) in first.items():
@@ -238,7 +239,8 @@ def test_dropout_masks_change_each_epoch_when_no_loader_draws_from_the_global_ge
         batches = [torch.utils.data.default_collate(points(4, seed)) for seed in range(4)]
         learn = learner(w, dls=lambda: DataLoaders(*([make(shuffle=True), make()] if generator else [batches] * 2)))
         draws = []
-        learn.add_cb(at("before_batch", lambda _: draws.append(torch.rand(1).item()), lambda learn: learn.training))
+        draw = at("before_batch", lambda _: draws.append(torch.rand(1).item()), lambda learn: learn.training)
+        learn.add_cb(per_rank(draw))
         for epochs in (2, 1) if generator else (3,):
             fitted(w, learn, epochs)
         return draws

@@ -6,7 +6,7 @@ import pytest
 from fastai.vision.all import *
 
 from tests.harness import oracle, ranks
-from tests.learners import learner, loaders, mlp
+from tests.learners import learner, loaders, mlp, per_rank
 from tests.simulated_cuda import counting
 
 WEIGHTED = lambda: CrossEntropyLossFlat(weight=tensor([0.2, 1.0, 5.0]), ignore_index=1)
@@ -37,7 +37,7 @@ def test_the_collectives_of_a_batch_on_the_cpu():
             "class weights": training(loss_func=WEIGHTED()),
             "four batches a step": training(GradientAccumulation(16), loss_func=WEIGHTED()),
             "batch norm": training(norm=True),
-            "a callback of the user's": training(Callback(after_batch=noop)),
+            "a callback of the user's": training(Callback(after_batch=lambda self: self.loss)),
             "a loss of the user's": training(loss_func=lambda pred, y: F.cross_entropy(pred, y).sqrt()),
             "validation": cost_of_8_more_batches(
                 w, lambda size: learner(w, valid=size, metrics=usual), Learner.validate
@@ -50,14 +50,17 @@ def test_the_collectives_of_a_batch_on_the_cpu():
         "four batches a step": {"collectives": 2},
         "batch norm": {"collectives": 8 * 3},
         "a callback of the user's": {"collectives": 8 * 2},
-        "a loss of the user's": {"collectives": 8 * 3},
+        "a loss of the user's": {"collectives": 8 * 4},  # the shapes, the gather, its cancels, the step,
         "validation": {},
     }
 
 
 @pytest.mark.parametrize("machines", [1, 2])
 def test_a_rank_runs_up_to_the_end_of_the_backward_pass_that_steps_without_the_others(machines):
-    """Rank 1 begins no forward pass of an optimizer step until rank 0 has done all the step's backward passes."""
+    """Rank 1 begins no forward pass of an optimizer step until rank 0 has done all the step's backward passes.
+
+    The very first is the exception: the ranks probe the model in it.
+    """
 
     def scenario(w):
         for name, batches_a_step in (("plain", 1), ("accumulating", 4)):
@@ -70,13 +73,13 @@ def test_a_rank_runs_up_to_the_end_of_the_backward_pass_that_steps_without_the_o
 
             def hold_back(*_, name=name, batches_a_step=batches_a_step, learn=learn):
                 last = (learn.iter // batches_a_step + 1) * batches_a_step
-                while learn.training and not Path(f"{name} {last}").exists():
+                while learn.training and learn.iter and not Path(f"{name} {last}").exists():
                     time.sleep(0.005)
 
             if w.rank == 0:
-                learn.model[0].weight.register_hook(note)
+                learn.model[0].weight.register_hook(per_rank(note))
             else:
-                learn.model.register_forward_pre_hook(hold_back)
+                learn.model.register_forward_pre_hook(per_rank(hold_back))
             with w.ctx(learn):
                 learn.fit_one_cycle(1, cbs=[GradientAccumulation(4 * batches_a_step), GradientClip()])
         return len(learn.recorder.losses)
@@ -119,8 +122,8 @@ def third_step_on_a_gpu(w, fp16=False, cbs=None, after_batch=None, **options):
     if fp16:
         learn.to_fp16(init_scale=16)
     with counting() as counts, w.ctx(learn):
-        learn.model.register_forward_pre_hook(lambda *_: counts.mark("forward"))
-        learn.model[0].weight.register_hook(lambda _: counts.mark("last gradient"))
+        learn.model.register_forward_pre_hook(per_rank(lambda *_: counts.mark("forward")))
+        learn.model[0].weight.register_hook(per_rank(lambda _: counts.mark("last gradient")))
         learn.fit_one_cycle(1, cbs=cbs)
     step = counts.between("forward", "forward")[2]
     inside = counts.between("forward", "last gradient")[2]

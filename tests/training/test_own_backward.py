@@ -3,7 +3,7 @@
 from fastai.vision.all import *
 
 from tests.harness import job, same_as_one
-from tests.learners import at, fitted, learner, throw
+from tests.learners import at, fitted, learner, per_rank, throw
 
 
 class OwnLoop(Learner):
@@ -63,7 +63,7 @@ def test_a_callback_that_adds_a_backward_pass_or_replaces_the_learners(n):
         ]
         return [
             fitted(w, learner(w, train=50, norm=True), cbs=cbs)
-            for cbs in (at("after_backward", second_pass), at("before_step", second_pass), instead)
+            for cbs in (at("after_backward", second_pass), per_rank(at("before_step", second_pass)), instead)
         ]
 
     same_as_one(scenario, n)

@@ -5,7 +5,7 @@ from fastai.vision.all import *
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from tests.harness import assert_close, job, oracle, ranks, same_as_one, values
-from tests.learners import Note, at, fitted, halves, learner, loaders, mlp, report, throw
+from tests.learners import Note, at, fitted, halves, learner, loaders, mlp, per_rank, report, throw
 
 
 def test_weights_losses_and_metrics_are_those_of_one_process(n):
@@ -217,8 +217,8 @@ def test_dropout_augmentation_and_mixup_differ_between_ranks_even_with_a_seed():
             at("before_batch", lambda learn: seen.append(learn.x.clone()), lambda learn: learn.training, -5),
         )
         seen, lams = [], Note(lambda learn: learn.mix_up.lam)
-        learn.model[2].register_forward_hook(lambda _, __, out: masks.extend([out == 0] * learn.training))
-        fitted(w, learn, 2, cbs=[inputs, MixUp(), lams])
+        learn.model[2].register_forward_hook(per_rank(lambda _, __, out: masks.extend([out == 0] * learn.training)))
+        fitted(w, learn, 2, cbs=[per_rank(inputs), MixUp(), lams])
         return masks, seen, lams.notes
 
     for first, second in zip(*ranks(scenario)):

@@ -23,14 +23,14 @@ def lines(table):
     return {line[0]: line[-1].strip() for line in cells}
 
 
-def assert_all_pass(results, gaps=None):
-    """`results` has each rank's verdicts, by case. All was compared, except for the lines that `gaps` names by case."""
+def assert_all_pass(results):
+    """`results` has each rank's verdicts, by case. All was compared."""
     failures = []
     for case, (table, _) in results[0].items():
         found = lines(table)
         errors = [own[case][1] for own in results if own[case][1]]
-        not_same = {name for name, said in found.items() if not said.startswith(("same", "Callbacks"))}
-        is_complete = {"predictions", "training loss", "gradients", "valid_loss"} <= set(found) or not_same
-        if errors or not_same != set((gaps or {}).get(case, ())) or not is_complete:
+        not_same = {name for name, said in found.items() if said != "same"}
+        is_complete = {"training loss", "gradients", *["valid_loss"] * (case != "no validation set")} <= set(found)
+        if errors or not_same or not is_complete:
             failures.append(f"--- {case}\n{table}{errors[:1]}")
     assert not failures, "\n".join(failures)

@@ -9,11 +9,10 @@ from fastai.vision.gan import *
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import DistributedSampler, IterableDataset
 
+from tests.applications import ratings, tabular, text, vision
 from tests.harness import ranks
 from tests.learners import at, halves, learner, loaders, mlp, points
 from tests.verification.checking import assert_all_pass, lines, verdict
-
-BATCHES = ["training batches", "validation batches"]
 
 
 def test_the_usual_learner_passes_inside_and_outside_the_context():
@@ -28,10 +27,7 @@ def test_the_usual_learner_passes_inside_and_outside_the_context():
     assert_all_pass(results)
     table, _ = results[0]["outside"]
     assert "2 ranks against one process, on batches of 4 + 3 rows" in table
-    assert list(lines(table)) == [
-        *BATCHES,
-        *("predictions", "training loss", "gradients", "buffers", "weights after a step", "valid_loss", "accuracy"),
-    ]
+    assert list(lines(table)) == ["training loss", "gradients", "buffers", "valid_loss", "accuracy"]
     assert results[1]["outside"][0] == ""
 
 
@@ -45,49 +41,9 @@ def test_in_a_world_of_one_it_says_that_there_is_nothing_to_compare():
     assert "nothing to compare" in table and error is None
 
 
-def pictures(bs, workers, **transforms):
-    pixels = np.random.default_rng(0).integers(0, 255, (60, 20, 24, 3), dtype=np.uint8)
-    block = DataBlock(
-        (ImageBlock, CategoryBlock), get_x=lambda i: pixels[i], get_y=lambda i: "abc"[i % 3], **transforms
-    )
-    return block.dataloaders(range(60), bs=bs, num_workers=workers)
-
-
-def small_resnet(pretrained=False, **kwargs):
-    return nn.Sequential(ConvLayer(3, 8), nn.MaxPool2d(2), ResBlock(1, 8, 8), nn.AdaptiveAvgPool2d(1), nn.Linear(8, 2))
-
-
-def vision(workers=0, **kwargs):
+def augmented(**kwargs):
     augment = [*aug_transforms(size=16), Normalize.from_stats(*imagenet_stats), RandomErasing(p=1)]
-    dls = pictures(8, workers, item_tfms=RandomResizedCrop(18), batch_tfms=augment)
-    return vision_learner(dls, small_resnet, pretrained=False, metrics=[accuracy, RocAuc()], path=".", **kwargs)
-
-
-def text(is_lm):
-    random = np.random.default_rng(0)
-    words = lambda: " ".join(f"w{word}" for word in random.integers(0, 20, random.integers(3, 30)))
-    frame = pd.DataFrame([(words(), "ab"[index % 2]) for index in range(53)], columns=["text", "label"])
-    block = TextBlock(Tokenizer(BaseTokenizer(), rules=[]), is_lm=is_lm, seq_len=7, min_freq=1)
-    blocks, getters = ((block,), {}) if is_lm else ((block, CategoryBlock), {"get_y": ColReader("label")})
-    data = DataBlock(blocks, get_x=ColReader("text"), splitter=RandomSplitter(0.25), **getters)
-    dls = data.dataloaders(frame, bs=4, num_workers=0)
-    config = {**(awd_lstm_lm_config if is_lm else awd_lstm_clas_config), "emb_sz": 8, "n_hid": 8, "n_layers": 2}
-    if is_lm:
-        return language_model_learner(dls, AWD_LSTM, config, pretrained=False, metrics=[accuracy, Perplexity()])
-    return text_classifier_learner(dls, AWD_LSTM, 7, config, pretrained=False, metrics=accuracy)
-
-
-def table():
-    random = np.random.default_rng(0)
-    frame = pd.DataFrame({"user": random.integers(0, 9, 103), "item": random.integers(0, 7, 103)})
-    frame["rating"] = (frame["user"] % 3 + random.normal(size=103)).astype("float32")
-    return frame.assign(size=random.normal(size=103), good=np.where(frame["rating"] > 1, "yes", "no"))
-
-
-def tabular():
-    columns = {"cat_names": ["user", "item"], "cont_names": ["size"], "y_names": "good"}
-    dls = TabularDataLoaders.from_df(table(), procs=[Categorify, Normalize], bs=16, **columns)
-    return tabular_learner(dls, layers=[8], config={"ps": 0.2, "embed_p": 0.1}, metrics=[accuracy, RocAucBinary()])
+    return vision(8, transforms={"item_tfms": RandomResizedCrop(18), "batch_tfms": augment}, **kwargs)
 
 
 def gan():
@@ -102,16 +58,16 @@ def gan():
 def test_fastais_applications_pass():
     def scenario(w):
         set_seed(0)
-        frozen = vision(cbs=[CutMix(), BnFreeze()])
+        frozen = augmented(cbs=[CutMix(), BnFreeze()])
         frozen.freeze()
-        ratings = CollabDataLoaders.from_df(table(), rating_name="rating", bs=16)
+        rated = CollabDataLoaders.from_df(ratings(), rating_name="rating", bs=16)
         learners = {
-            "vision": vision(workers=2, cbs=MixUp()),
+            "vision": augmented(workers=2, cbs=MixUp()),
             "frozen": frozen,
-            "language model": text(True),
-            "text classifier": text(False),
-            "tabular": tabular(),
-            "collab": collab_learner(ratings, n_factors=4, y_range=(-3, 6), metrics=rmse),
+            "language model": text(4),
+            "text classifier": text(4, is_lm=False),
+            "tabular": tabular(16),
+            "collab": collab_learner(rated, n_factors=4, y_range=(-3, 6), metrics=rmse),
             "GAN": gan(),
         }
         return {case: verdict(learn) for case, learn in learners.items()}
@@ -242,9 +198,7 @@ def test_other_loaders_models_and_options_pass():
         return results
 
     results = ranks(scenario, 2, limit=300, machines=2)
-    gaps = {"no validation set": ["validation batches"], "odd metrics": ["picky"]}
-    assert_all_pass(results, {**gaps, "DistributedSampler": BATCHES, "own generator": BATCHES})
-    assert "took no part: NumpyNoise" in results[0]["random callback"][0]
+    assert_all_pass(results)
 
 
 @pytest.mark.slow
@@ -263,11 +217,11 @@ def test_half_precision_passes_on_gpus_and_still_shows_a_fault():
         set_seed(0)
         results = {
             "fp32": verdict(learner(w, norm=True, dropout=0.2), shard="model"),
-            "bf16": verdict(tabular().to_bf16()),
+            "bf16": verdict(tabular(16).to_bf16()),
             "fp16": verdict(learner(w, norm=True, cbs=GradientAccumulation(16)).to_fp16()),
         }
         return results, verdict(learner(w, norm=True).to_bf16(), sync_bn=False)[1]
 
     results, errors = zip(*ranks(scenario, 2, gpus=True, limit=200))
     assert_all_pass(results)
-    assert "the layer 1 (BatchNorm1d)" in errors[0]
+    assert "sync_bn=False" in errors[0]

@@ -1,10 +1,10 @@
-"""`verify_distributed` raises on every rank if they differ from one process, and names the first thing that does."""
+"""`verify_distributed` raises on every rank if a declaration is wrong, and names what differs and the declaration."""
 
 import pytest
 from fastai.vision.all import *
 
 from tests.harness import ranks
-from tests.learners import at, learner, loaders, points
+from tests.learners import at, learner, loaders, per_rank, points
 from tests.verification.checking import lines, verdict
 
 ON_THREE_RANKS = ("mixing layer", "transform", "metric")
@@ -40,12 +40,6 @@ class BatchStandardise(Transform):
         return (x - x.mean()) / x.std() if x.is_floating_point() else x
 
 
-class ByRank(list):
-    def __getitem__(self, index):
-        x, y = super().__getitem__(index)
-        return x + int(os.environ["RANK"]), y
-
-
 def declared(func, reduction):
     def own(pred, y):
         return func(pred, y)
@@ -66,29 +60,23 @@ def centre_gradient(x):
 
 def cases(w):
     """By name: a function that gives the Learner, the options, and what the message must say."""
-    block = lambda mix: lambda: learner(w, model=lambda: nn.Sequential(OrderedDict(block=Block(mix))))
-    by_rank = lambda: DataLoaders(*(TfmdDL(ByRank(points(30)), bs=4, num_workers=0) for _ in range(2)))
+    block = lambda mix: lambda: learner(w, model=lambda: nn.Sequential(OrderedDict(block=Block(per_rank(mix)))))
     other_items = lambda: DataLoaders(*(TfmdDL(points(30, w.rank), bs=4, num_workers=0) for _ in range(2)))
-    standardised = lambda: loaders(4, after_batch=[RandomErasing(), BatchStandardise()])
-    nudge = lambda learn: learn.model[0].bias.data.add_(learn.x.mean())
-    shift = lambda learn: setattr(learn, "xb", (learn.x - learn.x[0],))
+    standardised = lambda: loaders(4, after_batch=[per_rank(BatchStandardise())])
+    shift = per_rank(at("before_batch", lambda learn: setattr(learn, "xb", (learn.x - learn.x[0],))))
     summed = partial(F.cross_entropy, reduction="sum")
     in_validation = Lambda(lambda x: x if torch.is_grad_enabled() else x.roll(1, 0))
     return {
-        "mixing layer": (block(MinibatchStd()), {}, "the layer block.mix (MinibatchStd) mixes the rows"),
-        "sync_bn": (lambda: learner(w, norm=True), {"sync_bn": False}, "the layer 1 (BatchNorm1d) normalises each"),
+        "mixing layer": (block(MinibatchStd()), {}, "the layer block.mix (MinibatchStd) is declared per_rank"),
+        "sync_bn": (lambda: learner(w, norm=True), {"sync_bn": False}, "sync_bn=False has each rank normalise"),
         "buffer": (block(Centres()), {}, "the buffer block.mix.centre differs"),
-        "transform": (lambda: learner(w, dls=standardised), {}, "after the batch transform BatchStandardise"),
+        "transform": (lambda: learner(w, dls=standardised), {}, "BatchStandardise is declared per_rank"),
         "loss": (lambda: learner(w, loss_func=declared(summed, "mean")), {}, "own is declared to be a mean over rows"),
         "metric": (lambda: learner(w, metrics=[accuracy, declared(worst, "mean")]), {}, "the metric own differs"),
-        "items by rank": (lambda: learner(w, dls=by_rank), {}, "rank 1's slice of the training batches differs"),
         "other items": (lambda: learner(w, dls=other_items), {}, "The ranks disagree on the items"),
-        "mixing function": (block(lambda x: x - 0.01 * x.mean(0)), {}, "the layer block (Block), in its own forward,"),
-        "in validation": (block(in_validation), {}, "the layer block.mix (Lambda) mixes"),
-        "backward": (block(centre_gradient), {}, "the gradient of block.first.weight differs"),
-        "weights": (lambda: learner(w, cbs=at("before_step", nudge)), {}, "the ranks' copies of 0.bias differ"),
-        "callback": (lambda: learner(w, norm=True, cbs=[MixUp(), at("before_batch", shift)]), {}, "or a callback uses"),
-        "rate by rank": (lambda: learner(w, lr=0.1 + w.rank), {}, "The ranks disagree on"),
+        "in validation": (block(in_validation), {}, "the valid_loss differs"),
+        "backward": (block(Lambda(centre_gradient)), {}, "the gradient of block.first."),
+        "callback": (lambda: learner(w, norm=True, cbs=[MixUp(), shift]), {}, "At is declared per_rank"),
     }
 
 
@@ -111,7 +99,7 @@ def run(is_chosen, n):
 @pytest.mark.slow
 def test_a_layer_a_transform_and_a_metric_are_named():
     tables = run(lambda name: name in ON_THREE_RANKS, 3)
-    assert tables["transform"] == {"training batches": "DIFFERENT"}
+    assert tables["transform"]["training loss"] == "DIFFERENT"
     assert [name for name, said in tables["metric"].items() if "DIFFERENT" in said] == ["own"]
 
 
@@ -136,3 +124,19 @@ def test_the_options_are_those_of_the_context_and_a_fit_refuses_the_call():
         assert "sync_bn=False" in of_context
         assert given is None
         assert "cannot run inside a fit" in inside_a_fit
+
+
+@pytest.mark.slow
+def test_a_gradient_that_is_far_off_is_not_called_the_same_where_rounding_is_magnified():
+    def depends_on_the_rows(module, inputs, output):
+        if output.requires_grad:
+            output.register_hook(lambda grad: grad * (1.3 if len(grad) < 7 else 1))
+
+    def scenario(w):
+        set_seed(0)
+        dl = DataLoader([(torch.randn(3, 32, 32), index % 2) for index in range(7)], bs=4)
+        learn = Learner(DataLoaders(dl, dl), resnet50(num_classes=2), CrossEntropyLossFlat())
+        learn.model.conv1.register_forward_hook(per_rank(depends_on_the_rows))
+        return verdict(learn)[0]
+
+    assert lines(ranks(scenario, limit=200)[0])["gradients"].startswith(("DIFFERENT", "not compared"))

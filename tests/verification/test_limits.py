@@ -2,12 +2,11 @@
 
 import psutil
 import pytest
-import torch.distributed as dist
 from fastai.vision.all import *
 
 from tests.harness import assert_close, ranks
-from tests.learners import learner, mlp, points
-from tests.verification.checking import assert_all_pass, lines, verdict
+from tests.learners import learner, mlp, per_rank, points
+from tests.verification.checking import assert_all_pass, verdict
 
 pytestmark = pytest.mark.slow
 
@@ -47,17 +46,12 @@ def test_weights_are_loaded_for_both_runs_and_a_model_on_meta_stays_there():
         return results, in_shards, [str(warning.message) for warning in caught]
 
     results, in_shards, warned = zip(*ranks(scenario, 2))
-    assert_all_pass(results, {"only a loss": ["predictions"]})
+    assert_all_pass(results)
     assert [error for _, error in in_shards] == [None, None]
-    assert lines(in_shards[0][0])["training batches"] == "same"
     assert any("Call verify_distributed before distrib_ctx" in text for text in warned[0])
 
 
 def test_what_cannot_be_compared_is_said_and_not_refused():
-    def summed_over_ranks(x):
-        dist.all_reduce(torch.ones(1))
-        return x
-
     def scenario(w):
         def said(learn):
             with warnings.catch_warnings(record=True) as caught:
@@ -65,12 +59,11 @@ def test_what_cannot_be_compared_is_said_and_not_refused():
             assert error is None
             return table + "".join(str(warning.message) for warning in caught)
 
-        after = lambda func: learner(w, model=lambda: nn.Sequential(mlp(), Lambda(func)))
+        after = lambda func, declare=noop: learner(w, model=lambda: nn.Sequential(mlp(), declare(Lambda(func))))
         items = (item for item in points(20))
         results = {
-            "is a collective. Use gather_tensors": said(after(summed_over_ranks)),
-            "on batches of 7 rows, it raises RuntimeError: shape": said(after(lambda x: x.view(4, 3))),
-            "cannot be held equal": said(after(lambda x: x + tensor(np.random.rand(len(x), 3)))),
+            "on batches of a few rows it raises RuntimeError: shape": said(after(lambda x: x.view(8, 3))),
+            "draws its own random numbers": said(after(lambda x: x + tensor(np.random.rand(len(x), 3)), per_rank)),
             "use up the items": said(learner(w, dls=lambda: DataLoaders(DataLoader(items, bs=4), []))),
         }
         assert len(list(items)) == 20

@@ -4,10 +4,10 @@ import pytest
 from fastai.vision.all import *
 from torch.utils.data import DataLoader as TorchLoader
 
+from tests.applications import text
 from tests.harness import assert_close, job, ranks, values
-from tests.learners import learner, mlp, points, report
+from tests.learners import learner, mlp, per_rank, points, report
 from tests.verification.checking import verdict
-from tests.verification.test_correct_learners import text
 from tests.verification.test_faults import Block, Centres
 
 pytestmark = pytest.mark.slow
@@ -45,13 +45,13 @@ class Logger(Callback):
 
 
 class Breaks(Module):
-    """Raises in the second batch, on the ranks only."""
+    """Raises in the second batch."""
 
     is_armed, calls = True, 0
 
     def forward(self, x):
         self.calls += 1
-        if Breaks.is_armed and self.calls == 2 and os.environ["WORLD_SIZE"] != "1":
+        if Breaks.is_armed and self.calls == 2:
             raise KeyError("broken")
         return x
 
@@ -95,18 +95,16 @@ def test_a_check_that_passes_leaves_no_trace():
             savers += [w.fd.ThroughputCallback(), Logger()]
             return learner(w, norm=True, dropout=0.2, cbs=[Annealed(), GradientAccumulation(12), MixUp(), *savers])
 
-        table, _ = verdict(make("unused"))
-        assert (history, Annealed.shared) == ([], [])
+        passes(make("unused"))
+        assert (history, Annealed.shared, files()) == ([], [], {})
         with_and_without(w, make, passes)
-        return table
 
-    table = ranks(scenario, 2)[0]
-    assert "took no part: SaveModelCallback, CSVLogger, CheckpointCallback, ThroughputCallback, Logger" in table
+    ranks(scenario, 2)
 
 
 def test_it_uses_up_nothing_that_a_job_says_once():
     def scenario(w):
-        learn = learner(w, model=lambda: Block(Centres()))
+        learn = learner(w, model=lambda: Block(per_rank(Centres())))
         with warnings.catch_warnings(record=True) as caught:
             assert "the buffer mix.centre differs" in verdict(learn)[1]
         assert not caught
@@ -128,7 +126,7 @@ def test_nor_does_one_that_fails_or_has_other_loaders_and_options():
 
         def raises(learn):
             learn.model[0].calls, Breaks.is_armed = 0, True
-            with pytest.raises(KeyError, match="broken"):
+            with pytest.warns(match="raises KeyError: 'broken'") if w.on(0) else ContextManagers([]):
                 learn.verify_distributed(shard="model")
             Breaks.is_armed = False
 
@@ -141,6 +139,6 @@ def test_nor_does_one_that_fails_or_has_other_loaders_and_options():
         with_and_without(w, lambda _: learner(w, train=17, norm=True, opt_func=ranger), differs)
         with_and_without(w, lambda _: learner(w, model=lambda: nn.Sequential(Breaks(), mlp(True))), raises)
         with_and_without(w, lambda _: learner(w, dls=torch_loaders), partial(passes, shard="optimizer"))
-        with_and_without(w, lambda _: text(is_lm=True), passes)
+        with_and_without(w, lambda _: text(4), passes)
 
     ranks(scenario, 2, limit=300)

@@ -1,0 +1,141 @@
+"""fastai's and torch's own code that we have read, and found right on slices: handlers, hooks and batch transforms.
+
+Anything else of theirs, such as the GAN callbacks and the loggers, counts as unknown.
+"""
+
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from fastai.callback.core import Callback
+from fastai.callback.hook import ActivationStats, Hook, HookCallback
+from fastai.text.models.awdlstm import AWD_LSTM
+from torch import Tensor, nn
+
+from ..compat.fastai_internals import is_fastai_code
+from ..compat.torch_internals import BatchNorm, hook_tables
+from ..declarations import is_per_rank
+from ..process.collectives import Collectives
+from . import context
+
+_CALLBACKS = {
+    *("TrainEvalCallback", "Recorder", "ProgressCallback", "CastToTensor", "GatherPredsCallback", "SkipToEpoch"),
+    *("ParamScheduler", "LRFinder", "TerminateOnNaNCallback", "ShortEpochCallback"),
+    *("GradientAccumulation", "GradientClip", "MixedPrecision", "NonNativeMixedPrecision"),
+    *("MixUp", "CutMix", "RNNCallback", "RNNRegularizer"),
+}
+
+
+def is_audited_handler(callback: Callback, event: str) -> bool:
+    """Whether the callback's handler of an event within a batch is right on slices, and decides alike on all ranks."""
+    handler = getattr(type(callback), event, None)
+    if event in vars(callback) or not is_fastai_code(handler):
+        return False
+    if isinstance(callback, HookCallback):
+        return _is_activation_stats(callback.hook)
+    origin, owner = str(getattr(handler, "__module__", "")), getattr(handler, "__qualname__", "").partition(".")[0]
+    return origin.startswith("fastai_dist.") or owner in _CALLBACKS
+
+
+# Hooks
+
+
+def _is_activation_stats(func: Any) -> bool:
+    return getattr(func, "__func__", None) is ActivationStats.hook
+
+
+def _function_of(hook: Any) -> Any:
+    """What a hook calls in the end, through torch's and fastai's wrappers."""
+    if isinstance(hook, partial):
+        return _function_of(hook.func)
+    if isinstance(getattr(hook, "__self__", None), Hook):
+        return hook.__self__.hook_func
+    return _function_of(hook.hook) if type(hook).__name__ == "_WrappedHook" else hook
+
+
+def is_part_of_layer(hook: Callable[..., Any]) -> bool:
+    """Whether a hook is torch's or ours, as weight norm's and FSDP2's are. The probe runs those."""
+    return str(getattr(_function_of(hook), "__module__", "")).startswith(("torch.", "fastai_dist."))
+
+
+def wants_slices(hook: Callable[..., Any]) -> bool:
+    """Whether a hook is declared, or is that of ActivationStats. The probe leaves those out."""
+    func = _function_of(hook)
+    owners = func, getattr(func, "__self__", None)
+    return _is_activation_stats(func) or any(map(is_per_rank, owners))
+
+
+def is_unet(module: nn.Module) -> bool:
+    """Whether it is fastai's DynamicUnet. Importing that would import torchvision, which takes seconds."""
+    return isinstance(module, getattr(sys.modules.get("fastai.vision.models.unet"), "DynamicUnet", ()))
+
+
+def skip_connections(modules: Sequence[nn.Module]) -> list[Hook]:
+    """The hooks through which the U-Nets among `modules` pass activations from their encoder to their decoder."""
+    return [hook for module in modules if is_unet(module) for hook in vars(module).get("sfs", ())]
+
+
+def note_activation_stats(original: Callable[..., Any], callback: ActivationStats, *args: Any) -> Any:
+    """In place of `ActivationStats.hook`. What it finds on a slice is kept for `merge_activation_stats`."""
+    stats = original(callback, *args)
+    if context.current is not None and isinstance(output := args[2], Tensor):
+        context.current.activation_stats.append((stats, output.numel()))
+    return stats
+
+
+def merge_activation_stats(call: context.OnSlice, collectives: Collectives) -> None:
+    """Turn the statistics of a slice's activations into the global batch's, in place. Every rank must call this."""
+    own = [({**stats, "hist": _listed(stats.get("hist"))}, size) for stats, size in call.activation_stats]
+    everyone = collectives.all_gather_object("ActivationStats", own if call.partition.rows else None)
+    for (stats, _), parts in zip(call.activation_stats, zip(*(found for found in everyone if found is not None))):
+        size = sum(size for _, size in parts)
+        mean = sum(part["mean"] * size for part, size in parts) / size
+        spread = sum(part["std"] ** 2 * (size - 1) for part, size in parts if size > 1)
+        spread += sum((part["mean"] - mean) ** 2 * size for part, size in parts)
+        near_zero = sum(part["near_zero"] * size for part, size in parts) / size
+        stats.update(mean=mean, std=math.sqrt(spread / (size - 1)) if size > 1 else math.nan, near_zero=near_zero)
+        if "hist" in stats:
+            stats["hist"] = stats["hist"].new_tensor([part["hist"] for part, _ in parts]).sum(0)
+
+
+def _listed(histogram: Tensor | None) -> list[float] | None:
+    return None if histogram is None else histogram.tolist()
+
+
+# State
+
+
+@contextmanager
+def ready_for_probe(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Take off the hooks that only record, so that they hear nothing of a probe."""
+    tables = [(table, dict(table)) for module in (None, *modules) for table in hook_tables(module) if table]
+    for table, hooks in tables:
+        for key in [key for key, hook in hooks.items() if wants_slices(hook)]:
+            del table[key]
+    try:
+        yield
+    finally:
+        for table, hooks in tables:
+            table.clear()
+            table.update(hooks)
+
+
+def reset_row_states(modules: Sequence[nn.Module]) -> None:
+    """Clear the hidden state of fastai's RNNs, whose rows belong to the fit's batches and not to a probe's."""
+    for module in modules:
+        if isinstance(module, AWD_LSTM):
+            module.reset()
+
+
+def expected_changes(modules: Sequence[nn.Module]) -> set[tuple[int, Any]]:
+    """The state that these layers change in a call, and that is right on slices, as keys of a snapshot's `Changes`."""
+    keys: set[tuple[int, Any]] = {(id(vars(hook)), "stored") for hook in skip_connections(modules)}
+    for module in modules:
+        if isinstance(module, BatchNorm):
+            keys.add((id(module.num_batches_tracked), None))
+        elif isinstance(module, AWD_LSTM):
+            keys.update({(id(vars(module)), "hidden"), (id(vars(module)), "bs")})
+    return keys

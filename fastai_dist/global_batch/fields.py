@@ -1,0 +1,284 @@
+"""`Fields`: whether `learn.xb`, `yb`, `pred` and the loss are slices or whole, and turning the one into the other.
+
+While unknown code runs, the fields are hidden from their owner's `__dict__`. A read then reaches a `LazyField`, which
+has the ranks gather that field. So only what is touched is gathered.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from fastai.callback.mixup import MixHandler
+from fastai.callback.rnn import RNNCallback
+from fastai.learner import Learner
+from torch import Tensor
+
+from ..digest import digest
+from ..errors import DistributedError
+from ..gathering.boundary import ADVICE, Exchange, as_slice, gather, split
+from ..nested import count_rows
+from ..process.collectives import Collectives
+from ..rows import (
+    DUMMY_ROWS,
+    MEAN,
+    Partition,
+    Rows,
+    Sliced,
+    assume_layout,
+    declared_layout,
+    leaves,
+    map_leaves,
+    map_parts,
+    parts_of,
+    tensors_of,
+)
+from .deferred import Deferred
+from .summary import Summary
+
+LOSSES = ("loss", "loss_grad")
+OWNERS: dict[str, type] = {
+    **dict.fromkeys(("xb", "yb", "pred", *LOSSES), Learner),
+    **dict.fromkeys(("yb1", "lam"), MixHandler),
+    **dict.fromkeys(("raw_out", "out"), RNNCallback),
+}
+_TARGETS = ("yb", "yb1", "lam")  # MixUp's loss needs these alike
+_TOGETHER = {"pred": _TARGETS, **dict.fromkeys(_TARGETS, _TARGETS), "raw_out": ("out",), "out": ("raw_out",)}
+_hiding: list["Fields"] = []
+
+
+class LazyField:
+    """A class attribute that Python asks only if the instance has none of that name."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, owner: object, kind: type) -> Any:
+        for fields in _hiding:
+            if fields.hides(owner, self.name):
+                return fields.read(self.name)
+        raise AttributeError(self.name)
+
+
+class Fields:
+    """All ranks have the same fields sliced. `gather` is a collective, and every rank must call `split` too."""
+
+    def __init__(self, learn: Learner, collectives: Collectives, summary: Summary) -> None:
+        self.exchange: Exchange = collectives.all_gather_object
+        self.sliced: dict[str, Sliced] = {}  # the others are whole
+        self.partition = Partition.even(0, collectives.rank, collectives.world_size)  # of the loader's batch
+        self.defers_pred = False  # the model has computed a loss, which may be all that is wanted of it
+        self.was_read: set[str] = set()  # since the fields were hidden
+        self._learn = learn
+        self._collectives = collectives
+        self._summary = summary
+        self._hidden: dict[str, tuple[object, Any]] = {}
+        self._request: Callable[[set[str]], None] = lambda names: None
+        self._thread = 0
+        self._deferred: list[weakref.ref[Deferred]] = []
+
+    def _owner(self, name: str) -> Any:
+        if OWNERS[name] is Learner:
+            return self._learn
+        return next((callback for callback in self._learn.cbs if isinstance(callback, OWNERS[name])), None)
+
+    def get(self, name: str) -> Any:
+        """A field as this rank has it, with no gather."""
+        return self._hidden[name][1] if name in self._hidden else getattr(self._owner(name), "__dict__", {}).get(name)
+
+    def _set(self, name: str, value: Any) -> None:
+        if name in self._hidden:
+            self._hidden[name] = self._hidden[name][0], value
+        else:
+            vars(self._owner(name))[name] = value
+
+    def set_whole(self, name: str, value: Any) -> None:
+        """Give a field its value for the global batch."""
+        self._set(name, value)
+        self.mark(name, None)
+
+    def mark(self, name: str, sliced: Sliced | None) -> None:
+        """Note how a field that has just been set is."""
+        if sliced is None or sliced.layout is None:
+            self.sliced.pop(name, None)
+        else:
+            self.sliced[name] = sliced
+
+    def mark_declared(self, name: str, partition: Partition) -> None:
+        """Note that audited or declared code has made a field from a slice."""
+        self.mark(name, Sliced(partition, declared_layout(self.get(name), partition.local_rows)))
+
+    # Gathering and splitting
+
+    def gather(self, names: Iterable[str], reader: str) -> None:
+        """Make these fields whole. `reader` is the code that needs them."""
+        wanted = {name for asked in names for name in (asked, *_TOGETHER.get(asked, ()))}
+        while pending := sorted(wanted & self.sliced.keys()):
+            partition = self.sliced[pending[0]].partition
+            group = [name for name in pending if self.sliced[name].partition.counts == partition.counts]
+            values = {name: self.get(name) for name in group}
+            sliced = Sliced(partition, {name: self.sliced.pop(name).layout for name in group})
+            self.check_joinable(reader, {name: values[name] for name in ("xb", "yb") if name in values}, sliced)
+            gathered = gather(self._collectives, self.exchange, reader, values, sliced)
+            for name, whole in gathered.value.items():
+                self._set(name, whole)
+            if not set(group) <= set(LOSSES):
+                self._summary.note_gather(group, gathered.nbytes)
+            if "pred" in group:
+                self._fill_deferred(values["pred"], gathered.value["pred"])
+
+    def check_joinable(self, reader: str, batch: Any, sliced: Sliced) -> None:
+        """Refuse to gather a loader's batch that has a tensor with no entry for each row, unless all have the same."""
+        with_rows = {id(tensor) for part, _ in parts_of(batch, sliced.layout) for tensor in tensors_of(part)}
+        others = [tensor for tensor in tensors_of(batch) if id(tensor) not in with_rows]
+        if others and len(set(self.exchange("a gather", digest(others)))) > 1:
+            raise DistributedError(
+                f"{reader} needs the global batch, but the ranks' batches cannot be joined: a tensor of shape "
+                f"{tuple(others[0].shape)} has no entry for each row. {ADVICE}"
+            )
+
+    def split(self, name: str, partition: Partition | None = None) -> bool:
+        """Make a whole field this rank's slice, if it has the partition's rows. Returns whether it is a slice now."""
+        if name in self.sliced:
+            return partition is None or self.sliced[name].partition.counts == partition.counts
+        value = self.get(name)
+        if name in LOSSES and isinstance(value, Tensor) and not value.ndim:
+            self._set(name, as_slice(self._collectives, value))
+            self.sliced[name] = Sliced(partition or self.partition, MEAN)
+            return True
+        first = next((tensor for tensor in tensors_of(value) if tensor.ndim), None)
+        if partition is None and first is not None:
+            partition = self._partition_of(len(first))
+        if partition is None or (layout := assume_layout(value, partition.total)) is None:
+            return False
+        if partition.dummy_rows:
+            partition = partition._replace(dummy_rows=min(DUMMY_ROWS, partition.total))
+        self.sliced[name] = Sliced(partition, layout)
+        self._set(name, split(self._collectives, value, self.sliced[name]))
+        for other in _TARGETS[1:] if name == "yb" else ():
+            self.split(other, partition)
+        return True
+
+    def _partition_of(self, total: int) -> Partition | None:
+        if total == self.partition.total:
+            return self.partition
+        is_enough = total >= self._collectives.world_size
+        return Partition.even(total, self._collectives.rank, self._collectives.world_size) if is_enough else None
+
+    def has_plain_rows(self, name: str) -> bool:
+        """Whether a field is a slice all of whose tensors have their rows in dimension 0."""
+        if name not in self.sliced:
+            return False
+        parts = parts_of(self.get(name), self.sliced[name].layout)
+        is_plain = all(isinstance(kind, Rows) and kind.dim == 0 for _, kind in parts)
+        return is_plain and len(parts) == sum(1 for _ in leaves(self.get(name)))
+
+    def align(self, reader: str) -> Partition | None:
+        """Make the predictions and the targets slices of the same rows, and return those. Failing that, gather both."""
+        if (pred := self.sliced.get("pred")) and self.split("yb", pred.partition):
+            return pred.partition
+        self.gather(["pred", "yb"], reader)
+        return None
+
+    # Hiding
+
+    def hide(self, request: Callable[[set[str]], None]) -> None:
+        """Until `reveal`, a read of a field that is a slice calls `request`, which is to have all ranks gather it."""
+        self.reveal()
+        self._request = request
+        self._thread = threading.get_ident()
+        self.was_read = set()
+        for name, kind in OWNERS.items():
+            owner = self._learn if kind is Learner else self._owner(name) if name in self.sliced else None
+            if owner is not None and name in vars(owner):
+                self._hidden[name] = owner, vars(owner).pop(name)
+        _hiding.append(self)
+
+    def hides(self, owner: object, name: str) -> bool:
+        """Whether this attribute of `owner` is hidden."""
+        return name in self._hidden and self._hidden[name][0] is owner
+
+    def read(self, name: str) -> Any:
+        """A hidden field's whole value."""
+        if threading.get_ident() != self._thread:
+            return self.get(name)
+        if name == "pred" and self.defers_pred and name in self.sliced:
+            return self.deferred_pred()
+        self._fetch(name)
+        return self.get(name)
+
+    def _fetch(self, name: str) -> None:
+        self.was_read.add(name)
+        if name in self.sliced:
+            self._request({name})
+
+    def written(self) -> set[str]:
+        """The hidden fields that have been set."""
+        return {name for name, (owner, _) in self._hidden.items() if name in vars(owner)}
+
+    def reveal(self) -> None:
+        """Put the hidden fields back. One that unknown code has set meanwhile is whole."""
+        if self in _hiding:
+            _hiding.remove(self)
+        for name, (owner, value) in self._hidden.items():
+            if name not in vars(owner):
+                vars(owner)[name] = value
+            else:
+                self.sliced.pop(name, None)
+        self._hidden = {}
+
+    # Deferred predictions
+
+    def deferred_pred(self) -> Any:
+        """The predictions, with a `Deferred` for each tensor that has rows."""
+        partition, layout = self.sliced["pred"]
+
+        def defer(part: Any, kind: Any) -> Any:
+            if not (isinstance(part, Tensor) and isinstance(kind, Rows)):
+                raise LookupError
+            shape = list(part.shape)
+            shape[kind.dim] = shape[kind.dim] // partition.local_rows * partition.total
+            deferred = Deferred.of(part, shape, partial(self._fetch, "pred"))
+            self._deferred.append(weakref.ref(deferred))
+            return deferred
+
+        try:
+            return map_parts(defer, self.get("pred"), layout)
+        except LookupError:
+            self._fetch("pred")
+            return self.get("pred")
+
+    def _fill_deferred(self, own: Any, whole: Any) -> None:
+        wholes = {id(part): tensor for part, tensor in zip(tensors_of(own), tensors_of(whole))}
+        for deferred in filter(lambda found: found is not None, (ref() for ref in self._deferred)):
+            vars(deferred).update(whole=wholes.get(id(vars(deferred)["slice"])), fetch=None)
+        self._deferred = []
+
+    def settle_deferred(self) -> None:
+        """Unknown code has returned. If it has only picked tensors out of `pred`, those become slices again. If it
+        has kept one for later, or changed `pred` otherwise, the predictions have to be gathered.
+        """
+        if not self.defers_pred:
+            return
+        new = vars(self._learn).get("pred")
+        rows = [leaf for leaf in leaves(new) if isinstance(leaf, Tensor) and leaf.ndim]
+        is_picked = bool(rows) and all(isinstance(leaf, Deferred) and leaf.whole is None for leaf in rows)
+        picked = {id(leaf) for leaf in rows} if is_picked else set()
+        del rows
+        if any(id(found) not in picked for ref in self._deferred if (found := ref()) is not None):
+            self._fetch("pred")
+        if not (is_picked and "pred" in self.sliced):
+            if new is not None:
+                self._learn.pred = map_leaves(lambda leaf: leaf.resolve() if isinstance(leaf, Deferred) else leaf, new)
+        else:
+            del vars(self._learn)["pred"]
+            partition = self.sliced["pred"].partition
+            self._set("pred", map_leaves(lambda leaf: leaf.slice if isinstance(leaf, Deferred) else leaf, new))
+            self.mark("pred", Sliced(partition, assume_layout(self.get("pred"), partition.local_rows, (0, 1))))
+        self._deferred = []
+
+    def rows_of(self, name: str) -> int:
+        """How many rows a field has on this rank."""
+        value = self.get(name)
+        return count_rows(value) if tensors_of(value) else 0

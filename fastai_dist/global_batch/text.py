@@ -1,0 +1,62 @@
+"""fastai's text layers on slices. Each function takes fastai's own method as its first argument."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from fastai.text.models.awdlstm import AWD_LSTM
+from fastai.text.models.core import SentenceEncoder
+from torch import Tensor
+
+from ..compat.fastai_internals import resize_hidden_state
+from ..gathering.boundary import gather, split
+from ..process.collectives import Collectives
+from ..rows import Partition, Rows, Sliced
+from . import context
+
+
+def encode_sentences(original: Callable[..., Any], encoder: SentenceEncoder, input: Tensor) -> Any:
+    """`SentenceEncoder.forward`, which runs each chunk on as many of the batch's top rows as have text in it.
+
+    A slice has to take that number from the global batch.
+    """
+    call = context.current
+    if call is None:
+        return original(encoder, input)
+    is_padding = input == encoder.pad_idx
+    starts = range(0, input.shape[1], encoder.bptt)
+    active = [call.partition.total] * len(starts)
+    if call.collectives is not None:
+        own = (~is_padding[:, :: encoder.bptt]).sum(0).cpu().double() * bool(call.partition.rows)
+        active = [int(count) for count in call.collectives.all_reduce("a text classifier", own.as_subclass(Tensor))]
+    encoder.reset()
+    kept = []
+    for start, count in zip(starts, active):
+        top = call.partition.first(count)
+        with context.on_slice(context.OnSlice(top, call.collectives, call.activation_stats)):
+            states = encoder.module(input[: top.local_rows, start : start + encoder.bptt])
+        if not top.rows:
+            encoder.reset()
+        if encoder.max_len is None or input.shape[1] - start <= encoder.max_len:
+            kept.append(F.pad(states[: top.rows], (0, 0, 0, 0, 0, len(input) - top.rows)))
+    joined = torch.cat(kept, dim=1)
+    return joined, is_padding[:, input.shape[1] - joined.shape[1] :]
+
+
+def follow_rows(collectives: Collectives, rnn: AWD_LSTM, held: Partition | None, wanted: Partition | None) -> None:
+    """Move the hidden state from one partition of the rows to another; None stands for the whole batch.
+
+    Row i of a batch goes on from row i of the last, on whichever rank that was. Every rank must call this.
+    """
+    layout: Any = {layer: {0: Rows(1), 1: Rows(1)} for layer in range(rnn.n_layers)}
+    if held is not None:
+        resize_hidden_state(rnn, held.local_rows)
+        exchange = collectives.all_gather_object
+        rnn.hidden = gather(collectives, exchange, "AWD_LSTM", rnn.hidden, Sliced(held, layout)).value
+        rnn.bs = held.total
+    if wanted is not None and (held is not None or rnn.bs != wanted.local_rows):  # a resumed one is a slice already
+        resize_hidden_state(rnn, wanted.total)
+        hidden = split(collectives, rnn.hidden, Sliced(wanted, layout))
+        rnn.hidden = [tuple(state.contiguous() for state in states) for states in hidden]
+        rnn.bs = rnn.hidden[0][0].shape[1]

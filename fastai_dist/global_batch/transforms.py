@@ -1,0 +1,81 @@
+"""A loader's batch transforms: each runs on the slice if it is fastai's, declared or row-wise, and else whole."""
+
+from typing import Any
+
+from ..data.feed import Feed
+from ..data.source import Stage
+from ..declarations import is_per_rank
+from ..gathering.boundary import gather
+from ..process.collectives import Collectives
+from ..rows import Layout, Partition, Sliced, assume_layout, tensors_of
+from .divider import Divider
+from .fields import Fields
+from .probe import Verdict
+from .summary import Summary
+from .verdicts import Verdicts
+
+
+class Transforms:
+    """Finishes the batches of one pass."""
+
+    def __init__(
+        self,
+        feed: Feed,
+        collectives: Collectives,
+        verdicts: Verdicts,
+        divider: Divider,
+        fields: Fields,
+        summary: Summary,
+    ) -> None:
+        self._feed = feed
+        self._collectives = collectives
+        self._verdicts = verdicts
+        self._divider = divider
+        self._fields = fields
+        self._summary = summary
+        self._stages = feed.source.stages()
+        self.are_audited = all(stage.is_fastai for stage in self._stages)
+
+    def finish(self, batch: Any, partition: Partition | None, layout: Layout) -> tuple[Any, Sliced | None]:
+        """Transform a slice, or with no `partition` a whole batch. Every rank must call this, unless `are_audited`."""
+        batch = self._feed.source.to_device(batch)
+        for index, stage in enumerate(self._stages):
+            if partition is None:
+                batch = stage.call(batch)
+            elif stage.is_fastai or (is_per_rank(stage.transform) and self._divider.divides) or not tensors_of(batch):
+                with self._feed.private(f"transform {index}", stage.is_fastai):
+                    batch = stage.call(batch)
+            else:
+                sliced = Sliced(partition, layout or assume_layout(batch, partition.local_rows))
+                batch, result = self._unknown(stage, batch, sliced)
+                partition, layout = result or (None, None)
+        batch = self._feed.put(batch)
+        return batch, partition and Sliced(partition, layout or assume_layout(batch, partition.local_rows))
+
+    def _unknown(self, stage: Stage, batch: Any, sliced: Sliced) -> tuple[Any, Sliced | None]:
+        value: Any = (batch,), {}
+        place = Sliced(sliced.partition, {0: {0: sliced.layout}})
+        finding = self._verdicts.recall(id(stage.transform), "a slice")
+        if finding is None and sliced.partition.total > 1:
+            verdict = self._verdicts.probe(self._divider.exchange, stage.transform, stage.call, value, place, False)
+            if verdict.selects_by_value and not verdict.reason:
+                verdict = Verdict("it selects by value, and so may drop rows")
+            finding = self._verdicts.keep(id(stage.transform), "a slice", verdict, place.layout)
+        verdict = finding.verdict if finding else Verdict("the batch has one row")
+        is_enough = not any(0 < count < verdict.min_rows for count in sliced.partition.counts)
+        if verdict.reason is None and is_enough and self._divider.divides:
+            with self._divider.active():
+                result = self._divider.on_slice(stage.transform, stage.call, value, sliced.partition, verdict)
+            return result, Sliced(sliced.partition, verdict.layout)
+        name = f"the transform {stage.name}"
+        if verdict.reason:
+            self._summary.whole[id(stage.transform)] = f"{name}, since {verdict.reason}"
+        return stage.call(self.gather(name, batch, sliced)), None
+
+    def gather(self, reader: str, batch: Any, sliced: Sliced) -> Any:
+        """The global batch. Every rank must call this."""
+        reader = reader[0].upper() + reader[1:]
+        self._fields.check_joinable(reader, batch, sliced)
+        gathered = gather(self._collectives, self._divider.exchange, reader, batch, sliced)
+        self._summary.note_gather(["the batch"], gathered.nbytes)
+        return gathered.value

@@ -1,0 +1,235 @@
+"""`Verdicts`: what the probes have found, and for how long that holds. All ranks keep the same ones."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from fastai.learner import Learner
+from fastai.text.models.awdlstm import AWD_LSTM
+from torch import Tensor, nn
+
+from ..compat.torch_internals import gradient_hooks, hook_tables, in_backward_pass, own_members
+from ..declarations import is_per_rank
+from ..errors import DistributedError
+from ..gathering.boundary import Exchange, gather
+from ..model.placement import Placement
+from ..nested import plain
+from ..process.collectives import Collectives
+from ..process.timing import profiled
+from ..rows import Layout, Partition, Sliced, join_parts, map_leaves, map_parts, take, tensors_of
+from . import audited
+from .probe import Probe, Verdict
+
+_FEW_ROWS = 3
+_CHEAP = 1e9  # parameters times input elements, up to which a probe takes more rows than that
+_FIRST_REPEAT = 64  # a probe is made again after this many calls, and then after 8 times as many, ...
+_LONGEST_GAP = 4096  # ... up to this many
+_MOST_CHANGES = 3  # of a module's settings in one pass, after which it is not probed again
+_SETTINGS = (bool, int, float, str, type(None))
+
+
+class ModelNews(NamedTuple):
+    """What a rank sees of its model. Modules are given by their position in `model.modules()`."""
+
+    mode: int  # a digest of which modules are in training mode
+    changed: tuple[int, ...]  # whose settings or members have changed since the last look
+    hooked: tuple[int, ...]  # that have an unknown hook
+    hooked_weights: tuple[int, ...]  # whose parameters have one
+
+
+@dataclass
+class Finding:
+    """A verdict on one kind of input, whose rows are where `layout` says."""
+
+    verdict: Verdict
+    layout: Layout
+    calls: int = 0
+    repeat_at: int = _FIRST_REPEAT
+
+
+class Verdicts:
+    """Probes code when it is first called in a mode, when its settings have changed, and now and then."""
+
+    def __init__(self, learn: Learner, collectives: Collectives, placement: Placement) -> None:
+        self.hooked: set[nn.Module] = set()  # their hooks must be given whole tensors
+        self.obstacles: dict[nn.Module, str] = {}  # why a module cannot be divided as one piece, whatever it does
+        self.has_unknown_hooks = False
+        self.is_frozen = False  # the ranks are not in lockstep, so nothing can be probed
+        self._learn = learn
+        self._collectives = collectives
+        self._placement = placement
+        self._findings: dict[Any, dict[Hashable, Finding]] = defaultdict(dict)
+        self._modules: list[nn.Module] = []
+        self._settings: list[tuple[Any, ...]] = []
+        self._changes: Counter[int] = Counter()
+        self._mode: tuple[int, ...] = ()
+        self._last: tuple[Any, ...] | None = None
+
+    def begin_pass(self, forget: bool) -> None:
+        """With `forget`, probe everything again: a callback may have flipped a switch that no module holds."""
+        self._changes.clear()
+        self._last = None
+        self.is_frozen = False
+        if forget:
+            self._findings.clear()
+
+    # Watching the model
+
+    def look(self) -> ModelNews:
+        """What the other ranks must know of this rank's model. Give the ranks' news to `agree`."""
+        modules = list(self._learn.model.modules())
+        settings = [_settings_of(module) for module in modules]
+        if len(modules) != len(self._modules):
+            changed = tuple(range(len(modules)))
+        else:
+            changed = tuple(index for index, (new, old) in enumerate(zip(settings, self._settings)) if new != old)
+        self._modules, self._settings = modules, settings
+        skips = [hook.hook_fn for hook in audited.skip_connections(modules)]
+        hooks_all = _any_unknown(hook for table in hook_tables(None) for hook in table.values())
+        hooked, hooked_weights = [], []
+        for index, module in enumerate(modules):
+            hooks = [hook for table in hook_tables(module) if table for hook in table.values() if hook not in skips]
+            if hooks_all or _any_unknown(hooks):
+                hooked.append(index)
+            params = (param for param in own_members(module)[0] if param is not None)
+            if _any_unknown(hook for param in params for hook in gradient_hooks(param)):
+                hooked_weights.append(index)
+        mode = hash(tuple(module.training for module in modules))
+        return ModelNews(mode, changed, tuple(hooked), tuple(hooked_weights))
+
+    def agree(self, news: list[ModelNews]) -> None:
+        """Take in what every rank has seen. What one rank's module needs, all give it."""
+        self._mode = tuple(rank.mode for rank in news)
+        changed = {index for rank in news for index in rank.changed}
+        hooked = {index for rank in news for index in rank.hooked}
+        hooked_weights = {index for rank in news for index in rank.hooked_weights}
+        self._changes.update(changed)
+        restless = {index for index, count in self._changes.items() if count > _MOST_CHANGES}
+        if (hooked, hooked_weights, restless) == self._last and changed <= restless:
+            return
+        self._last = hooked, hooked_weights, restless
+        modules = self._modules
+        parents: dict[nn.Module, list[nn.Module]] = defaultdict(list)
+        for module in modules:
+            for child in module.children():
+                parents[child].append(module)
+
+        def above(module: nn.Module, within_unet: bool = False) -> list[nn.Module]:
+            nearest = [parent for parent in parents[module] if not (within_unet and audited.is_unet(parent))]
+            return [found for parent in nearest for found in (parent, *above(parent, within_unet))]
+
+        for index in changed:
+            for module in (modules[index], *above(modules[index])):
+                self._findings.pop(module, None)
+        skips = [hook.hook_fn for hook in audited.skip_connections(modules)]
+        feeds_unet = {m for m in modules if any(hook in skips for table in hook_tables(m) for hook in table.values())}
+        self.has_unknown_hooks = bool(hooked)
+        self.hooked = {modules[index] for index in hooked} | feeds_unet
+        self.obstacles = {
+            found: "it feeds a U-Net" for module in feeds_unet for found in above(module, within_unet=True)
+        }
+        for module in filter(is_per_rank, modules):
+            self.obstacles.update(dict.fromkeys(above(module), "a part of it is declared, and the rest is not"))
+        for index in hooked:
+            self.obstacles.update(dict.fromkeys(above(modules[index]), "a layer in it has a hook"))
+        for indices, reason in ((hooked_weights, "a weight has a hook"), (restless, "a setting keeps changing")):
+            for index in indices:
+                self.obstacles.update(dict.fromkeys([modules[index], *above(modules[index])], reason))
+
+    # Probing
+
+    def kinds_of_input(self, owner: object) -> int:
+        """How many findings there are for `owner`."""
+        return len(self._findings[owner])
+
+    def recall(self, owner: object, kind: Hashable) -> Finding | None:
+        """The finding for this kind of input in the present mode, unless it is time to probe again."""
+        finding = self._findings[owner].get((self._mode, torch.is_grad_enabled(), kind))
+        if finding is None or self.is_frozen or in_backward_pass() or finding.verdict.reason:
+            return finding
+        finding.calls += 1
+        return finding if finding.calls < finding.repeat_at else None
+
+    def keep(self, owner: object, kind: Hashable, verdict: Verdict, layout: Layout) -> Finding:
+        """Store what a probe has found."""
+        key = self._mode, torch.is_grad_enabled(), kind
+        old = self._findings[owner].get(key)
+        gap = _FIRST_REPEAT if old is None else min(8 * old.repeat_at, _LONGEST_GAP)
+        self._findings[owner][key] = finding = Finding(verdict, layout, repeat_at=gap)
+        return finding
+
+    @profiled("probing")
+    def probe(
+        self, exchange: Exchange, owner: object, func: Callable[..., Any], value: Any, sliced: Sliced, is_whole: bool
+    ) -> Verdict:
+        """Probe `func` on some rows of `value`, which is `(args, kwargs)`. Every rank must call this."""
+        job = self._collectives.job
+        partition, layout = sliced
+        weights = sum(param.numel() for param in owner.parameters()) if isinstance(owner, nn.Module) else 0
+        row_size = sum(tensor.numel() for tensor in tensors_of(value)) / (
+            partition.total if is_whole else partition.local_rows or 1
+        )
+        affordable = min(exchange("a probe", int(_CHEAP / (max(weights, 1000) * max(row_size, 1)))))
+        rows = max(2, min(max(partition.counts), max(_FEW_ROWS, affordable)))
+        if is_whole:
+            sample = take(value, layout, range(rows), partition.total)
+        else:
+            sample = self._shared_sample(exchange, value, sliced, rows)
+
+        def on_any_rank(holds: bool) -> bool:
+            return any(exchange("a probe", holds)) if self._placement.owns_gradients else holds
+
+        on_host = job.backend.lazy and isinstance(owner, nn.Module)  # each new shape would be compiled
+        if on_host:
+            sample = map_leaves(lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf, sample)
+        with self._placement.whole() if on_host else nullcontext(), job.waiting("a probe", computing=True):
+            probe = Probe(func, owner, sample, layout, rows, job.backend, job.world_size, on_any_rank)
+            verdict = probe.verdict(skip=[self._learn, self._learn.dls])
+        everyone = exchange("a probe", (verdict.reason, verdict.min_rows, verdict.reads_values))
+        reasons, least, reads = zip(*everyone)
+        return verdict._replace(reason=next(filter(None, reasons), None), min_rows=max(least), reads_values=any(reads))
+
+    def _shared_sample(self, exchange: Exchange, value: Any, sliced: Sliced, rows: int) -> Any:
+        """The same `rows` rows on every rank: of one slice, if that has so many."""
+        partition, layout = sliced
+        largest = sorted(range(len(partition.counts)), key=lambda rank: -partition.counts[rank])
+
+        def first_rows(lenders: list[int], count: int) -> Any:
+            lent = Partition(tuple(count * (rank in lenders) for rank in range(len(largest))), partition.rank)
+            own = take(value, layout, range(lent.rows or 1), partition.local_rows or 1)
+            with torch.no_grad():
+                sample = gather(self._collectives, exchange, "A probe", own, Sliced(lent, layout)).value
+            for copy, original in zip(tensors_of(sample), tensors_of(value)):
+                if original.requires_grad and not copy.requires_grad and copy.is_floating_point():
+                    copy.requires_grad_()
+            return sample
+
+        if partition.counts[largest[0]] >= rows:
+            return first_rows(largest[:1], rows)
+        with suppress(DistributedError):  # the rows have different shapes
+            return first_rows(largest[:2], 1)
+        return map_parts(_doubled, first_rows(largest[:1], 1), layout)
+
+
+def _doubled(part: Any, kind: Any) -> Any:
+    return join_parts([plain(part) if isinstance(part, Tensor) else part] * 2, kind, [1, 1])
+
+
+def _any_unknown(hooks: Iterable[Callable[..., Any]]) -> bool:
+    return any(not (audited.is_part_of_layer(hook) or audited.wants_slices(hook)) for hook in hooks)
+
+
+def _settings_of(module: nn.Module) -> tuple[Any, ...]:
+    """What may decide how a module treats its rows. Of a rate in one of torch's layers, only whether it is zero."""
+    is_torchs = type(module).__module__.startswith("torch.")
+    ignored = ("training", "bs") if isinstance(module, AWD_LSTM) else ("training",)
+    values = [
+        bool(value) if is_torchs and type(value) is float else repr(value) if value != value else value
+        for name, value in vars(module).items()
+        if type(value) in _SETTINGS and name not in ignored
+    ]
+    params, children = own_members(module)
+    return id(module), *values, *map(id, children), any(map(nn.parameter.is_lazy, params))
