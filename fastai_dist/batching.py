@@ -1,8 +1,31 @@
-"""Batch arithmetic: pure functions, and constant in time whatever the number of items or ranks."""
+"""Batch arithmetic: pure functions. With equal shares, constant in time whatever the number of items or ranks."""
+
+from functools import lru_cache
+
+Shares = tuple[float, ...] | None  # the proportions of the ranks' rows; None for equal ones
 
 
-def rank_slice(count: int, rank: int, world_size: int) -> range:
-    """Which of `count` items `rank` takes. The first ranks take one more if it does not divide."""
+@lru_cache(maxsize=256)
+def _apportion(count: int, shares: tuple[float, ...]) -> tuple[int, ...]:
+    """Whole numbers in proportion to `shares`, each at least 1, that add up to `count`."""
+    quotas = [count * share / sum(shares) for share in shares]
+    sizes = [max(1, int(quota)) for quota in quotas]
+    ranks = range(len(shares))
+    while sum(sizes) < count:  # to the rank that would be done first with it
+        sizes[min(ranks, key=lambda rank: (sizes[rank] + 1) / shares[rank])] += 1
+    while sum(sizes) > count:
+        sizes[max((rank for rank in ranks if sizes[rank] > 1), key=lambda rank: sizes[rank] / shares[rank])] -= 1
+    return tuple(sizes)
+
+
+def rank_slice(count: int, rank: int, world_size: int, shares: Shares = None) -> range:
+    """Which of `count` items `rank` takes. Without `shares`, the first ranks take one more if it does not divide.
+
+    With or without, a rank has none only if there are fewer items than ranks.
+    """
+    if shares is not None and count > world_size:
+        sizes = _apportion(count, shares)
+        return range(sum(sizes[:rank]), sum(sizes[: rank + 1]))
     size, extra = divmod(count, world_size)
     start = rank * size + min(rank, extra)
     return range(start, start + size + (rank < extra))

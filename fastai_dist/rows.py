@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .batching import rank_slice
+from .batching import Shares, rank_slice
 from .nested import SEQUENCES, plain, rebuild, typed_like
 
 DUMMY_ROWS = 2  # where the batch has so many, for layers that refuse a batch of one
@@ -52,9 +52,9 @@ class Partition(NamedTuple):
     dummy_rows: int = 0  # of this rank's dummy, if it has one
 
     @classmethod
-    def even(cls, total: int, rank: int, world_size: int) -> "Partition":
+    def even(cls, total: int, rank: int, world_size: int, shares: Shares = None) -> "Partition":
         """Split `total` rows as a loader's batch is split."""
-        counts = tuple(len(rank_slice(total, other, world_size)) for other in range(world_size))
+        counts = tuple(len(rank_slice(total, other, world_size, shares)) for other in range(world_size))
         return cls(counts, rank, 0 if counts[rank] else min(DUMMY_ROWS, total))
 
     def first(self, total: int) -> "Partition":

@@ -137,7 +137,8 @@ class Snapshot:
                 return [obj.cell_contents]
             return ()
         entries = self._save_entries(obj)
-        if is_data and len(entries) > _MOST_DATA_ENTRIES:
+        is_long = len(entries) > _MOST_DATA_ENTRIES
+        if is_long and (is_data or all(issubclass(found, _ATOMS) for found in set(map(type, entries)))):
             entries = []
         return [*entries, vars(obj), kind] if has_restorable_attributes(obj) else entries
 

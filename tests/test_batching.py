@@ -23,3 +23,12 @@ def test_batches_from_any_start_are_those_of_slicing_a_list(count, size, start, 
     expected = [batch for batch in expected if len(batch) == size or not drop_last]
     steps = range(batch_count(count - start, size, drop_last))
     assert [list(batch_span(count, size, step, start)) for step in steps] == expected
+
+
+@seeded
+@given(st.integers(0, 3000), st.lists(st.floats(0.01, 100), min_size=1, max_size=9))
+def test_slices_in_proportion_cover_everything_and_leave_out_no_rank_that_equal_ones_would_not(count, shares):
+    parts = [rank_slice(count, rank, len(shares), tuple(shares)) for rank in range(len(shares))]
+    assert [item for part in parts for item in part] == list(range(count))
+    assert [bool(part) for part in parts] == [rank < count for rank in range(len(shares))]
+    assert all(abs(len(part) - count * share / sum(shares)) <= len(shares) for part, share in zip(parts, shares))

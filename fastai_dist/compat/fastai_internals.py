@@ -30,6 +30,11 @@ def has_own_batch_loop(learn: Learner) -> bool:
     return not all(is_fastai_code(getattr(learn, name)) for name in _BATCH_METHODS)
 
 
+def has_own_step(learn: Learner) -> bool:
+    """Whether a subclass or a patch has replaced the method that steps the optimizer."""
+    return not is_fastai_code(learn._step)
+
+
 def handles(callback: Callback, event: str) -> bool:
     """Whether the callback may do something at `event`.
 

@@ -23,7 +23,7 @@ from ..checkpoint import identity
 from ..checkpoint.callback import checkpoints_for
 from ..evaluation import metrics, predictions
 from ..global_batch import audited, fields, text
-from ..model import fused_optimizers
+from ..model import embeddings, fused_optimizers
 from ..model.optimizers import innermost
 from ..process.hiding import as_one_process
 from ..process.loader_workers import starting_workers
@@ -148,7 +148,13 @@ def _fast(shortcut: Callable[[Any], bool], original: Function, opt: Any, *args: 
 
 
 around(Optimizer, "step")(partial(_fast, fused_optimizers.step))
-around(Optimizer, "zero_grad")(partial(_fast, fused_optimizers.zero_grad))
+
+
+@around(Optimizer, "zero_grad")
+def _zero_grad(original: Function, opt: Optimizer, *args: Any, **kwargs: Any) -> None:
+    _fast(fused_optimizers.zero_grad, original, opt, *args, **kwargs)
+    if original.__module__ == "fastai.optimizer":
+        embeddings.note_zeroed(opt)
 
 
 # The Cancel exceptions name a module that lacks them. So cloudpickle sends copies, which no Learner catches.

@@ -1,7 +1,7 @@
 """The private and undocumented names of torch that training, loading and saving use."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -94,6 +94,13 @@ batch_norm_backward_elemt = torch.batch_norm_backward_elemt
 def in_backward_pass() -> bool:
     """Whether autograd is running this code, as it does when activation checkpointing recomputes a forward pass."""
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def saving_tensors_plainly() -> AbstractContextManager[Any]:
+    """A context whose saved tensors do not count as those of an activation checkpoint that is around it."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 def graph_nodes(roots: list[Tensor]) -> Iterator[Any]:

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from itertools import tee
 from typing import Any
 
+import numpy as np
 import torch
 from fastai.data.load import DataLoader
 from fastai.text.data import LMDataLoader, SortedDL
@@ -16,7 +17,8 @@ from fastcore.foundation import L
 from fasttransform import Pipeline, Transform
 from torch import Tensor
 
-from ..batching import batch_count, rank_slice
+from ..batching import batch_count
+from ..compat.cpu_share import worker_count
 from ..compat.fastai_internals import is_fastai_code, worker_settings
 from ..declarations import is_per_rank
 from ..errors import DistributedError
@@ -180,7 +182,7 @@ class FastaiSource(Source):
             batch_size=None,
             sampler=tasks,
             collate_fn=_as_is,
-            num_workers=workers.num_workers,
+            num_workers=worker_count(self.dl),
             timeout=workers.timeout,
             pin_memory=workers.pin_memory,
             worker_init_fn=_start_worker,
@@ -198,7 +200,7 @@ class FastaiSource(Source):
 
         def next_batch(count: int) -> LocalBatch:
             taken = [queue.popleft() for _ in range(count)]
-            own = rank_slice(count, self.rank, self.world_size)
+            own = self.own_slice(count)
             mine = taken[own.start : own.stop]
             leaving = {at: loaded.pop(at) for at in {*taken} - {*mine} if at in loaded}
             arriving = {at: item for sent in all_gather(pack(leaving)) for at, item in unpack(sent).items()}
@@ -210,7 +212,7 @@ class FastaiSource(Source):
             return LocalBatch(batch, len(items), taken[-1] + 1)
 
         for task, items in zip(tasks, self._run(to_load, self._items)):
-            first = task.span.start + rank_slice(len(task.span), self.rank, self.world_size).start
+            first = task.span.start + self.own_slice(len(task.span)).start
             got = {first + i: item for i, item in enumerate(items) if item is not None and task.real}
             loaded.update(got)
             queue.extend(at for positions in all_gather(pack(list(got))) for at in unpack(positions))
@@ -247,7 +249,10 @@ class FastaiSource(Source):
             return None
         if any(type(transform).__name__ == "ReadTabBatch" for transform in transforms):  # the batch is still a table
             has_targets = batch.y_names and all(name in batch.items.columns for name in batch.y_names)
-            return tensor(batch.targ) if has_targets else None
+            # `batch.targ` would make a DataFrame, which takes a tenth of a small model's step.
+            return (
+                tensor(np.stack([batch.items[name].to_numpy() for name in batch.y_names], 1)) if has_targets else None
+            )
         targets = super().final_targets(batch, inputs)
         # Of the targets that are class indices, fastai's batch transforms change only masks, by resampling them.
         if isinstance(targets, TensorMask):

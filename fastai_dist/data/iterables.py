@@ -9,7 +9,7 @@ from typing import Any
 from fastai.data.load import DataLoader as FastaiLoader
 from torch.utils.data import BatchSampler, DataLoader
 
-from ..batching import batch_count, rank_slice
+from ..batching import batch_count
 from ..compat.torch_internals import reconfigure
 from ..digest import digest
 from ..nested import count_rows, to_host
@@ -123,7 +123,7 @@ class StreamSource(Source):
                 continue
             batch = group[0]
             rows = count_rows(batch)
-            mine = rank_slice(rows, self.rank, self.world_size)
+            mine = self.own_slice(rows)
             if self.is_exact:
                 contents = short_digest(digest(tensors_of(batch)))
                 yield LocalBatch(batch, len(mine), position, is_slice=False, digest=contents)

@@ -7,6 +7,7 @@ from typing import Any, Protocol, SupportsIndex
 
 from fastai.torch_core import to_detach, to_device
 
+from ..batching import Shares
 from ..process import rng
 from ..process.state import backend, current_job, process_state
 from . import fastai_loaders, torch_loaders
@@ -70,6 +71,7 @@ class DistributedDL:
         "rank",
         "world_size",
         "split_batches",
+        "shares",
         "steps",
         "most_rows",
         "audience",
@@ -86,6 +88,7 @@ class DistributedDL:
         if not 0 <= self.rank < self.world_size:
             raise ValueError(f"DistributedDL: rank must be from 0 to {self.world_size - 1}, not {self.rank}.")
         self.split_batches = False
+        self.shares: Shares = None
         self.steps: int | None = None  # of an epoch in a Learner's loop, dummy batches included
         self.most_rows: int | None = None  # of a global batch, for a check that wants small ones
         self.audience: Audience | None = None  # in a Learner's loop
@@ -126,6 +129,7 @@ class DistributedDL:
     def source(self, training: bool = True) -> Source:
         """A new source of this rank's slices."""
         source = source_for(self.dl, self.rank, self.world_size, self.split_batches, training)
+        source.shares = self.shares if source.size or self.split_batches else None  # whole batches go one to a rank
         if self.most_rows and source.size:
             source.size = min(source.size, self.most_rows)
         return source

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..batching import batch_count, batch_span, rank_slice
+from ..batching import Shares, batch_count, batch_span, rank_slice
 from ..process.rng import PassRng
 from ..rows import DUMMY_ROWS, Layout, Rows, parts_of
 from ..snapshot import generators_in
@@ -80,6 +80,7 @@ class Source:
     presharded = False  # the loader gives this rank's data only
     is_exact = False  # set for a Learner's loop, which can use `whole_batch`. Otherwise a batch is always a slice.
     divides = True  # if not, a collate function of the user's is never given a slice
+    shares: Shares = None  # set for a Learner's loop
     has_own_collate = False  # the user's code makes the batches
 
     def __init__(self, dl: Any, rank: int, world_size: int, split_batches: bool, bs: int | None = None) -> None:
@@ -197,9 +198,13 @@ class Source:
             span = batch_span(len(order), size, step, position)
             yield self.task(order[span.start : span.stop], span)
 
+    def own_slice(self, count: int) -> range:
+        """This rank's rows of a global batch of `count`."""
+        return rank_slice(count, self.rank, self.world_size, self.shares)
+
     def task(self, indices: Sequence[Any], span: range) -> Task:
         """The task for this rank's slice of a global batch."""
-        mine = rank_slice(len(indices), self.rank, self.world_size)
+        mine = self.own_slice(len(indices))
         if not mine:
             return Task(indices[:DUMMY_ROWS], False, span)
         return Task(indices[mine.start : mine.stop], True, span)

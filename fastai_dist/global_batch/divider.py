@@ -110,6 +110,17 @@ class Divider:
         with self.active(), context.on_slice(call), self._syncing(call.partition if call else None):
             yield
 
+    def as_now(self) -> Callable[[], AbstractContextManager[None]]:
+        """Gives a context in which the call of a module that is about to be made can be repeated, with its input."""
+        return partial(self._as_then, context.current, self._handed, set(self._decided))
+
+    @contextmanager
+    def _as_then(self, call: context.OnSlice | None, handed: Any, decided: set[nn.Module]) -> Iterator[None]:
+        kept = {name: vars(self)[name] for name in ("result", "verdict", "_last_call")}
+        with self.active(), holding(self, _handed=handed, _decided=set(decided), **kept):
+            with context.on_slice(call), self._syncing(call.partition if call else None):
+                yield
+
     def _parts_of(self, module: nn.Module) -> list[nn.Module]:
         """The modules inside this one that may be divided by themselves. Those of compiled code may not."""
         is_compiled = is_compile_wrapper(module) or entry_point(module) != "forward"
@@ -235,7 +246,7 @@ class Divider:
             return None
         rows = first.shape[dim]
         layout = assume_layout(value[0], rows, (dim, *range(4))), assume_layout(value[1], rows, (dim, *range(4)))
-        partition = Partition.even(rows, self._collectives.rank, self._collectives.world_size)
+        partition = Partition.even(rows, self._collectives.rank, self._collectives.world_size, self._collectives.shares)
         return Sliced(partition, dict(enumerate(layout)))
 
     def _cut(self, value: Any, finding: Finding, verdict: Verdict) -> Sliced | None:

@@ -164,7 +164,11 @@ class Fields:
         if total == self.partition.total:
             return self.partition
         is_enough = total >= self._collectives.world_size
-        return Partition.even(total, self._collectives.rank, self._collectives.world_size) if is_enough else None
+        return (
+            Partition.even(total, self._collectives.rank, self._collectives.world_size, self._collectives.shares)
+            if is_enough
+            else None
+        )
 
     def has_plain_rows(self, name: str) -> bool:
         """Whether a field is a slice all of whose tensors have their rows in dimension 0."""

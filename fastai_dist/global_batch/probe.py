@@ -17,8 +17,9 @@ from torch import Tensor, nn
 
 from ..backends.base import Backend
 from ..compat.patching import replaced_on_this_thread
-from ..compat.torch_internals import function_of, graph_nodes
+from ..compat.torch_internals import function_of, graph_nodes, saving_tensors_plainly
 from ..compat.torch_patches import exact_float32
+from ..model import embeddings
 from ..nested import plain, typed_like
 from ..process import rng
 from ..rows import Layout, NotRowWise, Partition, distance, infer_layout, map_leaves, map_parts, take, tensors_of
@@ -102,6 +103,8 @@ class Probe:
         with ExitStack() as stack:
             stack.enter_context(rng.forked(self._backend))
             stack.enter_context(exact_float32())
+            stack.enter_context(saving_tensors_plainly())
+            stack.enter_context(embeddings.unwatched())
             if "torch._dynamo" in sys.modules:  # which takes seconds to import
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             for owner, name in ((warnings, "warn"), (builtins, "print")):  # catch_warnings would make old ones repeat

@@ -1,6 +1,6 @@
 """Gradient buckets: the gradients of several parameters in one flat tensor, so that one all-reduce serves them all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -8,12 +8,12 @@ from torch import Tensor
 from ..compat.torch_internals import foreach_copy_
 
 
-def group_by_size(params: Sequence[Tensor], max_bytes: int) -> Iterator[list[Tensor]]:
-    """Group parameters of one dtype and device, last first, which is about the order of a backward pass."""
-    open_groups: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
-    sizes: dict[tuple[torch.dtype, torch.device], int] = {}
+def group_by_size(params: Sequence[Tensor], max_bytes: int, owners: Mapping[Tensor, int]) -> Iterator[list[Tensor]]:
+    """Group parameters of one dtype, device and owner, last first, which is about the order of a backward pass."""
+    open_groups: dict[tuple[object, ...], list[Tensor]] = {}
+    sizes: dict[tuple[object, ...], int] = {}
     for param in reversed(params):
-        key = param.dtype, param.device
+        key = param.dtype, param.device, owners.get(param)
         open_groups.setdefault(key, []).append(param)
         sizes[key] = sizes.get(key, 0) + param.numel() * param.element_size()
         if sizes[key] >= max_bytes:

@@ -1,6 +1,6 @@
 """Where a model lives for the length of a fit. Before and after, it is an ordinary model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -26,6 +26,11 @@ class Placement:
     def owns_gradients(self) -> bool:
         """Whether the model communicates by itself, in its forward and backward passes."""
         return False
+
+    @property
+    def owners(self) -> Mapping[Tensor, int]:
+        """For each parameter that only one rank steps, that rank."""
+        return {}
 
     def enter(self) -> None:
         """Put the model and the optimizer in place."""

@@ -8,8 +8,8 @@ sparse gradients need no flag.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ..process.collectives import Collectives
 from ..process.timing import profiled
+from . import embeddings
 from .buckets import Bucket, TracedBucket, group_by_size
 
 CommHook = tuple[Any, Callable[..., Any]]  # the arguments of DDP's `register_comm_hook`
@@ -29,18 +30,27 @@ _SPARE = 4096  # elements after the last bucket's gradients, for what travels wi
 class GradientReducer:
     """Averages the gradients of a fixed list of parameters.
 
-    They are averaged, not summed, so that averaging those that have been averaged already does no harm.
+    They are averaged, not summed, so that averaging those that have been averaged already does no harm. Of the
+    parameters that are among `tables`, only the rows that were looked up are exchanged, if that is enough.
     """
 
     def __init__(
-        self, collectives: Collectives, params: list[Tensor], bucket_bytes: int, comm_hook: CommHook | None
+        self,
+        collectives: Collectives,
+        params: list[Tensor],
+        bucket_bytes: int,
+        comm_hook: CommHook | None,
+        tables: Sequence[Tensor],
+        owners: Mapping[Tensor, int],  # parameters that one rank steps are given buckets by that rank
     ) -> None:
         self.params = params
         self.has_unreduced = False  # some rank has added gradients of its own since the last `finish`
         self._collectives = collectives
         self._job = collectives.job
         self._comm_hook = comm_hook
-        groups = list(group_by_size(params, bucket_bytes))
+        apart = set() if comm_hook or self._job.backend.lazy else set(map(id, tables))
+        self.tables = [embeddings.Table(param) for param in params if id(param) in apart]
+        groups = list(group_by_size([param for param in params if id(param) not in apart], bucket_bytes, owners))
         on_host = all(param.is_cpu for param in params)
         through_memory = on_host and self._job.memory is not None and comm_hook is None
         # Over gloo each all-reduce costs as much as a small model's backward pass, so the last one carries the rest.
@@ -50,7 +60,7 @@ class GradientReducer:
         self._buckets: list[Bucket | TracedBucket] = []
         for index, group in enumerate(groups):
             is_last = index == len(groups) - 1
-            spare = _SPARE + len(params) if is_last and self._carries else 0
+            spare = _SPARE + len(params) + len(self.tables) * self._job.world_size if is_last and self._carries else 0
             self._buckets.append(
                 TracedBucket(group) if self._job.backend.lazy else Bucket(group, index, is_last, spare)
             )
@@ -58,6 +68,7 @@ class GradientReducer:
 
         self.overlaps = len(groups) > 1 and not (through_memory or self._job.backend.lazy)
         self._is_reducing = False
+        self._only_for: Mapping[Tensor, int] = {}
         self._expected = [math.inf] * len(groups)  # for each bucket, how many gradients the last step brought
         self._arrived = [0] * len(groups)
         # NCCL needs all ranks to queue collectives in one order, and batch norm queues some during backward. So the
@@ -77,11 +88,13 @@ class GradientReducer:
             hook.remove()
 
     @contextmanager
-    def backward(self, overlap: bool) -> Iterator[None]:
+    def backward(self, overlap: bool, only_for: Mapping[Tensor, int]) -> Iterator[None]:
         """The context of a backward pass. With `overlap`, buckets start during it, and `finish` must follow.
 
-        Otherwise the gradients accumulate on each rank, like under DDP's `no_sync()`.
+        Otherwise the gradients accumulate on each rank, like under DDP's `no_sync()`. If a gradient is
+        `only_for` one rank, the next `finish` may leave anything in it on the others, until `zero_grad`.
         """
+        self._only_for = only_for
         self.has_unreduced = True
         if not (overlap and self.overlaps):
             yield
@@ -96,6 +109,7 @@ class GradientReducer:
             for bucket in self._buckets[: len(self._completions)]:
                 bucket.give_back(bucket.had_gradient)
             self._completions = []
+            self._only_for = {}
             raise
         finally:
             self._is_reducing = False
@@ -133,14 +147,39 @@ class GradientReducer:
             bucket.flat = bucket.flat * factor
             return partial(self._job.backend.all_reduce, bucket.flat)
         if self._comm_hook is None:
-            return self._collectives.start_all_reduce(bucket.buffer(), factor)
+            return self._collectives.start_all_reduce(bucket.buffer(), factor, self._reader_of(bucket))
         state, hook = self._comm_hook
         future = hook(state, bucket)
         return lambda: bucket.set_buffer(future.wait())
 
+    def _reader_of(self, bucket: Bucket) -> int | None:
+        """The one rank that needs the bucket's gradients; None if all do."""
+        readers = {self._only_for.get(param) for param in bucket.params} if self._only_for else {None}
+        return readers.pop() if len(readers) == 1 else None
+
+    def _prepare_second_round(self) -> None:
+        """Where only one rank has a bucket's average, set the buckets so that averaging them again gives it back."""
+        for bucket in self._buckets:
+            if isinstance(bucket, Bucket) and (reader := self._reader_of(bucket)) is not None:
+                if reader == self._job.rank:
+                    bucket.buffer().mul_(self._job.world_size)
+                else:
+                    bucket.buffer().zero_()
+
     @profiled("averaging the gradients")
     def finish(self, values: np.ndarray) -> np.ndarray:
         """Complete the averaging. Returns the sum over the ranks of the host's `values`, at float32's precision."""
+        if not self.tables:
+            return self._finish_buckets(values)
+        total = self._finish_buckets(np.concatenate([values, embeddings.describe(self.tables, self._collectives)]))
+        on_device = not all(table.flat.is_cpu for table in self.tables)
+        with self._job.waiting(_WHAT, computing=on_device):
+            embeddings.average(self.tables, total[len(values) :], self._collectives)
+        if on_device:
+            self._job.watch_device(_WHAT)
+        return total[: len(values)]
+
+    def _finish_buckets(self, values: np.ndarray) -> np.ndarray:
         while len(self._completions) < len(self._buckets) - 1:
             self._start_next()
         if self._buckets:
@@ -154,6 +193,9 @@ class GradientReducer:
 
         total = self._complete(message)
 
+        if total[-1]:
+            self._prepare_second_round()
+        self._only_for = {}
         position = len(values)
         for bucket in self._buckets:
             bucket.give_back(total[position : position + len(bucket.params)].tolist())
@@ -161,7 +203,7 @@ class GradientReducer:
         self._due_after = np.ceil(total[position:-1] / self._job.world_size).tolist()
         self.has_unreduced = False
         if total[-1]:
-            self.finish(np.empty(0))
+            self._finish_buckets(np.empty(0))
         return total[: len(values)]
 
     def _complete(self, message: np.ndarray) -> np.ndarray:
@@ -194,6 +236,7 @@ class ReducerCache:
     def __init__(self, make: Callable[[list[Tensor]], GradientReducer]) -> None:
         self._make = make
         self._reducers: dict[tuple[int, ...], GradientReducer] = {}
+        self._watching = ExitStack()
         self.current: GradientReducer | None = None
 
     def select(self, params: Sequence[Tensor]) -> GradientReducer:
@@ -210,10 +253,14 @@ class ReducerCache:
                 self._reducers.pop(old).close()
             reducer = self._reducers[key] = self._make(trainable)
         self.current = reducer
+        self._watching.close()
+        if reducer.tables:
+            self._watching.enter_context(embeddings.watching(reducer.tables))
         return reducer
 
     def close(self) -> None:
         """Close all the reducers."""
+        self._watching.close()
         for reducer in self._reducers.values():
             reducer.close()
         self._reducers = {}

@@ -7,7 +7,7 @@ through shared memory if the job has it, and otherwise through a gloo group of o
 import pickle
 import zlib
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..batching import Shares
 from ..compat.torch_internals import all_gather_flat
 from ..errors import OutOfStepError
 from ..signing import BadSignature
@@ -24,7 +25,8 @@ from .signed_store import forged
 
 # gloo aborts the process, or returns garbage, if the ranks reduce tensors of different sizes. So the first message of
 # a host sum always has this many float64s, and one of them is a tag that names the call.
-_FRAME = 512
+_FRAME = 1032  # enough for the statistics of a batch norm of 512 channels
+_MOST_RANKS_ALL_TO_ALL = 8  # up to which each sends its frame to every other, in one hop where a ring takes several
 _WORD_BYTES = 6  # of a pickle, in each float64: whole numbers are exact up to 2**53
 _SPIN_SECONDS = 0.01  # a rank that sleeps through a small all-reduce on busy cores wakes about a millisecond late
 
@@ -42,6 +44,7 @@ class Collectives:
         self.job = job
         self.rank = job.rank
         self.world_size = job.world_size
+        self.shares: Shares = None  # set by a session, for the rows that are dealt out within a step
         self.in_dummy_batch = False
         # Set by the gradient reducer during a backward pass, to keep its all-reduces in one order with these.
         self.before_device_collective: Callable[[], None] | None = None
@@ -69,7 +72,12 @@ class Collectives:
         frame = torch.zeros(_FRAME, dtype=torch.float64)
         frame[0] = tag
         frame[1 : 1 + len(head)] = head
-        finish(self.job.host_group().allreduce([frame]))
+        if self.world_size <= _MOST_RANKS_ALL_TO_ALL:
+            frames = frame.new_empty(self.world_size, _FRAME)
+            finish(self.job.host_group().alltoall_base(frames, frame.repeat(self.world_size, 1), [], []))
+            frame = reduce(torch.add, frames.unbind())  # in one order, whatever the rank's CPU and threads
+        else:
+            finish(self.job.host_group().allreduce([frame]))
         if frame[0].item() != tag * self.world_size:
             return False
         head.copy_(frame[1 : 1 + len(head)])
@@ -77,18 +85,26 @@ class Collectives:
             finish(self.job.host_group().allreduce([tensor[len(head) :]]))
         return True
 
-    def start_all_reduce(self, tensor: Tensor, factor: float) -> Callable[[], object]:
-        """Begin to replace a large flat tensor with `factor` times its sum. Returns a function that completes that."""
+    def start_all_reduce(self, tensor: Tensor, factor: float, only_for: int | None = None) -> Callable[[], object]:
+        """Begin to replace a large flat tensor with `factor` times its sum. Returns a function that completes that.
+
+        If the sum is `only_for` one rank, the others may be left with anything, and half as many bytes may travel.
+        """
         if tensor.is_cpu and (memory := self.job.memory):
 
             def through_memory() -> None:
-                if not memory.all_reduce(tensor, factor):
+                reducing = memory.all_reduce if only_for is None else partial(memory.reduce, target=only_for)
+                if not reducing(tensor, factor):
                     raise OutOfStepError(OUT_OF_STEP)
 
             return through_memory
         if factor != 1:
             tensor.mul_(factor)
-        work: Any = dist.all_reduce(tensor, async_op=True)
+        work: Any
+        if only_for is not None and (tensor.is_cpu or self.job.backend.group == "nccl"):
+            work = dist.reduce(tensor, only_for, async_op=True)
+        else:
+            work = dist.all_reduce(tensor, async_op=True)
         return partial(finish, work) if tensor.is_cpu else work.wait
 
     def all_gather(self, what: str, tensor: Tensor) -> Tensor:

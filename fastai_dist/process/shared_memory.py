@@ -1,4 +1,4 @@
-"""All-reduce and broadcast of host tensors between the ranks of one machine, through shared memory.
+"""All-reduce, reduce and broadcast of host tensors between the ranks of one machine, through shared memory.
 
 gloo sends these over TCP from threads of its own, which on busy cores takes longer than a small model's step. Here
 each rank writes to its slot, the ranks pass a barrier, and each adds up all the slots in the same order. That work
@@ -108,6 +108,17 @@ class SharedMemory:
                 return False
             torch.add(slots[0], slots[1], out=chunk)
             for slot in slots[2:]:
+                chunk += slot
+        return True
+
+    def reduce(self, tensor: Tensor, factor: float, target: int) -> bool:
+        """Like `all_reduce`, but only the rank `target` gets the sum."""
+        for chunk in _chunks(tensor):
+            slots = self._next_slots(chunk)
+            torch.mul(chunk, factor, out=chunk if self._rank == target else slots[self._rank])
+            if not self._all_came_with(tensor.nbytes + target + 1):
+                return False
+            for slot in (*slots[:target], *slots[target + 1 :]) if self._rank == target else ():
                 chunk += slot
         return True
 

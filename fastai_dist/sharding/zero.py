@@ -1,10 +1,11 @@
 """`shard="optimizer"`, as in ZeRO stage 1: one rank keeps a parameter's optimizer state, steps it, and broadcasts it.
 
-Parameters stay whole, so any optimizer that treats them one by one works as it is, Lamb's norms included.
+Parameters stay whole, so any optimizer that treats them one by one works as it is, Lamb's norms included. If no
+callback may read a gradient, the reducer gives it to its owner only, so a step moves the bytes of one all-reduce.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -30,6 +31,10 @@ class ShardedOptimizer(Sharded):
     def __init__(self, learn: Learner, job: Job) -> None:
         super().__init__(learn, job)
         self._owners: dict[Tensor, int] = {}
+
+    @property
+    def owners(self) -> Mapping[Tensor, int]:
+        return self._owners
 
     def enter(self) -> None:
         """Give each parameter an owner, and drop the state of those that other ranks own."""

@@ -139,4 +139,14 @@ def _slow_ranks(slow: list[RankTimes], others: list[RankTimes]) -> str:
     else:
         advice = "in computing: look for another program on the device, or for throttling"
     verb = "is" if len(slow) == 1 else "are"
-    return f"{name_ranks(r.rank for r in slow)} {verb} {ratio:.1f} times slower than the others, {advice}."
+    finding = f"{name_ranks(r.rank for r in slow)} {verb} {ratio:.1f} times slower than the others, {advice}."
+    return finding + _suggest_shares([*slow, *others])
+
+
+def _suggest_shares(ranks: list[RankTimes]) -> str:
+    """The shares with which all ranks would be busy for equally long, whatever shares they had."""
+    if not all(r.items and r.busy for r in ranks):
+        return ""
+    speeds = [r.items / r.busy for r in sorted(ranks, key=lambda r: r.rank)]
+    shares = ", ".join(f"{round(speed / min(speeds), 1):g}" for speed in speeds)
+    return f" If the hardware differs, pass shares=[{shares}] to distrib_ctx."

@@ -6,29 +6,34 @@ from fastai.callback.progress import ProgressCallback
 from fastai.imports import noop
 from fastai.learner import Learner
 
+from ..batching import Shares, rank_slice
 from ..data.loader import source_for, unwrap
 from ..process.job import Job
+from .options import Options
 
 
-def announce(job: Job, learn: Learner, split_batches: bool) -> bool:
+def announce(job: Job, learn: Learner, options: Options) -> bool:
     """Log the ranks, machines, device and batch sizes, on rank 0 in the first fit that logs. Returns whether it did."""
     if job.rank or job.is_announced or learn.logger is noop:
         return False
     job.is_announced = True
     machines = len(set(job.nodes))
     where = f"{machines} machine{'s' * (machines > 1)}, {job.backend.device.type}"
-    sizes = _batch_sizes(unwrap(learn.dls.train), job.world_size, split_batches)
+    sizes = _batch_sizes(unwrap(learn.dls.train), job.world_size, options.split_batches, options.shares)
     log(learn, f"fastai_dist: {job.world_size} ranks on {where}; {sizes}")
     return True
 
 
-def _batch_sizes(dl: Any, world_size: int, split_batches: bool) -> str:
+def _batch_sizes(dl: Any, world_size: int, split_batches: bool, shares: Shares = None) -> str:
     source = source_for(dl, 0, world_size, split_batches, training=True)
     size = source.size
     if source.presharded:
         size = world_size * (getattr(dl, "bs", None) or getattr(dl, "batch_size", None) or 0)
     if not size:
         return "each rank takes whole batches of the loader"
+    if shares and not source.presharded:
+        rows = [len(rank_slice(size, rank, world_size, shares)) for rank in range(world_size)]
+        return f"batch sizes {rows} by rank, {size} global"
     least, rest = divmod(size, world_size)
     return f"batch size {f'{least} or {least + 1}' if rest else least} per rank, {size} global"
 

@@ -34,6 +34,7 @@ from .cancels import CANCELS, Call, CancelProtocol, Handler, HandlerId
 GRADIENTS = "gradients"  # can be asked for like a field
 Wrap = Callable[[Call], None]
 _FIELDS_BY_EVENT = {"before_batch": ("xb", "yb"), "after_pred": ("xb", "yb", "pred")}
+_AROUND_THE_STEP = ("after_backward", "before_step", "after_cancel_step", "after_step")
 _BEFORE_THE_BACKWARD_PASS = ("after_loss", "before_backward")
 
 
@@ -112,6 +113,10 @@ class BatchHandlers:
         self.cancels.polled = {event: ids for event, ids in polled.items() if ids}
         self._declared = {(info.event, info.id) for info in ranks_with if info.is_declared and self._state.divides}
         self.may_read_loss = any(info.may_read_loss for info in ranks_with)
+        self.may_read_gradients = any(
+            info.event in _AROUND_THE_STEP and not (info.is_audited and info.id.name == "GradientAccumulation")
+            for info in ranks_with
+        )
 
     def _find_generators(self) -> dict[tuple[str, int, type], Any]:
         learn = self._learn

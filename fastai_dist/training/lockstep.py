@@ -137,7 +137,11 @@ class Lockstep:
         if any(info.needs_whole for info in slices) or not are_alike:
             all_gather = partial(all_gather_bytes, self._collectives, "the items of the global batch")
             batch = self._feed.source.whole_batch(local, all_gather, are_alike)
-            self.current = GlobalBatch(batch, Partition.even(sum(counts), self._job.rank, len(counts)), is_slice=False)
+            self.current = GlobalBatch(
+                batch,
+                Partition.even(sum(counts), self._job.rank, len(counts), self._collectives.shares),
+                is_slice=False,
+            )
         else:
             denominators = [info.denominator for info in slices if info.exists]
             counted = None if None in denominators else [info.denominator or 0.0 for info in slices]

@@ -1,14 +1,18 @@
 """The keywords of `distrib_ctx`, `to_distributed` and `DistributedTrainer`."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
+from ..batching import Shares
+from ..nested import SEQUENCES
 from ..sharding import PendingWeights
 
 _SHARDS = (None, "optimizer", "model")
@@ -41,6 +45,8 @@ class Options:
     sync_bn: bool = True
     nprocs: int | str | None = None
     split_batches: bool = False
+    shares: Shares = None
+    recompute: bool = False
     shard: str | None = None
     shard_units: Any = None
     weights: PendingWeights = field(default_factory=PendingWeights)
@@ -57,14 +63,34 @@ class Options:
             )
         if self.shard_units is not None and self.shard != "model":
             raise ValueError("shard_units names the parts of a sharded model. Add shard='model', or leave it out.")
+        if not isinstance(self.recompute, bool | np.bool_):
+            raise TypeError(f"recompute is True or False, not {self.recompute!r}. The blocks are chosen for you.")
         hook = self.comm_hook
         if hook is not None and not (isinstance(hook, tuple) and len(hook) == 2 and callable(hook[1])):
             raise TypeError(f"comm_hook must be a DDP communication hook, or a pair (state, hook), not {hook!r}.")
+
+    def check_shares(self, world_size: int) -> None:
+        """Refuse shares that are for another number of ranks. One process takes all the rows, whatever they say."""
+        if self.shares is not None and world_size not in (1, len(self.shares)):
+            raise ValueError(
+                f"shares has {len(self.shares)} numbers, and there are {world_size} ranks. Give one for each."
+            )
 
     @property
     def bucket_bytes(self) -> int:
         """The size at which a bucket of gradients is full."""
         return int((self.bucket_cap_mb or 25) * 2**20)
+
+
+def checked_shares(value: Any) -> Shares:
+    """Return `shares` as a tuple of positive numbers, or None."""
+    if value is None:
+        return None
+    shares = value.tolist() if hasattr(value, "tolist") else value
+    numbers = list(shares) if isinstance(shares, (*SEQUENCES, range)) else []
+    if not numbers or not all(isinstance(share, Real) and 0 < float(share) < math.inf for share in numbers):
+        raise ValueError(f"shares={value!r} is not known. Give a number above 0 for each rank, such as shares=[3, 1].")
+    return tuple(map(float, numbers))
 
 
 def checked_sync_bn(value: Any) -> bool:

@@ -21,11 +21,13 @@ from ..data.loader import DistributedDL
 from ..data.own_card import move_to_own_card
 from ..errors import DistributedError
 from ..global_batch.state import GlobalBatchState
+from ..model.embeddings import large_tables
 from ..model.placement import OnBackend, Placement
 from ..model.reducer import GradientReducer, ReducerCache
 from ..process import rng, state
 from ..process.collectives import collectives_of
 from ..process.job import Job
+from ..recomputing.blocks import Recomputation
 from ..sharding import prepare, shard
 from . import agreement, data_agreement
 from .announcement import announce, log
@@ -71,12 +73,14 @@ class Session:
         self._step: Step | None = None
         self._job = state.current_job() if options else None
         self._is_quiet = self._job is not None and self._job.rank > 0
+        self.options.check_shares(self._job.world_size if self._job else 1)
         self.placement = self._choose_placement() if options else Placement(learn)
         self._callbacks = CallbackCaller(learn, self.backend, self._is_quiet)
-        self.loaders = WrappedLoaders(learn, self.backend, self.options.split_batches, self._callbacks)
+        self.loaders = WrappedLoaders(learn, self.backend, self.options, self._callbacks)
         self.state = GlobalBatchState(learn, collectives_of(self._job), self.placement) if self._job else None
         self._callbacks.fields = self.state.fields if self.state else None
         self._is_announcing = False
+        self._recomputation = Recomputation(learn, self.backend) if self.options.recompute else None
         self._reducers = ReducerCache(self._make_reducer)
         self._replicas = ReplicaChecks(learn, self.options)
         self._checkpoints = make_checkpoints(self) if make_checkpoints else None
@@ -95,7 +99,11 @@ class Session:
 
     def _make_reducer(self, params: list[Any]) -> GradientReducer:
         assert self._job is not None
-        return GradientReducer(collectives_of(self._job), params, self.options.bucket_bytes, self.options.comm_hook)
+        options = self.options
+        tables = large_tables(self.learn.model)
+        return GradientReducer(
+            collectives_of(self._job), params, options.bucket_bytes, options.comm_hook, tables, self.placement.owners
+        )
 
     @property
     def job(self) -> Job | None:
@@ -128,6 +136,7 @@ class Session:
             if self._job:
                 stack.enter_context(self._job.running(what))
                 stack.enter_context(self._in_agreement(self._job, what))
+                stack.enter_context(holding(collectives_of(self._job), shares=self.options.shares))
             stack.enter_context(self._restoring())
             stack.enter_context(self._placed())
             stack.callback(self._reducers.close)
@@ -138,13 +147,14 @@ class Session:
             if what == "fit" and self.runs_steps:
                 self.loaders.install(self.job)
             if what == "fit" and self._job:
-                self._is_announcing = announce(self._job, self.learn, self.options.split_batches)
+                self._is_announcing = announce(self._job, self.learn, self.options)
             yield self
 
     @contextmanager
     def _in_agreement(self, job: Job, what: str) -> Iterator[None]:
         """Check that the ranks have the same Learner, and lend them all the random state of rank 0."""
-        settings = {name: getattr(self.options, name) for name in ("sync_bn", "split_batches", "shard", "checks")}
+        names = "sync_bn", "split_batches", "shares", "recompute", "shard", "checks"
+        settings = {name: getattr(self.options, name) for name in names}
         if what == "fit":
             settings["the number of epochs"] = self.learn.n_epoch
         own = rng.get_state(job.backend)
@@ -239,6 +249,15 @@ class Session:
 
     def run_stage(self, stage: str, with_events: WithEvents, body: Call) -> None:
         """In place of `Learner._with_events`."""
+        recomputation = self._recomputation
+        if recomputation and stage == "batch" and self.learn.training and not recomputation.is_running:
+            divider = self.state.divider if self.state and self.job else None
+            with recomputation.intercepting():
+                self._run_stage(stage, with_events, partial(recomputation.run_batch, body, divider))
+        else:
+            self._run_stage(stage, with_events, body)
+
+    def _run_stage(self, stage: str, with_events: WithEvents, body: Call) -> None:
         step = self.step
         if stage in ("train", "validate"):
             self._run_pass(with_events, body, training=stage == "train")

@@ -22,7 +22,7 @@ from fastai.torch_core import find_bs
 from torch import Tensor, nn
 
 from ..compat import fastai_callbacks as quirks
-from ..compat.fastai_internals import recorded_metrics
+from ..compat.fastai_internals import has_own_step, recorded_metrics
 from ..compat.torch_internals import function_of, graph_nodes, in_backward_pass, is_compiled
 from ..compat.torch_patches import backward_intercepted, compiling_in_buckets, gradient_reads_intercepted
 from ..errors import DistributedError, OutOfStepError
@@ -245,11 +245,13 @@ class TrainStep:
 
     def _backward(self, run: Call, overlap: bool, is_dummy: bool, reduces: bool | None = None) -> None:
         """Run a backward pass through the slices. Its gradients are averaged if `reduces`, or if a step follows."""
+        is_unseen = not (self.handlers.may_read_gradients or self.events.has_own_loop or has_own_step(self.learn))
+        only_for = self.setup.placement.owners if overlap and is_unseen and self._will_step() else {}
         reduces = self._will_step() if reduces is None else reduces
         reducer = self._reducer()
         with ExitStack() as stack:
             stack.enter_context(self.job.waiting("the backward pass", computing=True))
-            stack.enter_context(reducer.backward(overlap and reduces))
+            stack.enter_context(reducer.backward(overlap and reduces, only_for))
             stack.enter_context(self._running_backward())
             if is_dummy:  # a weight of 0 is not enough, since its loss may be NaN
                 is_all_dummy = not (self.events.divider.ran_whole or self.handlers.has_seen_batch)

@@ -7,7 +7,7 @@ from fastai.callback.core import Callback
 from torch import nn
 
 from ..sharding import PendingWeights
-from .options import Options, checked_sync_bn, from_handlers, refuse
+from .options import Options, checked_shares, checked_sync_bn, from_handlers, refuse
 
 
 class DistributedTrainer(Callback):
@@ -29,6 +29,8 @@ class DistributedTrainer(Callback):
         *,
         nprocs: int | str | None = None,  # With no launcher: train on this many processes, or on 'all' the GPUs
         split_batches: bool = False,  # The loader's `bs` is the global batch size, not each rank's
+        shares: Any = None,  # For unequal cards: the ranks' parts of each global batch, such as [3, 1]
+        recompute: bool = False,  # Recompute activations in the backward pass, to save their memory
         shard: str | None = None,  # Each rank keeps only its part of the 'optimizer' state, or of the 'model' too
         shard_units: Any = None,  # With shard='model': the submodules that are gathered one at a time
         weights: Any = None,  # A file, a Hugging Face folder or a state dict to load, also into a model built on meta
@@ -49,6 +51,8 @@ class DistributedTrainer(Callback):
             sync_bn=checked_sync_bn(sync_bn),
             nprocs=nprocs,
             split_batches=split_batches,
+            shares=checked_shares(shares),
+            recompute=recompute,
             shard=shard,
             shard_units=shard_units,
             weights=PendingWeights(weights),

@@ -12,6 +12,7 @@ from ..data.source import Source, Start
 from ..process import rng
 from ..process.job import Job
 from ..process.notices import warn_once
+from .options import Options
 
 
 def length(sized: Any) -> int | None:
@@ -30,12 +31,12 @@ def has_stream_without_length(learn: Learner) -> bool:
 class WrappedLoaders:
     """Wraps a Learner's loaders, and puts the originals back. With a `job`, every rank must make these calls."""
 
-    def __init__(self, learn: Learner, backend: Backend, split_batches: bool, audience: Audience) -> None:
+    def __init__(self, learn: Learner, backend: Backend, options: Options, audience: Audience) -> None:
         self.most_rows: int | None = None  # of a global batch
         self._audience = audience
         self._learn = learn
         self._backend = backend
-        self._split_batches = split_batches
+        self._options = options
         self._originals: dict[DistributedDL, Any] = {}
         self._lists: list[list[Any]] = []
 
@@ -46,7 +47,8 @@ class WrappedLoaders:
             wrapped = dl
         else:
             wrapped = DistributedDL(dl, rank, world_size)
-            wrapped.split_batches = self._split_batches
+            wrapped.split_batches = self._options.split_batches
+            wrapped.shares = self._options.shares if job else None
             wrapped.most_rows = self.most_rows
             wrapped.audience = self._audience
             self._originals[wrapped] = dl
@@ -54,6 +56,8 @@ class WrappedLoaders:
         steps = length(source)
         if steps is None:
             steps = wrapped.steps or (self._count(source, job) if training and self._follows_schedule() else ENDLESS)
+        if job and wrapped.shares and (source.presharded or not source.shares):
+            warn_once(job, "shares has no effect on a loader that gives each rank whole batches, or its own data.")
         if job and source.presharded:
             steps = max(job.all_gather("the lengths of the shards", steps))
         if training and job and steps == 0 and length(wrapped.dl):

@@ -62,6 +62,25 @@ def test_late_and_missing_gradients_with_buckets_that_start_early(options):
     same_as_one(scenario, 3, **options)
 
 
+@pytest.mark.parametrize(
+    "size, options", [(2, {}), (3, {}), pytest.param(2, {"gpus": True}, marks=pytest.mark.gpu(cards=2))], ids=str
+)
+def test_gradients_that_go_to_their_owners_only_may_be_late_missing_or_accumulated(size, options):
+    def scenario(w):
+        def trained(cbs):
+            learn = learner(w, train=53, model=Irregular, opt_func=partial(SGD, mom=0.9), wd=0.1)
+            with counting() as counts:
+                result = fitted(w, learn, 1, {"shard": "optimizer", **TINY_BUCKETS}, cbs=cbs)
+            return result, any(entry.name.startswith("reduce") for entry in counts.collectives)
+
+        cases = [trained(cbs) for cbs in (None, GradientAccumulation(w.bs(8)), GradientClip(0.1))]
+        if w.size == 3 or (options and not w.is_oracle):  # shared memory is not counted
+            assert [has_reduced for _, has_reduced in cases] == [True, True, False]
+        return [result for result, _ in cases]
+
+    same_as_one(scenario, size, divides=False, **options)
+
+
 @pytest.mark.gpu(cards=2)
 def test_all_ranks_queue_their_collectives_in_one_order_whichever_parameters_they_use():
     def scenario(w):

@@ -19,7 +19,17 @@ _SKIPPED_FOLDERS = tuple(str(Path(module).parent) + "/" for module in (__file__,
 _SKIPPED_FILES = ("warnings.py", "contextlib.py")
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "detach_", "set_"}
 _NO_KERNEL |= {"lift_fresh", "_unsafe_view", "_local_scalar_dense", "_has_compatible_shallow_copy_type", "is_same_size"}
-_GLOO_METHODS = ("allreduce", "allgather", "_allgather_base", "broadcast", "gather", "scatter", "reduce", "barrier")
+_GLOO_METHODS = (
+    "allreduce",
+    "alltoall_base",
+    "allgather",
+    "_allgather_base",
+    "broadcast",
+    "gather",
+    "scatter",
+    "reduce",
+    "barrier",
+)
 
 
 class Entry(NamedTuple):

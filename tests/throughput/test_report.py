@@ -20,6 +20,7 @@ FAST, SLOW = (0, 3, [3, 3]), (0, 9, [0, 0])
     ("ranks", "words"),
     [
         (timed(FAST, FAST, SLOW), "rank 2 is 3.0 times slower than the others, in computing: look for another"),
+        (timed(FAST, SLOW, (0, 4, [2, 3])), "pass shares=[3, 1, 2.2] to distrib_ctx"),
         (timed(FAST, SLOW, SLOW, SLOW), "ranks 1, 2, 3 are 3.0 times slower"),
         (timed(SLOW, FAST), "rank 0 is 3.0 times slower than the others, in computing: look at what only it does"),
         (timed(FAST, (6, 3, [0, 0])), "rank 1 is 3.0 times slower than the others, in loading data"),

@@ -34,6 +34,7 @@ def test_the_batch_sizes_of_other_loaders_and_a_logger_for_numbers_only(capsys):
     presharded.presharded = True
     assert _batch_sizes(DataLoader(points(9), bs=8), 3, True) == "batch size 2 or 3 per rank, 8 global"
     assert _batch_sizes(data.DataLoader(points(9), 4), 2, False) == "batch size 4 per rank, 8 global"
+    assert _batch_sizes(DataLoader(points(9), bs=4), 2, False, (3, 1)) == "batch sizes [6, 2] by rank, 8 global"
     assert _batch_sizes(presharded, 2, False) == "batch size 4 per rank, 8 global"
     assert "whole batches" in _batch_sizes(data.DataLoader(points(9), batch_sampler=[[0], [1, 2]]), 2, False)
 

@@ -8,7 +8,7 @@ from fastcore.docments import docments
 from tests.harness import ranks
 
 OPTIONS = {"sync_bn", "split_batches", "shard", "shard_units", "weights", "checks", "bucket_cap_mb", "comm_hook"}
-OPTIONS |= {"nprocs"}
+OPTIONS |= {"nprocs", "shares", "recompute"}
 FROM_DDP = {"find_unused_parameters", "static_graph", "gradient_as_bucket_view", "broadcast_buffers", "kwargs_handlers"}
 
 
