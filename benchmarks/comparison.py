@@ -1,7 +1,8 @@
 """The README's table: which libraries give, on two CPU ranks, what a plain PyTorch loop gives in one process.
 
 Each has its defaults, and is used as its documentation says. An epoch of training is one global batch, so the order of
-the items plays no part. The first row is a control that all should pass.
+the items plays no part. The first row is a control that all should pass. For dropout, every loop seeds torch at the
+start of each training batch, so that what its loader draws plays no part either.
 """
 
 import logging
@@ -10,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from fastai.vision.all import SGD, DataLoaders, Learner, TfmdDL
+from fastai.vision.all import SGD, Callback, DataLoaders, Learner, TfmdDL
 from torch import nn
 from torch.utils import data
 
@@ -35,20 +36,28 @@ def items(count):
 def one_process(model, loss_func, train, valid):
     opt = torch.optim.SGD(model.parameters(), LR)
     x, y = data.default_collate(train)
-    for _ in range(EPOCHS):
+    for epoch in range(EPOCHS):
+        torch.manual_seed(epoch)
         loss_func(model(x), y).backward()
         opt.step()
         opt.zero_grad()
     x, y = data.default_collate(valid)
-    return Result(model.weight, loss_func(model(x), y).item(), model(x))
+    return Result(model[1].weight, loss_func(model(x), y).item(), model(x))
+
+
+class Seeding(Callback):
+    run_valid = False
+
+    def before_batch(self):
+        torch.manual_seed(self.epoch)
 
 
 def with_learner(model, loss_func, train, valid, **options):
     dls = DataLoaders(*(TfmdDL(part, bs=BS, num_workers=0) for part in (train, valid)), device="cpu")
     learn = Learner(dls, model, loss_func, opt_func=SGD)
     with learn.no_bar(), learn.no_logging(), learn.distrib_ctx(**options):
-        learn.fit(EPOCHS, LR)
-        return Result(model.weight, learn.validate()[0], learn.get_preds()[0])
+        learn.fit(EPOCHS, LR, cbs=Seeding())
+        return Result(model[1].weight, learn.validate()[0], learn.get_preds()[0])
 
 
 def ours(*task):
@@ -73,15 +82,16 @@ def accelerate_loop(model, loss_func, train, valid):
     wrapped, opt, train_dl, valid_dl = accelerator.prepare(
         model, torch.optim.SGD(model.parameters(), LR), data.DataLoader(train, BS), data.DataLoader(valid, BS)
     )
-    for _ in range(EPOCHS):
+    for epoch in range(EPOCHS):
         for x, y in train_dl:
+            torch.manual_seed(epoch)
             accelerator.backward(loss_func(wrapped(x), y))
             opt.step()
             opt.zero_grad()
     with torch.no_grad():
         gathered = [accelerator.gather_for_metrics((wrapped(x), y)) for x, y in valid_dl]
     predictions, targets = map(torch.cat, zip(*gathered))
-    return Result(model.weight, loss_func(predictions, targets).item(), predictions)
+    return Result(model[1].weight, loss_func(predictions, targets).item(), predictions)
 
 
 def lightning_trainer(model, loss_func, train, valid):
@@ -90,6 +100,9 @@ def lightning_trainer(model, loss_func, train, valid):
     class Task(lightning.LightningModule):
         def training_step(self, batch):
             return loss_func(self.model(batch[0]), batch[1])
+
+        def on_train_batch_start(self, batch, index):
+            torch.manual_seed(self.current_epoch)
 
         def validation_step(self, batch):
             self.log("loss", self.training_step(batch), sync_dist=True)
@@ -108,7 +121,7 @@ def lightning_trainer(model, loss_func, train, valid):
     trainer = lightning.Trainer(max_epochs=EPOCHS, accelerator="cpu", devices=2, strategy="ddp", **quiet)
     trainer.fit(task, data.DataLoader(train, BS))
     valid_loss = trainer.validate(task, data.DataLoader(valid, BS))[0]["loss"]
-    return Result(model.weight, valid_loss, torch.cat(trainer.predict(task, data.DataLoader(valid, BS))))
+    return Result(model[1].weight, valid_loss, torch.cat(trainer.predict(task, data.DataLoader(valid, BS))))
 
 
 CONTENDERS = {
@@ -117,21 +130,28 @@ CONTENDERS = {
     "Accelerate": accelerate_loop,
     "Lightning": lightning_trainer,
 }
-# The number of items to train on, and the weights of the classes.
-TASKS = {"even": (2 * BS, None), "uneven": (2 * BS - 1, None), "weighted": (2 * BS, torch.tensor([0.2, 1.0, 5.0]))}
+# The number of items to train on, the weights of the classes, and the rate of dropout.
+TASKS = {
+    "even": (2 * BS, None, 0.0),
+    "uneven": (2 * BS - 1, None, 0.0),
+    "weighted": (2 * BS, torch.tensor([0.2, 1.0, 5.0]), 0.0),
+    "dropout": (2 * BS, None, 0.5),
+}
 ROWS = {
     "Weights, after batches that divide evenly": ("even", "weights"),
     "Weights, after a batch that does not": ("uneven", "weights"),
     "Weights, with class weights in the loss": ("weighted", "weights"),
+    "Weights, with dropout": ("dropout", "weights"),
     "Validation loss of 13 items": ("even", "valid_loss"),
     "All their predictions, in order": ("even", "predictions"),
 }
 
 
 def _result(contender, task, w=None):
-    count, class_weights = TASKS[task]
+    count, class_weights, dropout = TASKS[task]
     torch.manual_seed(0)
-    return contender(nn.Linear(5, 3), nn.CrossEntropyLoss(class_weights), items(count), items(13))._asdict()
+    model = nn.Sequential(nn.Dropout(dropout), nn.Linear(5, 3))
+    return contender(model, nn.CrossEntropyLoss(class_weights), items(count), items(13))._asdict()
 
 
 def _cell(got, expected):

@@ -31,12 +31,11 @@ class Stopwatch(Callback):
         self.seconds = time.perf_counter() - self.began
 
 
-def with_learner(load, model, items, context, loss_func=None):
+def with_learner(load, model, items, context):
     train = DataLoader(items, bs=load.bs, shuffle=True, device="cpu")
     valid = DataLoader(items if not load.trains else items[: 2 * load.bs], bs=load.bs, device="cpu")
     metrics = None if load.trains else [accuracy, error_rate, top_k_accuracy]
-    loss_func = loss_func or CrossEntropyLossFlat()
-    learn = Learner(DataLoaders(train, valid, device="cpu"), model, loss_func, metrics=metrics)
+    learn = Learner(DataLoaders(train, valid, device="cpu"), model, CrossEntropyLossFlat(), metrics=metrics)
     watch, cbs = Stopwatch(), [GradientAccumulation(load.bs * load.accumulate)] * (load.accumulate > 1)
     with learn.no_bar(), learn.no_logging(), context(learn):
         if load.trains:
@@ -48,10 +47,10 @@ def with_learner(load, model, items, context, loss_func=None):
         return time.perf_counter() - began
 
 
-def ours(load, model, items, loss_func=None, **options):
+def ours(load, model, items, **options):
     import fastai_dist  # noqa: F401
 
-    return with_learner(load, model, items, lambda learn: learn.distrib_ctx(**options), loss_func)
+    return with_learner(load, model, items, lambda learn: learn.distrib_ctx(**options))
 
 
 def over_gloo(load, model, items, **options):
@@ -60,22 +59,15 @@ def over_gloo(load, model, items, **options):
     return ours(load, model, items, **options)
 
 
-def own_loss(reduction):
-    """Cross-entropy, spelled so that it is not recognised. With no declared `reduction`, it gets the global batch."""
-
-    def loss(pred, target):
-        return F.cross_entropy(pred, target)
-
-    loss.batch_reduction = reduction
-    return loss
-
-
-def stock(load, model, items):
+def import_fastai_distributed():
     """It cannot run on the CPU without this shim, and has no synchronised batch norm there."""
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor
     os.environ["ACCELERATE_USE_CPU"] = "true"
     import fastai.distributed  # noqa: F401
 
+
+def stock(load, model, items):
+    import_fastai_distributed()
     return with_learner(load, model, items, lambda learn: learn.distrib_ctx(sync_bn=False))
 
 
@@ -161,11 +153,5 @@ CONTENDERS = {
     "Accelerate loop": accelerate_loop,
     "bare DDP loop": bare_ddp,
     "Learners that never communicate": silent,
-}
-OWN_LOSSES = {
-    "declared a mean": partial(ours, loss_func=own_loss("mean")),
-    "gathered": partial(ours, loss_func=own_loss(None)),
-    "declared a mean, over gloo": partial(over_gloo, loss_func=own_loss("mean")),
-    "gathered, over gloo": partial(over_gloo, loss_func=own_loss(None)),
 }
 VALIDATORS = ("fastai_dist", "fastai_dist over gloo", "fastai.distributed", "Learners that never communicate")

@@ -29,13 +29,23 @@ import torch  # noqa: E402 - it reads the number of threads when it is imported
 from tests.harness import Gpus, Processes  # noqa: E402
 from tests.simulated_cuda import is_simulated  # noqa: E402
 
-from .gpu_check_contenders import CONTENDERS, Workload  # noqa: E402
+from .applications import Application, collab, vision  # noqa: E402
+from .gpu_check_contenders import CONTENDERS, Workload, application  # noqa: E402
 
 ROOT = Path(__file__).parent.parent
 SMALL = Workload("a network of one convolution", image_size=8, bs=4, steps=3, compiler="aot_eager")
+COLLAB, RESNET = "collab_learner", "vision_learner, resnet18, frozen"
+APPLICATIONS = {
+    COLLAB: Application(partial(collab, 200_000, 30_000), 256, 100, is_table=True),
+    RESNET: Application(partial(vision, 128, True), 64, 6),
+}
+SMALL_APPLICATIONS = {
+    COLLAB: Application(partial(collab, 4000, 100), 8, 2, is_table=True),
+    RESNET: Application(partial(vision, 16, True), 4, 1),
+}
 SMALL_TESTS = "share_one_card or own_card_and_shared"
 TESTS_SHARE = 0.4  # of the time limit
-RESERVED_SHARE = 0.08  # of the time limit, for each timing that is still to come
+RESERVED_SHARE = 0.04  # of the time limit, for each timing that is still to come
 
 
 @dataclass
@@ -78,12 +88,11 @@ def run_tests(limit, small):
     return Result(summary, code == 0, details)
 
 
-def run_timing(name, workload, compiled, ranks, limit):
-    """Time one contender, for at most `limit` seconds."""
+def run_timing(name, scenario, bs, ranks, limit):
+    """Time one contender's `scenario`, which trains on `bs` items a rank, for at most `limit` seconds."""
     if name == "fastai.distributed" and find_spec("accelerate") is None:
         return Result("not run: accelerate is not installed")
     gpus = Gpus(cards=torch.cuda.device_count(), own_card_only=False)
-    scenario = partial(CONTENDERS[name], workload=workload, compiled=compiled)
     try:
         outcomes = Processes(scenario, ranks, imports=False, gpus=gpus).wait(limit)
     except AssertionError as still_running:
@@ -91,7 +100,7 @@ def run_timing(name, workload, compiled, ranks, limit):
     if any(outcome.code for outcome in outcomes):
         return Result("failed", False, last_lines(max((outcome.err for outcome in outcomes), key=len)))
     seconds = max(outcome.value for outcome in outcomes)
-    return Result(f"{1000 * seconds:.1f} ms, {ranks * workload.bs / seconds:.0f} images/s")
+    return Result(f"{1000 * seconds:.1f} ms, {ranks * bs / seconds:.0f} items/s")
 
 
 def last_lines(text):
@@ -139,13 +148,15 @@ def write_report(workload, ranks, tests, timings):
     lines += [*describe_machine(), "", f"GPU tests: {tests.summary}.", ""]
     size = workload.image_size
     lines.append(f"A training step of {workload.name} in fp16, {size} x {size}, {workload.bs} images a rank.")
+    lines.append("Then fastai's applications in fp32, through their own loaders.")
     if ranks > torch.cuda.device_count():
         lines.append("Two ranks shared the one card over gloo: NCCL was not used, and the times say little about it.")
     else:
         lines.append(f"{ranks} ranks, over NCCL.")
-    lines += ["", f"| | eager | compiled ({workload.compiler}) |", "|---|---|---|"]
+    lines += ["", f"| | eager | compiled ({workload.compiler}) | {COLLAB} | {RESNET} |", "|---|---|---|---|---|"]
     for name in CONTENDERS:
-        lines.append(f"| {name} | {timings[name, 'eager'].summary} | {timings[name, 'compiled'].summary} |")
+        cells = (timings[name, case].summary for case in ("eager", "compiled", COLLAB, RESNET))
+        lines.append(f"| {name} | {' | '.join(cells)} |")
     results = {"GPU tests": tests, **{", ".join(key): result for key, result in timings.items()}}
     for title, result in results.items():
         if result.details:
@@ -178,19 +189,24 @@ def main():
     print("Running the GPU tests", file=sys.stderr)
     tests = run_tests(TESTS_SHARE * arguments.limit, arguments.small)
     timings = {}
-    to_come = [(name, mode) for mode in ("eager", "compiled") for name in CONTENDERS]
+    apps = SMALL_APPLICATIONS if arguments.small else APPLICATIONS
+    to_come = [(name, mode) for mode in ("eager", *apps, "compiled") for name in CONTENDERS]
     while to_come:
         name, mode = to_come.pop(0)
         print(f"Timing {name}, {mode}", file=sys.stderr)
         time_left = STARTED + arguments.limit - time.monotonic()
         limit = max(1, time_left - len(to_come) * RESERVED_SHARE * arguments.limit)
-        timings[name, mode] = run_timing(name, workload, mode == "compiled", ranks, limit)
+        if mode in apps:
+            scenario = partial(application, contender=name, app=apps[mode])
+        else:
+            scenario = partial(CONTENDERS[name], workload=workload, compiled=mode == "compiled")
+        timings[name, mode] = run_timing(name, scenario, apps.get(mode, workload).bs, ranks, limit)
 
     report = write_report(workload, ranks, tests, timings)
     arguments.report.write_text(report)
     print(report)
     print(f"Written to {arguments.report}", file=sys.stderr)
-    ours = [tests, timings["fastai_dist", "eager"], timings["fastai_dist", "compiled"]]
+    ours = [tests, *(result for (name, _), result in timings.items() if name == "fastai_dist")]
     sys.exit(0 if all(result.passed for result in ours) else 1)
 
 

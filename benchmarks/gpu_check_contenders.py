@@ -20,9 +20,12 @@ from fastai.vision.all import (
     DataLoader,
     DataLoaders,
     Learner,
+    set_seed,
 )
 from torch import nn
 from torch.utils import data
+
+from .application_speed import bare_epoch, learner_epoch
 
 CLASSES = 10
 LR = 1e-3
@@ -105,12 +108,15 @@ def ours(w, workload, compiled):
     return with_learner(w, workload, compiled)
 
 
-def fastai_distributed(w, workload, compiled):
+def import_fastai_distributed(w):
     join(w)
     os.environ["LOCAL_RANK"] = str(torch.cuda.current_device())  # accelerate takes it for the card's number
     os.environ["USE_TORCH_XLA"] = "0"  # or it would prefer torch-xla, wherever that is installed
     import fastai.distributed  # noqa: F401
 
+
+def fastai_distributed(w, workload, compiled):
+    import_fastai_distributed(w)
     return with_learner(w, workload, compiled)
 
 
@@ -135,6 +141,22 @@ def bare_ddp(w, workload, compiled):
             opt.zero_grad()
         seconds = now() - began
     return seconds / workload.steps
+
+
+def application(w, contender, app):
+    """The seconds of a training batch of one of fastai's applications, in fp32 and with its own loader."""
+    if CONTENDERS[contender] is bare_ddp:
+        join(w)
+        return bare_epoch(app, w, nn.SyncBatchNorm.convert_sync_batchnorm) / app.batches
+    if CONTENDERS[contender] is ours:
+        import fastai_dist  # noqa: F401
+    else:
+        import_fastai_distributed(w)
+    set_seed(0)
+    learn = app.learner(w.size)
+    learn.dls.to(w.device)
+    with learn.no_bar(), learn.no_logging(), learn.distrib_ctx():
+        return learner_epoch(learn) / app.batches
 
 
 CONTENDERS = {"fastai_dist": ours, "fastai.distributed": fastai_distributed, "bare DDP, SyncBatchNorm": bare_ddp}

@@ -9,7 +9,7 @@ import torch
 
 from tests.harness import Processes, ranks, values
 
-from .contenders import CONTENDERS, OWN_LOSSES, VALIDATORS
+from .contenders import CONTENDERS, VALIDATORS
 from .workloads import WORKLOADS
 
 BASELINE = "fastai.distributed"
@@ -19,7 +19,7 @@ def _rank(contender, workload, w):
     torch.manual_seed(0)
     load = WORKLOADS[workload]
     items = load.items(load.bs * load.batches * w.size)
-    return 1000 * (CONTENDERS | OWN_LOSSES)[contender](load, load.model(), items) / load.batches
+    return 1000 * CONTENDERS[contender](load, load.model(), items) / load.batches
 
 
 def measure(contender, workload):
@@ -31,11 +31,6 @@ def _takes_part(contender, workload):
     if "sync_bn" in contender:
         return workload == "fashion"  # the only one with batch norm
     return WORKLOADS[workload].trains or contender in VALIDATORS
-
-
-def own_losses(rounds):
-    """What it costs to compute a loss on the global batch, on the workload where a fixed cost shows most."""
-    run(rounds, ["small"], OWN_LOSSES, None)
 
 
 def run(rounds, workloads, contenders, chart):
@@ -56,7 +51,7 @@ def run(rounds, workloads, contenders, chart):
 
 def _table(title, times, workloads, cell):
     print(f"\n| {title} | {' | '.join(workloads)} |\n|---|{'---|' * len(workloads)}")
-    for contender in filter(times.__contains__, CONTENDERS | OWN_LOSSES):
+    for contender in filter(times.__contains__, CONTENDERS):
         row = times[contender]
         print(f"| {contender} | {' | '.join(cell(contender, w) if w in row else '' for w in workloads)} |")
 

@@ -24,7 +24,7 @@ def test_the_report_has_every_time_and_says_that_it_was_simulated(tmp_path, card
     assert "simulated on the CPU. The times below mean nothing" in report
     assert f"{cards} x Simulated GPU" in report and how in report
     assert f"GPU tests: {tests} passed, 0 failed." in report
-    assert len(re.findall(r"\d ms, \d+ images/s", report)) == 6, report
+    assert len(re.findall(r"\d ms, \d+ items/s", report)) == 12, report
 
 
 def test_what_runs_out_of_time_is_stopped_and_reported(tmp_path):

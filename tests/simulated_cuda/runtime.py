@@ -64,6 +64,9 @@ class Stream(nullcontext):
     def query(self):
         return not work_queue.is_busy()
 
+    def is_capturing(self):
+        return False
+
     def synchronize(self):
         host_wait("synchronize")
 
