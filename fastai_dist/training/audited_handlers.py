@@ -36,7 +36,7 @@ def _mix(callback: MixUp | CutMix, fields: Fields, feed: Feed, call: Call) -> No
     inputs = fields.sliced.get("xb")
     if inputs is None or not (fields.has_plain_rows("xb") and fields.split("yb", inputs.partition)):
         fields.gather(["xb", "yb"], type(callback).__name__)
-        call()
+        _mix_rows(callback, call)
         return
 
     def own_order(randperm: Callable[..., Any], *args: Any) -> Any:
@@ -46,13 +46,19 @@ def _mix(callback: MixUp | CutMix, fields: Fields, feed: Feed, call: Call) -> No
     if isinstance(callback, CutMix):
         with replaced_on_this_thread(torch, "randperm", own_order):
             call()
-    elif inputs.partition.local_rows > 1:
+    else:
         with feed.private("MixUp"):
-            call()
-    else:  # MixUp fails on a single row, which has nothing to be mixed with
-        vars(callback).update(lam=torch.ones(1, device=callback.x.device), yb1=callback.yb)
+            _mix_rows(callback, call)
     fields.mark("yb1", fields.sliced["yb"])
     fields.mark("lam", Sliced(inputs.partition, Rows() if isinstance(callback, MixUp) else None))
+
+
+def _mix_rows(callback: MixUp | CutMix, call: Call) -> None:
+    """MixUp fails on a single row, which has nothing to be mixed with."""
+    if isinstance(callback, MixUp) and len(callback.y) == 1:
+        vars(callback).update(lam=torch.ones(1, device=callback.x.device), yb1=callback.yb)
+    else:
+        call()
 
 
 def _unpack_outputs(fields: Fields, call: Call) -> None:

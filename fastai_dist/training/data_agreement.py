@@ -92,6 +92,7 @@ def _agree_on_loaded_items(job: Job, dl: Any, name: str) -> None:
 
     def read() -> Sample:
         snapshot = Snapshot(data=[dataset])
+        snapshot.seed_generators(0)  # an augmentation may have one with no seed
         with _same_randomness(job, dl), as_one_process():
             sample = [field for index in indices for field in _load(dataset, index)]
         snapshot.restore()

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from ..compat.fastai_internals import handles
 from ..compat.torch_internals import uncompiled_name
-from ..compat.torch_patches import exact_float32
+from ..compat.torch_patches import all_gather_replaced, exact_float32
 from ..evaluation.metrics import is_shown_global_batch
 from ..global_batch.summary import Summary
 from ..identity.isolation import Guard, ReachesOutside, guarding, silenced
@@ -72,6 +72,12 @@ class _Notes(Callback):
     def before_train(self) -> None:
         for module in self.without_dropout:
             module.training = False
+
+    def before_batch(self) -> None:
+        """A short last batch could give batch norm a single row, which the fit itself may never meet."""
+        step: Any = self.session.step
+        if self.training and step.fields.partition.total < sum(self.result.rows):
+            raise CancelTrainException
 
     def before_step(self) -> None:
         for name, param in self.model.named_parameters():
@@ -146,6 +152,8 @@ def run(
         learn.path = Path(stack.enter_context(TemporaryDirectory()))
         stack.enter_context(exact_float32())
         stack.enter_context(silenced())
+        if not divides:  # a loss may gather by itself
+            stack.enter_context(all_gather_replaced(lambda tensor: (tensor,)))
         guard = stack.enter_context(guarding())
         for callback in learn.cbs:
             _confine(callback, guard)

@@ -115,9 +115,9 @@ def _run_or_give_up(learn: Learner, options: Options, job: Job, snapshot: Snapsh
     """An error that every rank has is one of the Learner's, which may be due to the small batches."""
     try:
         return runs.run(learn, options, job, snapshot, **how)
-    except DistributedError:
-        raise
     except Exception as error:
+        if isinstance(error, DistributedError) and how["divides"]:  # run whole, code that communicates is refused
+            raise
         cause = f"{type(error).__name__}: {str(error).strip()}"
         if not job.is_unanimous(type(error).__name__):
             raise

@@ -93,7 +93,9 @@ def test_a_check_that_passes_leaves_no_trace():
         def make(folder):
             savers = [SaveModelCallback(), CSVLogger(), w.fd.CheckpointCallback(folder, every=1)]
             savers += [w.fd.ThroughputCallback(), Logger()]
-            return learner(w, norm=True, dropout=0.2, cbs=[Annealed(), GradientAccumulation(12), MixUp(), *savers])
+            return learner(
+                w, train=50, norm=True, dropout=0.2, cbs=[Annealed(), GradientAccumulation(12), MixUp(), *savers]
+            )
 
         passes(make("unused"))
         assert (history, Annealed.shared, files()) == ([], [], {})
@@ -137,7 +139,7 @@ def test_nor_does_one_that_fails_or_has_other_loaders_and_options():
 
         Breaks.is_armed = False
         with_and_without(w, lambda _: learner(w, train=17, norm=True, opt_func=ranger), differs)
-        with_and_without(w, lambda _: learner(w, model=lambda: nn.Sequential(Breaks(), mlp(True))), raises)
+        with_and_without(w, lambda _: learner(w, train=50, model=lambda: nn.Sequential(Breaks(), mlp(True))), raises)
         with_and_without(w, lambda _: learner(w, dls=torch_loaders), partial(passes, shard="optimizer"))
         with_and_without(w, lambda _: text(4), passes)
 
