@@ -4,6 +4,7 @@ import tempfile
 import pytest
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MPLBACKEND="Agg")
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 _config = tempfile.TemporaryDirectory(prefix="config-")  # the jobs' secret is made here, and not in the user's home
 os.environ["XDG_CONFIG_HOME"] = _config.name
 for _name in ("FASTAI_DIST_SECRET", "FASTAI_DIST_TRUST_NETWORK"):

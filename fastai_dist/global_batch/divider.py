@@ -52,6 +52,7 @@ class Divider:
         self.private: Callable[[str], AbstractContextManager[None]] = lambda purpose: nullcontext()  # random numbers
         self.batch_norm: BatchNormSync | None = None
         self.divides = True
+        self.has_reducer = True  # if not, nothing would add up the gradients of slices, so a call that has any is whole
         self.ran_whole = False  # some of the model has been given the global batch, in this batch
         self.may_cancel = False  # some of it may have raised on one rank only
         self.verdict = Verdict()  # of the last call on a slice
@@ -219,7 +220,7 @@ class Divider:
         self, module: nn.Module, forward: Any, value: Any, sliced: Sliced | None
     ) -> tuple[Verdict, Sliced | None]:
         """The verdict on this call and, if it is to run on slices, how its input is cut."""
-        if not self.divides:
+        if not self.divides or (torch.is_grad_enabled() and not self.has_reducer):
             return Verdict(), None
         if is_per_rank(module):
             return _DECLARED, sliced or self._even(value, 0, least=1)

@@ -112,7 +112,10 @@ class Probe:
             stack.enter_context(refusing_collectives())
             stack.enter_context(audited.ready_for_probe(self._modules))
             self._state = Snapshot(
-                self._owner, skip=[*skip, *(param.grad for param in self._parameters)], copy_parameters=False
+                self._owner,
+                data=[self._sample],  # it may write to an argument, such as a cache of keys and values
+                skip=[*skip, *(param.grad for param in self._parameters)],
+                copy_parameters=False,
             )
             try:
                 verdict = self._judge()

@@ -77,7 +77,9 @@ def _learner(items: int, bs: int, seen: list[int], model: nn.Module) -> Learner:
     def loss(prediction: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
         return (prediction - index / items).square().mean()
 
-    return Learner(dls, model, loss_func=loss, opt_func=SGD, cbs=Callback(after_pred=note))
+    noting = Callback(after_pred=note)
+    noting.per_rank = True
+    return Learner(dls, model, loss_func=loss, opt_func=SGD, cbs=noting)
 
 
 def _fit(learn: Learner, epochs: int, distributed: bool) -> None:

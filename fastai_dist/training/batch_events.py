@@ -67,10 +67,11 @@ class BatchEvents:
     def running(self, lockstep: Lockstep) -> Iterator[None]:
         """The context of the pass, in which the Learner's loader gives `lockstep`'s batches."""
         divider = self.divider
-        outer = divider.exchange, divider.batch_norm, divider.private, divider.divides
+        outer = divider.exchange, divider.batch_norm, divider.private, divider.has_reducer
         divider.exchange = self.fields.exchange = self.handlers.cancels.exchange
         divider.batch_norm, divider.private = self.batch_norm, self._setup.feed.private
-        divider.divides = self.state.divides and (self._training or not self.has_own_loop)  # which may adapt the model
+        divider.divides = self.state.divides
+        divider.has_reducer = self._training or not self.has_own_loop  # which may adapt the model as it evaluates
         try:
             with ExitStack() as stack:
                 if self.batch_norm:
@@ -78,7 +79,7 @@ class BatchEvents:
                 stack.enter_context(self._setup.dl.serving(self._setup.feed, self._batches(lockstep)))
                 yield
         finally:
-            divider.exchange, divider.batch_norm, divider.private, divider.divides = outer
+            divider.exchange, divider.batch_norm, divider.private, divider.has_reducer = outer
             self.fields.exchange = divider.exchange
 
     def _batches(self, lockstep: Lockstep) -> Iterator[Any]:

@@ -5,7 +5,7 @@ from fastai.vision.all import *
 from torch.utils import data as td
 
 from tests.harness import assert_close, job, oracle, ranks, same_as_one
-from tests.learners import Note, fitted, halves, learner, mlp, points, report
+from tests.learners import Note, fitted, halves, learner, mlp, per_rank, points, report
 
 pytestmark = pytest.mark.xla
 XLA = {"PJRT_DEVICE": "CPU", "FASTAI_DIST_DEVICE": "xla"}
@@ -27,7 +27,7 @@ def tied():
 
 def test_the_weights_move_on_the_device_as_they_do_on_the_cpu(same):
     def scenario(w):
-        learn = learner(w, 8, model=tied, loss_func=CrossEntropyLossFlat(weight=tensor([1.0, 2, 3])))
+        learn = learner(w, 8, model=tied, loss_func=CrossEntropyLossFlat(weight=tensor([1.0, 2, 3])), opt_func=Adam)
         start, places = learn.model[0].weight.clone(), Note(lambda learn: (learn.pred.device.type, learn.x.device.type))
         result = fitted(w, learn, cbs=places)
         assert w.is_oracle or set(places.notes) == {("xla", "xla")}
@@ -106,7 +106,7 @@ def test_the_forward_pass_of_a_step_is_executed_once():
         loss = CrossEntropyLossFlat(weight=tensor([1.0, 2, 3]))
         learn = learner(w, train=48, loss_func=loss)
         count = lambda *_: executions.append((metrics.metric_data("ExecuteTime") or [0])[0])
-        learn.model.register_forward_pre_hook(count)
+        learn.model.register_forward_pre_hook(per_rank(count))
         reduce = (backend := w.fd.process_state()._backend).all_reduce
 
         def flushing_first(tensor):

@@ -38,6 +38,20 @@ def resumable(w, make, train, crashes, every, options=None):
     return report(learn), learn.opt.state_dict()["state"], torch.rand(1), random.random()
 
 
+def test_lazy_layers_are_refused_until_they_have_weights():
+    def scenario(w):
+        learn = learner(w, model=lambda: nn.LazyLinear(3))
+        train = lambda: learn.fit(1, cbs=w.fd.CheckpointCallback())
+        with w.ctx(learn):
+            with pytest.raises(RuntimeError, match="Run one batch through it"):
+                train()
+            learn.model(torch.zeros(1, 5))
+            train()
+        return len(learn.recorder.values)
+
+    assert ranks(scenario) == [1, 1]
+
+
 def jitter(item):
     return item[0] + 0.1 * torch.randn(5) + 0.1 * np.random.rand(), item[1]
 

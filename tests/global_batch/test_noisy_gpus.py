@@ -70,7 +70,8 @@ def test_timms_resnet_and_vit_and_bert_stay_divided():
 
         class Logits(Module):
             def __init__(self):
-                self.bert = BertForSequenceClassification(BertConfig(30, 16, 2, 2, 32))
+                sizes = dict(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=32)
+                self.bert = BertForSequenceClassification(BertConfig(vocab_size=30, **sizes))
 
             def forward(self, ids):
                 return self.bert(ids, attention_mask=ids > 0).logits

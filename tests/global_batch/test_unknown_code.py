@@ -158,6 +158,28 @@ def test_stateful_lazy_scripted_compiled_and_recomputed_layers(n):
     same_as_one(scenario, n, machines=1)
 
 
+class Remembering(nn.Linear):
+    def forward(self, x, cache):
+        cache.entries.append(super().forward(x))
+        return cache.entries[-1].tanh()
+
+
+class WithCache(Module):
+    """Its layers write to an object that they are passed, as transformers' do to their cache."""
+
+    def __init__(self):
+        self.first, self.second, self.head = Remembering(5, 8), Remembering(8, 8), nn.Linear(8, 3)
+
+    def forward(self, x):
+        cache = SimpleNamespace(entries=[])
+        last = self.second(self.first(x - x.mean(0), cache), cache)
+        return self.head(last + sum(cache.entries))
+
+
+def test_a_layer_that_writes_to_its_argument_runs_whole_and_the_probe_leaves_nothing_there(n):
+    same_as_one(lambda w: fitted(w, learner(w, model=WithCache)), n, machines=1, divides=False)
+
+
 def test_a_model_for_a_ranks_rows_stops_before_the_first_step_with_the_fix():
     def scenario(w):
         learn = learner(w, model=lambda: Stateful(4))

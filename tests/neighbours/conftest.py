@@ -1,7 +1,6 @@
 """Real releases of the libraries that fastai users have, each against one process that has not imported us."""
 
 import multiprocessing
-import os
 import re
 from pathlib import Path
 
@@ -18,10 +17,7 @@ HEAVY = [
 
 
 @pytest.fixture(autouse=True, scope="session")
-def offline_and_preloaded():
-    os.environ.update(
-        HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false"
-    )
+def preloaded():
     multiprocessing.get_context("forkserver").set_forkserver_preload([*HEAVY, *PRELOAD])
 
 

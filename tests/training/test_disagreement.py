@@ -92,18 +92,6 @@ def test_options_are_checked_and_accelerates_keywords_name_the_fastai_way():
     assert ranks(scenario)[1] == [3 * 2**20, "fp16_compress_hook"]
 
 
-def test_lazy_layers_are_refused_until_they_have_weights():
-    def scenario(w):
-        learn = learner(w, model=lambda: nn.LazyLinear(3))
-        if not w.is_oracle:
-            with pytest.raises(RuntimeError, match="Run one batch through it"):
-                fitted(w, learn)
-        learn.model(torch.zeros(1, 5))
-        return fitted(w, learn)
-
-    same_as_one(scenario, 2)
-
-
 def test_a_training_set_smaller_than_a_global_batch_gets_one_warning():
     outcomes = job(lambda w: fitted(w, learner(w, dls=lambda: loaders(4, train=6, drop_last=True))))
     assert [outcome.err.count("Nothing is trained") for outcome in outcomes] == [1, 0]
