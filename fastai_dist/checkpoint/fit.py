@@ -55,15 +55,15 @@ class FitCheckpoints:
     # Beginning and resuming
 
     def before_fit(self) -> None:
-        self._signals.install()
-        self._found = self._series.open()
-
-    def before_epochs(self) -> int:
         if any(map(nn.parameter.is_lazy, (*self.learn.model.parameters(), *self.learn.model.buffers()))):
             raise DistributedError(
                 "The model has lazy layers whose weights do not exist yet, so a checkpoint could not be loaded into "
                 "it. Run one batch through it before the fit."
             )
+        self._signals.install()
+        self._found = self._series.open()
+
+    def before_epochs(self) -> int:
         self._trains = True
         checkpoint = self._found
         self._found = None

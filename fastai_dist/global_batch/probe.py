@@ -133,6 +133,8 @@ class Probe:
         first = self._compare_part(whole, range(1, self._rows), with_gradients=self._wants_gradients)
         layout = self._layout_of(whole, first)
         min_rows = self._try_one_row(whole, layout)
+        if self._rows > 3:
+            self._compare_part(whole, range(self._rows // 2, self._rows))
         self._check_with_nan(whole, layout)
         sites = dict(first.seen.sites)
         visited = set(whole.seen.modules)

@@ -24,7 +24,7 @@ from . import audited
 from .probe import Probe, Verdict
 
 _FEW_ROWS = 3
-_CHEAP = 1e9  # parameters times input elements, up to which a probe takes more rows than that
+_CHEAP = 1e9  # parameters times input elements, up to which a probe takes more rows, for limits such as a capacity
 _FIRST_REPEAT = 64  # a probe is made again after this many calls, and then after 8 times as many, ...
 _LONGEST_GAP = 4096  # ... up to this many
 _MOST_CHANGES = 3  # of a module's settings in one pass, after which it is not probed again
@@ -173,11 +173,11 @@ class Verdicts:
             partition.total if is_whole else partition.local_rows or 1
         )
         affordable = min(exchange("a probe", int(_CHEAP / (max(weights, 1000) * max(row_size, 1)))))
-        rows = max(2, min(max(partition.counts), max(_FEW_ROWS, affordable)))
+        rows = max(2, min(max(partition.counts), _FEW_ROWS), min(partition.total, affordable))
         if is_whole:
             sample = take(value, layout, range(rows), partition.total)
         else:
-            sample = self._shared_sample(exchange, value, sliced, rows)
+            sample, rows = self._shared_sample(exchange, value, sliced, rows)
 
         def on_any_rank(holds: bool) -> bool:
             return any(exchange("a probe", holds)) if self._placement.owns_gradients else holds
@@ -192,13 +192,13 @@ class Verdicts:
         reasons, least, reads = zip(*everyone)
         return verdict._replace(reason=next(filter(None, reasons), None), min_rows=max(least), reads_values=any(reads))
 
-    def _shared_sample(self, exchange: Exchange, value: Any, sliced: Sliced, rows: int) -> Any:
-        """The same `rows` rows on every rank: of one slice, if that has so many."""
+    def _shared_sample(self, exchange: Exchange, value: Any, sliced: Sliced, rows: int) -> tuple[Any, int]:
+        """The same `rows` rows on every rank, and their number. It is lower if the slices' rows differ in shape."""
         partition, layout = sliced
-        largest = sorted(range(len(partition.counts)), key=lambda rank: -partition.counts[rank])
+        most = max(partition.counts)
 
-        def first_rows(lenders: list[int], count: int) -> Any:
-            lent = Partition(tuple(count * (rank in lenders) for rank in range(len(largest))), partition.rank)
+        def first_rows(counts: tuple[int, ...]) -> Any:
+            lent = Partition(counts, partition.rank)
             own = take(value, layout, range(lent.rows or 1), partition.local_rows or 1)
             with torch.no_grad():
                 sample = gather(self._collectives, exchange, "A probe", own, Sliced(lent, layout)).value
@@ -207,11 +207,12 @@ class Verdicts:
                     copy.requires_grad_()
             return sample
 
-        if partition.counts[largest[0]] >= rows:
-            return first_rows(largest[:1], rows)
-        with suppress(DistributedError):  # the rows have different shapes
-            return first_rows(largest[:2], 1)
-        return map_parts(_doubled, first_rows(largest[:1], 1), layout)
+        if rows > most:
+            with suppress(DistributedError):
+                return first_rows(partition.first(rows).counts), rows
+        lender, rows = partition.counts.index(most), min(rows, most)
+        sample = first_rows(tuple(rows * (rank == lender) for rank in range(len(partition.counts))))
+        return (sample, rows) if rows > 1 else (map_parts(_doubled, sample, layout), 2)
 
 
 def _doubled(part: Any, kind: Any) -> Any:

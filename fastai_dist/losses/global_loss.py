@@ -19,7 +19,7 @@ from ..data.fastai_loaders import ResampledMask
 from ..nested import plain
 from ..process.collectives import Collectives
 from ..process.timing import profiled
-from ..rows import Partition
+from ..rows import Partition, distance
 from .known import Kind, Reduction, compute_terms, reduction_of, terms_of_value
 from .terms import Term, class_count, divide, with_value
 
@@ -67,10 +67,19 @@ class GlobalLoss:
         """The loss is about to be given slices. Ranks that run free do not know each other's rows."""
         self.partition = partition
         self._reduction = reduction_of(self._learn.loss_func)
-        self._denominators = denominators if _key(self._reduction) == self._counted_key else None
+        self._denominators = denominators if self._counts_as_before() else None
         self._whole_targets = whole_targets
         self._runs_free = runs_free
         self._terms = None
+
+    def _counts_as_before(self) -> bool:
+        key, old = _key(self._reduction), self._counted_key
+        weight = self._reduction.weight if self._reduction else None
+        # On XLA, a probe or a checkpoint takes the class weights to the host and back, as a new tensor.
+        may_have_moved = key and old and key != old and key[:2] == old[:2] and self._collectives.job.backend.lazy
+        if may_have_moved and weight is not None and not distance(plain(weight).cpu(), self._host_weight):
+            self._counted_key = key
+        return key == self._counted_key
 
     def needs_correction(self) -> bool:
         """Whether the loss function's own result for this slice breaks the rule. In most steps it does not."""

@@ -41,7 +41,7 @@ def resumable(w, make, train, crashes, every, options=None):
 def test_lazy_layers_are_refused_until_they_have_weights():
     def scenario(w):
         learn = learner(w, model=lambda: nn.LazyLinear(3))
-        train = lambda: learn.fit(1, cbs=w.fd.CheckpointCallback())
+        train = lambda: learn.fit(1, cbs=w.fd.CheckpointCallback("run"))
         with w.ctx(learn):
             with pytest.raises(RuntimeError, match="Run one batch through it"):
                 train()

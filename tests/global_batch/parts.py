@@ -93,6 +93,8 @@ MIXING_LAYERS = {
     "the number of rows": of(lambda x: x / len(x) ** 0.5),
     "a row's place": of(lambda x: x + torch.arange(len(x), device=x.device)[:, None] / 8),
     "above a threshold": of(lambda x: x / (x.abs().max() / 2.5).clamp(min=1)),
+    "a capacity": of(lambda x: x * (torch.arange(len(x), device=x.device)[:, None] < 6)),
+    "groups of rows": of(lambda x: x + x.roll(5, 0) if len(x) > 5 else x),
     "a shuffle": of(lambda x: x + x[torch.randperm(len(x))] / 2),
     "a plain attribute": KeepsAStatistic,
     "codebook": Codebook,

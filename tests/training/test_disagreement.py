@@ -3,7 +3,7 @@
 import pytest
 from fastai.text.all import *
 
-from tests.harness import assert_close, job, ranks, same_as_one
+from tests.harness import assert_close, job, ranks
 from tests.learners import fitted, learner, loaders, points
 
 
