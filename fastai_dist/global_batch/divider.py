@@ -32,7 +32,7 @@ from ..rows import Partition, Sliced, assume_layout, children, declared_layout, 
 from . import audited, context, text
 from .communication import in_whole_module
 from .draws import Draws, SliceDraws, call_on_slice
-from .probe import Verdict
+from .probe import ADDS_TO_INPUT, Verdict
 from .summary import Summary
 from .verdicts import Finding, Verdicts
 
@@ -56,6 +56,7 @@ class Divider:
         self.ran_whole = False  # some of the model has been given the global batch, in this batch
         self.may_cancel = False  # some of it may have raised on one rank only
         self.verdict = Verdict()  # of the last call on a slice
+        self.changed_input: Any = None  # the model's gathered arguments, if it has added to them
         self._learn = learn
         self._collectives = collectives
         self._verdicts = verdicts
@@ -81,7 +82,7 @@ class Divider:
         self.ran_whole = self.may_cancel = False
         self._decided = set()
         self._draws = {}
-        self._last_call = None
+        self._last_call = self.changed_input = None
         self.verdict = Verdict()
 
     @contextmanager
@@ -195,6 +196,8 @@ class Divider:
         if is_sequential and parts and (sliced is None or all(sliced.partition.counts)):
             return self._run_in_sequence(module, value[0][0], sliced)
         args, kwargs = self.gather(module, value, sliced)
+        if verdict.reason == ADDS_TO_INPUT and sliced and module is self._learn.model:
+            self.changed_input = args
         if verdict.reason:
             self._summary.whole.setdefault(module, f"{self._name(module)}, since {verdict.reason}")
         self.ran_whole = self.may_cancel = True

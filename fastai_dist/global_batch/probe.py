@@ -30,6 +30,7 @@ from .context import OnSlice, on_slice
 from .draws import Draws, call_on_slice
 from .observer import CHANGES_WEIGHTS, Observer
 
+ADDS_TO_INPUT = "it adds to its input"
 _TOLERANCE = 1e-4  # of a tensor's largest value. Kernels round otherwise at another batch size.
 _NOISE_FACTOR = 8  # times the difference between two equal runs is allowed as well
 _GRADIENT_SCALE = 4096.0  # a backward pass must be linear, and a clamp shows only on large gradients
@@ -189,6 +190,8 @@ class Probe:
                     result = call_on_slice(self._func, *inputs)
         finally:
             state = self._state.restore()
+        if distance(map_leaves(_shape, inputs), map_leaves(_shape, before)):
+            raise NotRowWise(ADDS_TO_INPUT)
         random_state = rng.get_state(self._backend)
         seen.drew_on_host = any(random_state[name] != seeded[name] for name in ("python", "numpy"))
         state = {key: value for key, value in state.items() if key not in self._expected_changes}

@@ -148,6 +148,8 @@ class BatchEvents:
         if divider.ran_whole or self.state.verdicts.has_unknown_hooks:
             self.handlers.has_seen_batch = True
             self._setup.callbacks.note_global_batch()
+        if divider.changed_input is not None:
+            self.fields.set_whole("xb", divider.changed_input)
         self.fields.mark("pred", None if self._model_is_hooked else divider.result)
         self.fields.defers_pred = divider.verdict.has_loss
         self.call("after_pred")

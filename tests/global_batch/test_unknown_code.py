@@ -180,6 +180,23 @@ def test_a_layer_that_writes_to_its_argument_runs_whole_and_the_probe_leaves_not
     same_as_one(lambda w: fitted(w, learner(w, model=WithCache)), n, machines=1, divides=False)
 
 
+def test_what_a_model_adds_to_its_batch_is_the_global_batchs(n):
+    class Annotates(nn.Linear):
+        def forward(self, batch):
+            batch["scores"] = super().forward(batch["x"])
+            return batch["scores"].tanh()
+
+    def penalty(learn):
+        learn.loss_grad = learn.loss_grad + learn.x["scores"].std(0).nan_to_num().sum()
+
+    def scenario(w):
+        sets = ([({"x": x}, y) for x, y in points(count)] for count in (50, 14))
+        dls = lambda: DataLoaders(*(td.DataLoader(items, w.bs(4)) for items in sets))
+        return fitted(w, learner(w, dls=dls, model=lambda: Annotates(5, 3)), cbs=at("after_loss", penalty))
+
+    same_as_one(scenario, n, machines=1, divides=False)
+
+
 def test_a_model_for_a_ranks_rows_stops_before_the_first_step_with_the_fix():
     def scenario(w):
         learn = learner(w, model=lambda: Stateful(4))
