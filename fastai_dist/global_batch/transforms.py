@@ -6,8 +6,9 @@ from ..data.feed import Feed
 from ..data.source import Stage
 from ..declarations import is_per_rank
 from ..gathering.boundary import gather
+from ..nested import count_rows
 from ..process.collectives import Collectives
-from ..rows import Layout, Partition, Sliced, assume_layout, tensors_of
+from ..rows import Layout, Partition, Sliced, assume_layout, take, tensors_of
 from .divider import Divider
 from .fields import Fields
 from .probe import Verdict
@@ -43,8 +44,11 @@ class Transforms:
             if partition is None:
                 batch = stage.call(batch)
             elif stage.is_fastai or (is_per_rank(stage.transform) and self._divider.divides) or not tensors_of(batch):
+                is_uncut_dummy = not partition.rows and layout is None and not tensors_of(batch)  # such as a table
                 with self._feed.private(f"transform {index}", stage.is_fastai):
                     batch = stage.call(batch)
+                if is_uncut_dummy and (held := count_rows(batch)) > partition.local_rows:
+                    batch = take(batch, assume_layout(batch, held), range(partition.local_rows), held)
             else:
                 sliced = Sliced(partition, layout or assume_layout(batch, partition.local_rows))
                 batch, result = self._unknown(stage, batch, sliced)

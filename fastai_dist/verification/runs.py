@@ -133,7 +133,7 @@ def run(
     job: Job,
     snapshot: Snapshot,
     divides: bool,
-    rounds_otherwise: bool = False,
+    disturbance: int = 0,
     without_dropout: Iterable[nn.Module] = (),
 ) -> Result:
     """Run the Learner from the state of `snapshot`. Without `divides`, every rank computes all of each batch."""
@@ -142,9 +142,9 @@ def run(
     job.backend.seed(rng.seed_host("a check"))
     for param in optimizers.all_parameters(learn):
         param.grad = None
-        if rounds_otherwise and param.is_floating_point():
+        if disturbance and param.is_floating_point():
             wave = torch.arange(param.numel(), device=param.device).sin().view(param.shape)
-            param.data.mul_(1 + _ROUNDING * wave)
+            param.data.mul_(1 + disturbance * _ROUNDING * wave)
     learn.metrics = [m for m in learn.metrics if isinstance(m, AvgMetric) and not is_shown_global_batch(m)]
     learn.cbs = L(filter(takes_part, learn.cbs))
     result = Result()

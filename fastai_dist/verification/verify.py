@@ -29,6 +29,7 @@ from . import runs
 
 _TOLERANCE = 1e-4
 _NOISE_FACTOR = 4  # times what rounding has been seen to change is allowed as well
+_DISTURBANCES = (1, -2, 4, -8)  # of the weights, in roundings. Only some flip the ReLU that the ranks' rounding has.
 _MOST_FOR_SAME = 0.05  # a larger difference is never called the same, even if rounding could explain it
 _COPIES = 5  # of the weights on the host: to put them back, and the gradients of each run
 _ORDER = ("training loss", "gradients", "buffers")
@@ -103,8 +104,11 @@ def _compare(learn: Learner, options: Options, job: Job) -> tuple[str, list[_Lin
                 raise _NotComparable("the training set gave no batch.")
             whole = run(divides=False)
             lines = _measure(job, divided, whole, whole)
-            if any(line.verdict != "same" for line in lines):
-                lines = _measure(job, divided, whole, run(divides=False, rounds_otherwise=True))
+            for attempt, size in enumerate(_DISTURBANCES):
+                open_lines = [line for line in lines if line.verdict != "same"]
+                if not open_lines or (attempt and not all(line.difference <= _MOST_FOR_SAME for line in open_lines)):
+                    break
+                lines = _measure(job, divided, whole, run(divides=False, disturbance=size))
         finally:
             snapshot.restore()
     slices = " + ".join(map(str, divided.rows)) if job.world_size <= 8 else sum(divided.rows)
