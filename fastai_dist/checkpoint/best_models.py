@@ -39,8 +39,9 @@ def _version(file: Path | int) -> tuple[int, int, int]:
 
 def _load(file: Path | str) -> tuple[Any, dict[str, Any]]:
     """What `learn.save` wrote, and the model's part of that. Its optimizer holds the types that are let through."""
-    dtypes = [getattr(np.dtypes, name) for name in np.dtypes.__all__]
-    with torch.serialization.safe_globals([L, np.dtype, np.float64(0).__reduce__()[0], *dtypes]):  # type: ignore[list-item]
+    kinds: list[Any] = [L, np.dtype, np.float64(0).__reduce__()[0], *(getattr(np.dtypes, n) for n in np.dtypes.__all__)]
+    # torch keeps one set for all threads. As pairs, ours are neither taken out by `learn.load`, nor take its own out.
+    with torch.serialization.safe_globals([(kind, f"{kind.__module__}.{kind.__qualname__}") for kind in kinds]):
         saved = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     return saved, saved["model"] if set(saved) == {"model", "opt"} else saved
 
