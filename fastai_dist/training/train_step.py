@@ -10,8 +10,8 @@ A batch that only accumulates gradients skips that meeting, and its loss is reco
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,24 +19,21 @@ import numpy as np
 import torch
 from fastai.callback.training import GradientAccumulation
 from fastai.torch_core import find_bs
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..compat import fastai_callbacks as quirks
-from ..compat.fastai_internals import has_own_step, recorded_metrics
-from ..compat.torch_internals import function_of, graph_nodes, in_backward_pass, is_compiled
+from ..compat.fastai_internals import recorded_metrics
+from ..compat.torch_internals import is_compiled
 from ..compat.torch_patches import backward_intercepted, compiling_in_buckets, gradient_reads_intercepted
-from ..errors import DistributedError, OutOfStepError
+from ..errors import DistributedError
 from ..evaluation.metrics import MetricAccumulator
-from ..gathering.boundary import is_boundary, sum_over_ranks
-from ..global_batch import context
-from ..model.optimizers import is_sharded, replicated_parameters
-from ..model.reducer import GradientReducer, ReducerCache
+from ..model.reducer import ReducerCache
 from ..nested import plain
 from ..process.collectives import collectives_of
 from ..process.job import Job
-from ..rows import tensors_of
+from .backward import BackwardPasses
 from .batch_events import BatchEvents
-from .cancels import CANCELS, ONE_SIDED_BACKWARD, OWN_BACKWARD, Call
+from .cancels import CANCELS, Call
 from .handlers import GRADIENTS
 from .lockstep import Lockstep
 from .record import CheckpointRequest
@@ -66,14 +63,17 @@ class TrainStep:
         self.collectives = collectives_of(job)
         self.reducers = reducers
         self.replicas = replicas
-        self.parameters = replicated_parameters(learn)
         self.events = events = BatchEvents(setup, self.collectives, training=True)
         self.fields = events.fields
         self.handlers = handlers = events.handlers
         handlers.around_declared = self._around_declared_code
         handlers.around_unknown = self._around_unknown_code
         handlers.reduce_gradients = partial(self._meet, reduce_gradients=True)
-        handlers.on_whole_backward = self._on_whole_backward
+        self.passes = BackwardPasses(
+            setup, self.collectives, events, reducers, self._will_step, handlers.reduce_gradients
+        )
+        self.passes.before_manual_pass = self._note_manual_pass
+        handlers.on_whole_backward = self.passes.note_whole
         self.lockstep = Lockstep(self.collectives, setup.feed, events.measure)
         self.recorder = recorder = setup.callbacks.recorder
         metrics = recorded_metrics(recorder, True) if recorder else []
@@ -88,8 +88,6 @@ class TrainStep:
         self._accumulation: GradientAccumulation | None = None
         self._has_loss = False
         self._loss_is_shared = False
-        self._is_computing = False  # up to the step, any backward pass adds to the step's gradients
-        self._in_backward = False
         self._has_stepped = False
 
     # The pass
@@ -97,9 +95,9 @@ class TrainStep:
     def run(self, all_batches: Call) -> None:
         """Run the pass. `all_batches` is fastai's loop over `learn.dl`."""
         with ExitStack() as stack:
-            if is_compiled(self.learn.model) and self._reducer().overlaps:
+            if is_compiled(self.learn.model) and self.passes.reducer().overlaps:
                 stack.enter_context(compiling_in_buckets(self.setup.options.bucket_bytes))
-            stack.enter_context(backward_intercepted(self._own_backward))
+            stack.enter_context(backward_intercepted(self._user_backward))
             stack.enter_context(self.events.running(self.lockstep))
             try:
                 self._announce_accumulated_batches()
@@ -123,7 +121,7 @@ class TrainStep:
 
     def _settle(self) -> None:
         """All-reduce the accumulated gradients, deferred losses and partial metrics. Every rank must call this."""
-        if self._deferred or self._has_unreduced_gradients():
+        if self._deferred or self.passes.has_unreduced_gradients():
             self._meet(reduce_gradients=True)
         self._record_deferred()
         if self.metrics.has_metrics:
@@ -141,7 +139,7 @@ class TrainStep:
         self._has_stepped = False
         self.collectives.in_dummy_batch = not self.fields.partition.rows
         self.events.begin()
-        self.in_batch = self._is_computing = True
+        self.in_batch = self.passes.is_before_step = True
         try:
             with_events(partial(self.events.guard, body))
         finally:
@@ -171,21 +169,10 @@ class TrainStep:
 
     def backward(self, body: Call) -> None:
         """Run the Learner's own backward pass."""
-        loss = self.learn.loss_grad
-        sliced = self.fields.sliced.get("loss_grad")
-        if sliced is not None:
-            self.learn.loss_grad = self._weighted(plain(loss), sliced.partition.share)
-        try:
-            self._backward(
-                body,
-                overlap=not self.setup.placement.owns_gradients,
-                is_dummy=bool(sliced and not sliced.partition.rows),
-            )
-        finally:
-            self.learn.loss_grad = loss
+        self.passes.of_learner(body)
 
     def after_cancel_backward(self) -> None:
-        self._reducer().has_unreduced = True  # the callback that cancelled may have set gradients of its own
+        self.passes.reducer().has_unreduced = True  # the callback that cancelled may have set gradients of its own
         self.events.call("after_cancel_backward")
 
     def after_backward(self) -> None:
@@ -198,8 +185,8 @@ class TrainStep:
 
     def step(self, body: Call) -> None:
         """Step the optimizer."""
-        self._is_computing = False
-        if self._has_unreduced_gradients():
+        self.passes.is_before_step = False
+        if self.passes.has_unreduced_gradients():
             self._meet(reduce_gradients=True)
         self.replicas.before_step(self.job, self.setup.feed.index)
         self.setup.placement.step(body)
@@ -225,115 +212,34 @@ class TrainStep:
         self.events.call("after_batch", record)
 
     def _stop_computing(self) -> None:
-        self._is_computing = False
+        self.passes.is_before_step = False
         self.events.end()
 
-    # The backward pass
+    # The user's code
 
-    def _reducer(self) -> GradientReducer:
-        """The reducer for what is trainable now."""
-        return self.reducers.select(self.parameters)
+    def _user_backward(self, engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self.passes.of_user(engine, *args, **kwargs) if self.in_batch else engine(*args, **kwargs)
 
-    def _has_unreduced_gradients(self) -> bool:
-        return self.reducers.current is not None and self.reducers.current.has_unreduced
-
-    def _weighted(self, tensor: Tensor, share: float) -> Tensor:
-        """Weight a slice's loss, so that the average of the ranks' gradients is the global batch's."""
-        weight = share * self.job.world_size
-        is_needless = math.isclose(weight, 1) and not self.job.backend.lazy  # XLA would compile a graph for each case
-        return tensor if is_needless else tensor * self.job.backend.scalar(weight)
-
-    def _backward(self, run: Call, overlap: bool, is_dummy: bool, reduces: bool | None = None) -> None:
-        """Run a backward pass through the slices. Its gradients are averaged if `reduces`, or if a step follows."""
-        is_unseen = not (self.handlers.may_read_gradients or self.events.has_own_loop or has_own_step(self.learn))
-        only_for = self.setup.placement.owners if overlap and is_unseen and self._will_step() else {}
-        reduces = self._will_step() if reduces is None else reduces
-        reducer = self._reducer()
-        with ExitStack() as stack:
-            stack.enter_context(self.job.waiting("the backward pass", computing=True))
-            stack.enter_context(reducer.backward(overlap and reduces, only_for))
-            stack.enter_context(self._running_backward())
-            if is_dummy:  # a weight of 0 is not enough, since its loss may be NaN
-                is_all_dummy = not (self.events.divider.ran_whole or self.handlers.has_seen_batch)
-                stack.enter_context(_discarding(reducer.params if is_all_dummy else self._predictions()))
-            run()
-        if reduces:
-            self._meet(reduce_gradients=True)
-
-    def _predictions(self) -> list[Tensor]:
-        return tensors_of(self.fields.get("pred")) if "pred" in self.fields.sliced else []
-
-    @contextmanager
-    def _running_backward(self) -> Iterator[None]:
-        self._in_backward = True
-        try:
-            with self.events.divider.in_backward():
-                yield
-        finally:
-            self._in_backward = False
-
-    def _own_backward(self, engine: Callable[..., Any], roots: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for autograd's engine, which the user's code may call with no event: in SAM, say, or by hand."""
-        run = partial(engine, roots, grads, *args, **kwargs)
-        if not self.in_batch or self._in_backward or in_backward_pass() or context.current is not None:
-            return run()
-        accumulates = kwargs["accumulate_grad"]
-        nodes = graph_nodes([root for root in roots if isinstance(root, Tensor)])
-        if self.handlers.in_declared_code:
-            if not (accumulates and self._is_computing and self._trains_model(nodes)):
-                return run()
-            partition = self.fields.partition
-            weighted = tuple(self._weighted(grad, partition.share) for grad in grads)
-            self.handlers.cancels.poll(OWN_BACKWARD)
-            return self._backward(partial(engine, roots, weighted, *args, **kwargs), False, not partition.rows)
-        if not any(map(is_boundary, nodes)):  # every rank computes all of it
-            self.handlers.ran_backward |= (
-                accumulates and self._is_computing and self._trains_model(graph_nodes(list(roots)))
-            )
-            return run()
-        self.handlers.cancels.poll(OWN_BACKWARD)
-        if accumulates:
-            self._has_loss |= self.events.has_own_loop
-            return self._backward(run, overlap=False, is_dummy=False, reduces=True)
-        with self._running_backward():
-            return tuple(map(self._averaged, args[2], run()))
-
-    def _trains_model(self, nodes: Iterator[Any]) -> bool:
-        if self.setup.placement.owns_gradients:  # FSDP2's graph holds other tensors than the parameters
-            return True
-        ids = set(map(id, self.parameters))
-        return any(
-            id(getattr(node, "variable", None)) in ids
-            or getattr(function_of(node), "__name__", "") == "CheckpointFunction"
-            for node in nodes
-        )
-
-    def _averaged(self, wrt: Any, grad: Tensor | None) -> Tensor | None:
-        """A gradient that was taken by hand. That of a parameter is this rank's part."""
-        if grad is None or not isinstance(wrt, nn.Parameter) or is_sharded(wrt):
-            return grad
-        total = sum_over_ranks(self.collectives, "a gradient that was taken by hand", plain(grad).flatten())
-        return total.view(grad.shape) / self.job.world_size
-
-    def _on_whole_backward(self, ran_by_rank: list[bool]) -> None:
-        if not all(ran_by_rank):
-            raise OutOfStepError(ONE_SIDED_BACKWARD)
-        if not self._has_unreduced_gradients() and not self.setup.placement.owns_gradients:
-            self._reducer().has_unreduced = True  # two GPUs need not round alike
+    def _note_manual_pass(self) -> None:
+        self._has_loss |= self.events.has_own_loop  # it may fire no after_loss
 
     def _around_declared_code(self) -> AbstractContextManager[Any]:
         batch_norm = self.events.batch_norm
-        return batch_norm.syncing(self.fields.partition.counts) if batch_norm and self._is_computing else nullcontext()
+        return (
+            batch_norm.syncing(self.fields.partition.counts)
+            if batch_norm and self.passes.is_before_step
+            else nullcontext()
+        )
 
     def _around_unknown_code(self) -> AbstractContextManager[Any]:
         """Gradients that have only been accumulated are averaged if the code reads one."""
-        if not self._has_unreduced_gradients():
+        if not self.passes.has_unreduced_gradients():
             return nullcontext()
         is_asked = False
 
         def request() -> None:
             nonlocal is_asked
-            if not is_asked and self._has_unreduced_gradients():
+            if not is_asked and self.passes.has_unreduced_gradients():
                 is_asked = True
                 self.fields.was_read.add(GRADIENTS)
                 self.handlers.cancels.request([GRADIENTS])
@@ -368,7 +274,7 @@ class TrainStep:
 
     def _prepare_for_step(self) -> None:
         """Callbacks are about to see the gradients and the loss."""
-        if self._has_unreduced_gradients() and self._will_step():
+        if self.passes.has_unreduced_gradients() and self._will_step():
             self._meet(reduce_gradients=True)
         elif self._has_unshared_loss() and self.handlers.may_read_loss and "loss" in self.fields.sliced:
             self._meet(reduce_gradients=False)
@@ -450,15 +356,3 @@ class TrainStep:
             call_recorder()
         if self._has_loss:
             self.metrics.accumulate(self.setup.feed.index, note, asked)
-
-
-@contextmanager
-def _discarding(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Have these tensors' gradients be zero."""
-    trained = [tensor for tensor in tensors if tensor.requires_grad]
-    hooks = [tensor.register_hook(lambda grad: None if grad is None else torch.zeros_like(grad)) for tensor in trained]
-    try:
-        yield
-    finally:
-        for hook in hooks:
-            hook.remove()

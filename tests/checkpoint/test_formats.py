@@ -54,7 +54,7 @@ def test_a_stored_one_loads_refuses_another_experiment_and_resumes(tmp_path, kin
         return weights, script(w, version, cbs=note), pd.read_csv("history.csv").drop(columns="time").values
 
     def resumed(w):
-        loaded = learner(w, model=partly_frozen, seed=1).load_checkpoint("checkpoints")
+        loaded = learner(w, model=partly_frozen, seed=1, opt_func=Adam).load_checkpoint("checkpoints")
         other_data = lambda: DataLoaders.from_dsets(points(50, 7), points(13, 1))
         edits = [({"lr": 0.1}, "the schedule of lr"), ({"dls": other_data}, "the items of the training")]
         edits.append(({"model": with_relu}, "layer 2: it has Tanh" if version == 2 else "of the model's layer 3"))
