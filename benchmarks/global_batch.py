@@ -89,7 +89,8 @@ def bert(w, batches):
 
     class Logits(Module):
         def __init__(self):
-            self.bert = BertForSequenceClassification(BertConfig(2000, 128, 4, 4, 512))
+            sizes = dict(hidden_size=128, num_hidden_layers=4, num_attention_heads=4, intermediate_size=512)
+            self.bert = BertForSequenceClassification(BertConfig(vocab_size=2000, **sizes))
 
         def forward(self, ids):
             return self.bert(ids).logits

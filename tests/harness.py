@@ -14,6 +14,7 @@ import os
 import pickle
 import random
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -142,6 +143,7 @@ def _child(payload, world, env, folder, stem, imports, gpus):
     os.environ.update(env)
     multiprocessing.set_start_method("fork", force=True)
     atexit._clear()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     sys.dont_write_bytecode = False  # or, under PYTHONDONTWRITEBYTECODE, each rank would compile the package anew
     random.seed(), np.random.seed(), torch.default_generator.seed()  # as in a new process
     code = 0

@@ -267,10 +267,13 @@ class Divider:
             return finding
         if self._verdicts.kinds_of_input(module) > _MOST_KINDS or any(map(nn.parameter.is_lazy, module.parameters())):
             return None
+        if sliced and sliced.partition.total == 1:  # a resumed fit must round as an unbroken one, which divides it
+            verdict = self._verdicts.probe(self.exchange, module, forward, value, sliced, is_whole=False)
+            return Finding(verdict, sliced.layout)  # one row proves too little for it to be kept
         hypotheses = [sliced] if sliced else [self._even(value, dim, self._collectives.world_size) for dim in (0, 1)]
         found = []
         for place in hypotheses:
-            if place is not None and place.partition.total > 1 and place.layout is not None:
+            if place is not None and place.layout is not None:
                 verdict = self._verdicts.probe(self.exchange, module, forward, value, place, is_whole=sliced is None)
                 found.append((verdict, place.layout))
                 if verdict.reason is None:

@@ -207,7 +207,7 @@ class Verdicts:
                     copy.requires_grad_()
             return sample
 
-        if rows > most:
+        if most < rows <= partition.total:
             with suppress(DistributedError):
                 return first_rows(partition.first(rows).counts), rows
         lender, rows = partition.counts.index(most), min(rows, most)

@@ -15,7 +15,7 @@ from fastai.metrics import LossMetric
 
 from ..compat.fastai_internals import has_own_batch_loop
 from ..data.source import LocalBatch
-from ..errors import add_note
+from ..errors import DistributedError, add_note
 from ..global_batch.communication import Communicates, UnevenGathers, in_whole_module, refusing_collectives
 from ..global_batch.fields import LOSSES
 from ..global_batch.transforms import Transforms
@@ -27,7 +27,7 @@ from ..process.collectives import Collectives
 from ..process.notices import warn_once
 from ..rows import Partition, Sliced
 from ..snapshot import Snapshot
-from .cancels import CANCELS, Call
+from .cancels import Call
 from .handlers import BatchHandlers, Wrap
 from .lockstep import Lockstep
 from .step import PassSetup
@@ -270,10 +270,9 @@ class BatchEvents:
         """Run the batch between `before_batch` and `after_batch`."""
         try:
             body() if self.state.verdicts.is_frozen else self.handlers.cancels.guard(body)
-        except CANCELS:
-            raise
-        except Exception as error:
-            if self.divider.ran_whole and not self._setup.options.split_batches:
+        except (RuntimeError, ValueError, AssertionError) as error:  # as for a tensor of the wrong size
+            is_first = self._learn.iter == 0 and not isinstance(error, DistributedError)
+            if is_first and self.divider.ran_whole and not self._setup.options.split_batches:
                 add_note(
                     error,
                     f"fastai_dist: some of the model runs on the global batch, of {self.fields.partition.total} rows. "

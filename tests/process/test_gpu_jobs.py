@@ -5,7 +5,7 @@ import torch.distributed as dist
 from fastai.vision.all import *
 
 from tests.harness import Gpus, job, ranks, values
-from tests.learners import fitted, learner
+from tests.learners import fitted, learner, per_rank
 from tests.process.faults import LIMIT, fault_in_fit, nap
 
 LAZY = Gpus(lazy_nccl=True)
@@ -60,17 +60,16 @@ def test_collectives_work_on_cpu_tensors_too():
 
 
 class SkipsNorm(nn.Module):
-    """One rank skips batch norm in the third batch, as stochastic depth would."""
+    """Skips batch norm when `skips()` says so, which no probe can foresee."""
 
     def __init__(self, skips):
         super().__init__()
         self.first, self.norm, self.last = nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Linear(4, 3)
-        self.skips, self.calls = skips, 0
+        self.skips = skips
 
     def forward(self, x):
-        self.calls += self.training
         x = self.first(x)
-        return self.last(x if self.skips and self.calls == 3 else self.norm(x))
+        return self.last(x if self.skips() else self.norm(x))
 
 
 @pytest.mark.parametrize(
@@ -82,11 +81,11 @@ def test_ranks_that_have_queued_different_collectives_are_named_in_seconds(reads
     def scenario(w):
         from tests.simulated_cuda.stream import work_queue
 
-        learn = learner(w, model=lambda: SkipsNorm(w.rank == 1))
-        hang = lambda module, _: work_queue.put(nap) if module.calls == 2 else None  # as NCCL would from here on
-        learn.model.register_forward_pre_hook(hang)
+        learn = learner(w, model=lambda: SkipsNorm(lambda: w.rank == 1 and learn.iter == 2))
+        hang = lambda *_: work_queue.put(nap) if learn.iter == 2 else None  # as NCCL would from here on
+        learn.model.register_forward_pre_hook(per_rank(hang))
         if reads:
-            learn.model.norm.register_forward_hook(lambda *_: torch.cuda.synchronize())
+            learn.model.norm.register_forward_hook(per_rank(lambda *_: torch.cuda.synchronize()))
         with learn.no_bar():
             fitted(w, learn, 1)
 
