@@ -1,6 +1,7 @@
 """torch's DataLoader over an indexed dataset. Its sampler gives the order, and a copy of it loads our slices."""
 
 from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -67,6 +68,18 @@ class _LoaderCopy:
 
 
 _copies: WeakKeyDictionary[DataLoader[Any], _LoaderCopy] = WeakKeyDictionary()
+
+
+@contextmanager
+def fresh_workers() -> Iterator[None]:
+    """A context in which loaders start workers anew, and leave their persistent ones as they are."""
+    kept = dict(_copies)
+    _copies.clear()
+    try:
+        yield
+    finally:
+        _copies.clear()
+        _copies.update(kept)
 
 
 def _copy_of(dl: Any) -> _LoaderCopy:

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from ..compat.fastai_internals import handles
 from ..compat.torch_internals import uncompiled_name
 from ..compat.torch_patches import all_gather_replaced, exact_float32
+from ..data.torch_loaders import fresh_workers
 from ..evaluation.metrics import is_shown_global_batch
 from ..global_batch.summary import Summary
 from ..identity.isolation import Guard, ReachesOutside, guarding, silenced
@@ -152,6 +153,7 @@ def run(
         learn.path = Path(stack.enter_context(TemporaryDirectory()))
         stack.enter_context(exact_float32())
         stack.enter_context(silenced())
+        stack.enter_context(fresh_workers())
         if not divides:  # a loss may gather by itself
             stack.enter_context(all_gather_replaced(lambda tensor: (tensor,)))
         guard = stack.enter_context(guarding())
