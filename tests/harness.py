@@ -308,7 +308,7 @@ def same_as_one(scenario, n, tol=1e-5, machines=None, equal_nan=False, divides=T
     and in a copy of the folder, and as one machine, through shared memory.
     """
     twice = n == 2 and machines is None and not options.get("gpus") and not options.get("env")
-    scenario = _counting_rows(scenario)
+    scenario = _counting_rows(scenario, divides)
     plain_process = Processes(scenario, oracle_of=n, gpus=options.get("gpus"))
     results = {}
     try:
@@ -329,9 +329,9 @@ def same_as_one(scenario, n, tol=1e-5, machines=None, equal_nan=False, divides=T
     return expected
 
 
-def _counting_rows(scenario):
+def _counting_rows(scenario, counts):
     def counted(w):
-        with rows_seen() as seen:
+        with rows_seen() if counts else nullcontext({}) as seen:
             return scenario(w), sum(rows for calls in seen.values() for rows in calls)
 
     counted.func = getattr(scenario, "func", scenario)

@@ -112,7 +112,8 @@ def test_a_compiled_model_is_one_graph_is_not_recompiled_and_gives_the_same_answ
         learn.dls = learner(w, train=50, valid=24).dls  # on three ranks, this ends with a dummy batch
         return deepcopy(result), fitted(w, learn, 1)
 
-    same_as_one(scenario, n, machines=1)
+    # Rows cannot be counted in compiled code, and torch 2.9 would make a graph of each counter.
+    same_as_one(scenario, n, machines=1, divides=False)
 
 
 def test_other_models_and_other_threads_are_left_alone():
