@@ -119,6 +119,8 @@ def _load(request: Request, buffers: Iterator[np.ndarray], device: torch.device,
             "other code. Reload the module (importlib.reload, or %autoreload), or restart the kernel."
         )
     warnings.filterwarnings("ignore", "FigureCanvasAgg is non-interactive")
+    # torch gives these once in a process, and the caller has had its turn, perhaps before the call.
+    warnings.filterwarnings("ignore", ".*will be suppressed for the rest of this program")
     call: Call = state.call[0]
     undo.enter_context(call.as_in_the_caller())
     return call
