@@ -122,7 +122,7 @@ def _plan(count, world_size, w):
 
 
 def _arithmetic(w):
-    from fastai_dist.batching import batch_count, batch_span, rank_slice
+    from fastai_dist.common.batching import batch_count, batch_span, rank_slice
 
     began, size = time.perf_counter(), 64 * 1024
     spans = [batch_span(10**7, size, step) for step in range(batch_count(10**7, size))]

@@ -44,13 +44,13 @@ else:
 
     from . import learner as _learner  # noqa: F401
     from .checkpoint.callback import CheckpointCallback
-    from .compat import cpu_share, data_preparation, fastai_patches, fastcore_repairs  # noqa: F401
+    from .coordination.alone import run_alone
+    from .coordination.once import gather_objects, main_process_first, once_per_node, rank0_first
+    from .coordination.split import split_between_processes
     from .data.loader import DistributedDL
     from .gathering.tensors import gather_tensors
-    from .launchers.function import launch
-    from .process.alone import run_alone
-    from .process.once import gather_objects, main_process_first, once_per_node, rank0_first
-    from .process.split import split_between_processes
+    from .launchers.function.launch import launch
+    from .patches import cpu_share, data_preparation, fastai_patches, fastcore_repairs  # noqa: F401
     from .process.state import process_state, setup_distrib, teardown_distrib
     from .throughput.callback import ThroughputCallback
     from .training.trainer import DistributedTrainer, ParallelTrainer

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastai_dist.batching import batch_count, batch_span, rank_slice
+from fastai_dist.common.batching import batch_count, batch_span, rank_slice
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 

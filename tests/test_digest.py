@@ -2,7 +2,7 @@ import torch
 
 
 def test_a_digest_sees_any_changed_bit_and_any_swap():
-    from fastai_dist.digest import digest
+    from fastai_dist.common.digest import digest
 
     tensor = torch.randn(5001, generator=torch.Generator().manual_seed(0))
     variants = [tensor, -tensor, tensor[1:], tensor.view(3, -1), tensor.half()]

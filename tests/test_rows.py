@@ -8,7 +8,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastai_dist.rows import EACH, NotRowWise, Partition, Rows, distance, infer_layout, join_parts, parts_of, take
+from fastai_dist.common.rows import (
+    EACH,
+    NotRowWise,
+    Partition,
+    Rows,
+    distance,
+    infer_layout,
+    join_parts,
+    parts_of,
+    take,
+)
 
 
 def batch(rows):

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch.distributed as dist
 
-from fastai_dist import secret
 from fastai_dist.errors import DistributedError
-from fastai_dist.process.refusals import RefusalLog
-from fastai_dist.secret import job_secret
+from fastai_dist.network import secret
+from fastai_dist.network.refusals import RefusalLog
+from fastai_dist.network.secret import job_secret
 
 
 @pytest.fixture

@@ -40,7 +40,7 @@ import torch_xla.core.xla_model as xm  # noqa: E402
 import torch_xla.distributed.spmd as xs  # noqa: E402
 import torch_xla.runtime as xr  # noqa: E402
 
-from ..compat import xla_internals  # noqa: E402
+from ..compat.pytorch import xla_internals  # noqa: E402
 
 
 def _is_replica() -> bool:

@@ -11,9 +11,9 @@ from fastai.learner import Learner
 
 from ..identity import start
 from ..training.session import Session
+from .files.storage import Location, locate
 from .fit import FitCheckpoints
 from .series import Options
-from .storage import Location, locate
 
 
 class CheckpointCallback(Callback):

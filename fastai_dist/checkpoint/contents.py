@@ -10,14 +10,14 @@ from fastai.learner import Learner
 from fastai.optimizer import Lookahead
 from torch import Tensor, nn
 
+from ..common.nested import map_tensors, tensors_in
 from ..compat.fastai_internals import make_slow_weights
-from ..compat.torch_internals import local_shard, uncompiled_name
+from ..compat.pytorch.torch_internals import local_shard, uncompiled_name
 from ..model import optimizers
 from ..model.owned import named_callbacks
 from ..model.placement import Placement
-from ..nested import map_tensors, tensors_in
-from .plain import from_plain, to_plain
-from .staging import is_dense, map_in_threads
+from .files.plain import from_plain, to_plain
+from .files.staging import is_dense, map_in_threads
 
 StateDict = dict[str, Any]
 

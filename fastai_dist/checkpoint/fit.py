@@ -16,17 +16,17 @@ from ..data.loader import source_for, unwrap
 from ..data.source import Source, Start
 from ..errors import DistributedError
 from ..process import rng
-from ..training.callbacks import is_fastai_handler
-from ..training.cancels import Call
-from ..training.record import CheckpointRequest
+from ..step.callbacks import is_fastai_handler
+from ..step.cancels import Call
+from ..step.record import CheckpointRequest
 from ..training.session import Session
 from . import contents
-from .plain import from_plain, to_plain
-from .reading import Checkpoint
+from .files.plain import from_plain, to_plain
+from .files.reading import Checkpoint
+from .files.team import Team
+from .files.writing import Snapshot
 from .series import Options, Series
 from .signals import StopSignals, signal_name
-from .team import Team
-from .writing import Snapshot
 
 _SECONDS = 300
 

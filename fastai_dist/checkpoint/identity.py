@@ -16,7 +16,7 @@ from ..identity.record import Examination, Record, suggested_lrs
 from ..identity.start import Weights, watch_new_layers
 from ..identity.verdicts import Verdict
 from ..training.session import Session
-from .reading import Checkpoint
+from .files.reading import Checkpoint
 from .run import Place, Run, Unfinished
 
 _MAX_NAMED = 3

@@ -12,10 +12,11 @@ from ..model import optimizers
 from ..process.state import current_job
 from ..training.entry_points import options_of
 from ..training.session import session_of
-from . import contents, folder
-from .reading import Checkpoint, open_newest
-from .storage import Damaged, Location, Storage, locate
-from .team import Team
+from . import contents
+from .files import folder
+from .files.reading import Checkpoint, open_newest
+from .files.storage import Damaged, Location, Storage, locate
+from .files.team import Team
 
 
 def load_checkpoint(

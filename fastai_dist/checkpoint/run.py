@@ -5,9 +5,9 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..snapshot import is_users
-from .best_models import BestModels
-from .frozen import FrozenWeights
+from ..common.snapshot import is_users
+from .files.best_models import BestModels
+from .files.frozen import FrozenWeights
 
 
 class Place(NamedTuple):

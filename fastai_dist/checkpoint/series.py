@@ -12,24 +12,25 @@ import numpy as np
 from fastai.torch_core import rank_distrib
 from torch import Tensor
 
+from ..common import ledger
 from ..errors import DistributedError
 from ..identity import start
 from ..identity.facts import layers
 from ..model.optimizers import is_sharded
 from ..model.owned import Owned
-from ..process import ledger
 from ..training.session import Session
-from . import contents, folder
-from .best_models import best_files
+from . import contents
+from .files import folder
+from .files.best_models import best_files
+from .files.lock import FolderLock, is_claimed
+from .files.plain import to_plain
+from .files.reading import Checkpoint, not_shared, open_newest
+from .files.retrying import retrying
+from .files.storage import Storage
+from .files.team import Team
+from .files.writing import Snapshot, Writer
 from .identity import Matcher
-from .lock import FolderLock, is_claimed
-from .plain import to_plain
-from .reading import Checkpoint, not_shared, open_newest
-from .retrying import retrying
 from .run import Run
-from .storage import Storage
-from .team import Team
-from .writing import Snapshot, Writer
 
 _SECONDS_TO_OPEN = 10.0  # for which errors that may pass are retried. More often the URL or a key is wrong.
 

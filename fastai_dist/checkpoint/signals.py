@@ -6,7 +6,7 @@ import threading
 import time
 from typing import Any, NoReturn
 
-from .team import Team
+from .files.team import Team
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 _ASK_EVERY_SECONDS = 0.5

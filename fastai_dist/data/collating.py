@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from ..backends.cpu import CpuBackend
-from ..nested import plain
+from ..common.nested import plain
+from ..common.rows import Layout, NotRowWise, distance, infer_layout, take
+from ..common.snapshot import Snapshot
 from ..process import rng
-from ..rows import Layout, NotRowWise, distance, infer_layout, take
-from ..snapshot import Snapshot
 
 _PROBED_CALLS = (0, 1, 2, 64, 512, 4096)  # a few slices of equally long texts prove little
 _TOLERANCE = 1e-6

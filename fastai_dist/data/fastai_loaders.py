@@ -17,17 +17,17 @@ from fastcore.foundation import L
 from fasttransform import Pipeline, Transform
 from torch import Tensor
 
-from ..batching import batch_count
-from ..compat.cpu_share import worker_count
+from ..common.batching import batch_count
+from ..common.declarations import is_per_rank
+from ..common.generators import seed_generator
+from ..common.nested import count_rows
+from ..common.rows import assume_layout, take
 from ..compat.fastai_internals import is_fastai_code, worker_settings
-from ..declarations import is_per_rank
 from ..errors import DistributedError
-from ..generators import seed_generator
-from ..nested import count_rows
 from ..process.rng import PassRng, seed_host, seed_of
-from ..rows import assume_layout, take
 from .collating import Collated, Collator, pack, unpack
 from .source import AllGather, LocalBatch, Source, Stage, Start, Task, draw_base_seed
+from .workers import worker_count
 
 
 def is_sliceable(dl: Any) -> bool:

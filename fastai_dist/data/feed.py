@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..backends.base import Backend
-from ..nested import map_tensors
+from ..common.nested import map_tensors
 from ..process import rng
 from ..process.timing import profiled
 from .source import AllGather, LocalBatch, Source, Start

@@ -9,14 +9,14 @@ from typing import Any
 from fastai.data.load import DataLoader as FastaiLoader
 from torch.utils.data import BatchSampler, DataLoader
 
-from ..batching import batch_count
-from ..compat.torch_internals import reconfigure
-from ..digest import digest
-from ..nested import count_rows, to_host
-from ..process.hiding import as_one_process
+from ..common.batching import batch_count
+from ..common.digest import digest
+from ..common.nested import count_rows, to_host
+from ..common.rows import DUMMY_ROWS, assume_layout, take, tensors_of
+from ..compat.pytorch.torch_internals import reconfigure
+from ..coordination.hiding import as_one_process
 from ..process.rng import PassRng, get_state, set_state
 from ..process.state import backend
-from ..rows import DUMMY_ROWS, assume_layout, take, tensors_of
 from .collating import pack, unpack
 from .fastai_loaders import resized
 from .source import AllGather, LocalBatch, Source, Start, draw_base_seed, short_digest

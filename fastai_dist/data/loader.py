@@ -7,7 +7,7 @@ from typing import Any, Protocol, SupportsIndex
 
 from fastai.torch_core import to_detach, to_device
 
-from ..batching import Shares
+from ..common.batching import Shares
 from ..process import rng
 from ..process.state import backend, current_job, process_state
 from . import fastai_loaders, torch_loaders

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..batching import Shares, batch_count, batch_span, rank_slice
+from ..common.batching import Shares, batch_count, batch_span, rank_slice
+from ..common.rows import DUMMY_ROWS, Layout, Rows, parts_of
+from ..common.snapshot import generators_in
 from ..process.rng import PassRng
-from ..rows import DUMMY_ROWS, Layout, Rows, parts_of
-from ..snapshot import generators_in
 from .collating import Collated, pack, unpack
 
 AllGather = Callable[[bytes], list[bytes]]

@@ -18,13 +18,13 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from ..batching import batch_count
-from ..compat.torch_internals import has_live_iterator, index_sampler, reconfigure
-from ..declarations import is_per_rank
-from ..generators import seed_generator
-from ..nested import count_rows
+from ..common.batching import batch_count
+from ..common.declarations import is_per_rank
+from ..common.generators import seed_generator
+from ..common.nested import count_rows
+from ..common.snapshot import generators_in
+from ..compat.pytorch.torch_internals import has_live_iterator, index_sampler, reconfigure
 from ..process.rng import PassRng, seed_host, seed_of
-from ..snapshot import generators_in
 from .collating import Collated, Collator, unpack
 from .source import LocalBatch, Source, Start, Task, draw_base_seed
 

@@ -11,13 +11,13 @@ import psutil
 import torch
 from torch import Tensor
 
-from ..compat.torch_internals import function_of
+from ..common import pickling
+from ..common.nested import plain, typed_like
+from ..common.rows import DUMMY_ROWS, EACH, Sliced, join_parts, map_leaves, map_parts, parts_of, take_part, tensors_of
+from ..compat.pytorch.torch_internals import function_of
 from ..errors import DistributedError
-from ..nested import plain, typed_like
-from ..process import pickling
 from ..process.collectives import Collectives
 from ..process.timing import profiled
-from ..rows import DUMMY_ROWS, EACH, Sliced, join_parts, map_leaves, map_parts, parts_of, take_part, tensors_of
 from .tensors import TensorSpec, all_gather_tensors
 
 Exchange = Callable[[str, Any], list[Any]]  # an all-gather of small objects

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ..common.nested import plain, typed_like
+from ..coordination import gathers
 from ..errors import DistributedError
-from ..nested import plain, typed_like
-from ..process import gathers
+from ..network.signed_store import forged
 from ..process.collectives import Collectives, collectives_of
-from ..process.signed_store import forged
 from ..process.state import current_job
 
 _ALIGNMENT = 16  # bytes, so that a part of the buffer can be viewed as any dtype

@@ -15,9 +15,9 @@ from fastai.callback.hook import ActivationStats, Hook, HookCallback
 from fastai.text.models.awdlstm import AWD_LSTM
 from torch import Tensor, nn
 
+from ..common.declarations import is_per_rank
 from ..compat.fastai_internals import is_fastai_code
-from ..compat.torch_internals import BatchNorm, hook_tables
-from ..declarations import is_per_rank
+from ..compat.pytorch.torch_internals import BatchNorm, hook_tables
 from ..process.collectives import Collectives
 from . import context
 

@@ -14,13 +14,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..common.rows import Partition
 from ..compat.patching import replaced_on_this_thread
-from ..compat.torch_patches import all_gather_replaced, collectives_intercepted, process_group_hidden
+from ..compat.pytorch.torch_patches import all_gather_replaced, collectives_intercepted, process_group_hidden
+from ..coordination import gathers
 from ..errors import DistributedError
 from ..gathering.tensors import gather_rows
-from ..process import gathers
 from ..process.collectives import Collectives
-from ..rows import Partition
 from . import context
 from .draws import site_of
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..common.rows import Partition
 from ..process.collectives import Collectives
-from ..rows import Partition
 
 
 @dataclass

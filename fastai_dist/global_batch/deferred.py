@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.torch_internals import ignoring_subclasses
-from ..rows import map_leaves
+from ..common.rows import map_leaves
+from ..compat.pytorch.torch_internals import ignoring_subclasses
 
 _OF_THE_OUTLINE = {
     "shape",

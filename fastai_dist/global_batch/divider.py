@@ -20,15 +20,15 @@ from fastai.text.models.awdlstm import AWD_LSTM
 from fastai.text.models.core import SentenceEncoder
 from torch import Tensor, nn
 
+from ..common.declarations import is_per_rank
+from ..common.rows import Partition, Sliced, assume_layout, children, declared_layout, fits, tensors_of
 from ..compat.patching import holding
-from ..compat.torch_internals import entry_point, in_backward_pass, is_compile_wrapper, uncompiled_name
-from ..declarations import is_per_rank
+from ..compat.pytorch.torch_internals import entry_point, in_backward_pass, is_compile_wrapper, uncompiled_name
 from ..gathering.boundary import Exchange, gather, split
 from ..losses.in_model import global_loss, losses_intercepted
 from ..model.batchnorm import BatchNormSync
 from ..process import rng
 from ..process.collectives import Collectives
-from ..rows import Partition, Sliced, assume_layout, children, declared_layout, fits, tensors_of
 from . import audited, context, text
 from .communication import in_whole_module
 from .draws import Draws, SliceDraws, call_on_slice

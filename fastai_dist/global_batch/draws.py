@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..common.rows import Rows, take_part
 from ..compat.probe_internals import EagerDispatchMode
-from ..compat.torch_internals import MODULE_CALL, operator_name, written_positions
-from ..rows import Rows, take_part
+from ..compat.pytorch.torch_internals import MODULE_CALL, operator_name, written_positions
 
 _PLUMBING = ("torch.", "fastai.torch_core", "fastai_dist.")
 

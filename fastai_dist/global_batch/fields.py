@@ -15,12 +15,9 @@ from fastai.callback.rnn import RNNCallback
 from fastai.learner import Learner
 from torch import Tensor
 
-from ..digest import digest
-from ..errors import DistributedError
-from ..gathering.boundary import ADVICE, Exchange, as_slice, gather, split
-from ..nested import count_rows
-from ..process.collectives import Collectives
-from ..rows import (
+from ..common.digest import digest
+from ..common.nested import count_rows
+from ..common.rows import (
     DUMMY_ROWS,
     MEAN,
     Partition,
@@ -34,6 +31,9 @@ from ..rows import (
     parts_of,
     tensors_of,
 )
+from ..errors import DistributedError
+from ..gathering.boundary import ADVICE, Exchange, as_slice, gather, split
+from ..process.collectives import Collectives
 from .deferred import Deferred
 from .summary import Summary
 

@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from ..common.nested import tensors_in
+from ..common.rows import NotRowWise, Rows, infer_layout
 from ..compat.patching import replaced_on_this_thread
 from ..compat.probe_internals import EagerDispatchMode, written_arguments
-from ..compat.torch_internals import local_shard, operator_name
-from ..compat.torch_patches import original_batch_norm
+from ..compat.pytorch.torch_internals import local_shard, operator_name
+from ..compat.pytorch.torch_patches import original_batch_norm
 from ..losses.in_model import losses_intercepted
-from ..nested import tensors_in
-from ..rows import NotRowWise, Rows, infer_layout
 from .draws import Site, Sites, draw_globally, drawn_like, draws_inside_kernel, is_draw, is_in_compiled_code, site_of
 
 CHANGES_WEIGHTS = "it changes its own weights"

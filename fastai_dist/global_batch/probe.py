@@ -16,14 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from ..backends.base import Backend
+from ..common.nested import plain, typed_like
+from ..common.rows import Layout, NotRowWise, Partition, distance, infer_layout, map_leaves, map_parts, take, tensors_of
+from ..common.snapshot import Changes, Snapshot
 from ..compat.patching import replaced_on_this_thread
-from ..compat.torch_internals import function_of, graph_nodes, saving_tensors_plainly
-from ..compat.torch_patches import exact_float32
+from ..compat.pytorch.torch_internals import function_of, graph_nodes, saving_tensors_plainly
+from ..compat.pytorch.torch_patches import exact_float32
 from ..model import embeddings
-from ..nested import plain, typed_like
 from ..process import rng
-from ..rows import Layout, NotRowWise, Partition, distance, infer_layout, map_leaves, map_parts, take, tensors_of
-from ..snapshot import Changes, Snapshot
 from . import audited
 from .communication import Communicates, refusing_collectives
 from .context import OnSlice, on_slice

@@ -9,10 +9,10 @@ from fastai.text.models.awdlstm import AWD_LSTM
 from fastai.text.models.core import SentenceEncoder
 from torch import Tensor
 
+from ..common.rows import Partition, Rows, Sliced
 from ..compat.fastai_internals import resize_hidden_state
 from ..gathering.boundary import gather, split
 from ..process.collectives import Collectives
-from ..rows import Partition, Rows, Sliced
 from . import context
 
 

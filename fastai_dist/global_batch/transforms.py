@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from ..common.declarations import is_per_rank
+from ..common.nested import count_rows
+from ..common.rows import Layout, Partition, Sliced, assume_layout, take, tensors_of
 from ..data.feed import Feed
 from ..data.source import Stage
-from ..declarations import is_per_rank
 from ..gathering.boundary import gather
-from ..nested import count_rows
 from ..process.collectives import Collectives
-from ..rows import Layout, Partition, Sliced, assume_layout, take, tensors_of
 from .divider import Divider
 from .fields import Fields
 from .probe import Verdict

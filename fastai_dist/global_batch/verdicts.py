@@ -11,15 +11,15 @@ from fastai.learner import Learner
 from fastai.text.models.awdlstm import AWD_LSTM
 from torch import Tensor, nn
 
-from ..compat.torch_internals import gradient_hooks, hook_tables, in_backward_pass, own_members
-from ..declarations import is_per_rank
+from ..common.declarations import is_per_rank
+from ..common.nested import plain
+from ..common.rows import Layout, Partition, Sliced, join_parts, map_leaves, map_parts, take, tensors_of
+from ..compat.pytorch.torch_internals import gradient_hooks, hook_tables, in_backward_pass, own_members
 from ..errors import DistributedError
 from ..gathering.boundary import Exchange, gather
 from ..model.placement import Placement
-from ..nested import plain
 from ..process.collectives import Collectives
 from ..process.timing import profiled
-from ..rows import Layout, Partition, Sliced, join_parts, map_leaves, map_parts, take, tensors_of
 from . import audited
 from .probe import Probe, Verdict
 

@@ -15,7 +15,7 @@ from fastai.learner import Learner
 from fastai.optimizer import Lookahead, OptimWrapper
 from torch import Tensor, nn
 
-from ..compat.torch_internals import uncompiled_name
+from ..compat.pytorch.torch_internals import uncompiled_name
 from ..data.loader import source_for
 from ..model import optimizers
 

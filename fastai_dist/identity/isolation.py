@@ -21,11 +21,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..common.nested import map_tensors, tensors_in
 from ..compat.patching import replaced_on_this_thread
 from ..compat.probe_internals import EagerDispatchMode, written_arguments
-from ..compat.torch_internals import hidden_from_function_modes
-from ..compat.torch_patches import exact_float32
-from ..nested import map_tensors, tensors_in
+from ..compat.pytorch.torch_internals import hidden_from_function_modes
+from ..compat.pytorch.torch_patches import exact_float32
 
 aten = torch.ops.aten
 
@@ -40,7 +40,9 @@ _OUTWARD_FUNCTIONS = {
     "torch.serialization": {"save"},
 }
 _HARMLESS_FUNCTIONS = {"is_initialized", "is_available", "get_rank", "get_world_size", "WORLD", "default_pg"}
-_OUR_COLLECTIVES = ("fastai_dist.training.", "fastai_dist.gathering.", "fastai_dist.process.collectives")
+_OUR_COLLECTIVES = tuple(
+    f"fastai_dist.{name}" for name in ("training.", "step.", "consistency.", "gathering.", "process.collectives")
+)
 _SYSTEM_MODULES = ("posix", "nt", "_socket", "_sqlite3", "_csv", "_queue", "pyarrow")
 _READING_CALLS = ("get", "stat", "lstat", "fstat", "fspath", "list", "scandir", "read", "access", "urandom", "_path")
 _OTHER_OUTWARD_CALLS = ("sleep", "raise_signal", "pthread_kill", "tofile", "imwrite", "serialize_file", "input")

@@ -5,8 +5,8 @@ from typing import Any
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 
-from ..compat.torch_internals import uncompiled, uncompiled_name
-from ..data import fingerprint
+from ..compat.pytorch.torch_internals import uncompiled, uncompiled_name
+from ..consistency import fingerprint
 from ..model.owned import is_stock
 from . import facts, verdicts
 from .record import Examination

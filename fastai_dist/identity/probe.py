@@ -27,15 +27,15 @@ from fastcore.foundation import L
 from fastcore.imports import noop
 from torch import Tensor, nn
 
+from ..common.nested import map_tensors, tensors_in
+from ..common.snapshot import Snapshot
 from ..compat.probe_internals import module_hooks, take_over_events, tensor_hooks
-from ..compat.torch_internals import uncompiled_name
+from ..compat.pytorch.torch_internals import uncompiled_name
 from ..data.loader import unwrap
 from ..model import optimizers
 from ..model.owned import Owned, is_stock
-from ..nested import map_tensors, tensors_in
 from ..process.rng import seed_host
 from ..sharding import placement_of
-from ..snapshot import Snapshot
 from . import substitutes
 from .isolation import Guard, ReachesOutside, Reversible, full_precision, guarding
 from .sketch import sketch, sketch_fields, sketch_together, table

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from fastai.learner import Learner
 
+from ..common.snapshot import Snapshot, is_users
+from ..coordination.hiding import as_one_process
 from ..data.loader import unwrap
 from ..model.owned import Owned
 from ..process import rng
-from ..process.hiding import as_one_process
 from ..process.state import backend
-from ..snapshot import Snapshot, is_users
 from . import facts, items, probe, sample, start, verdicts
 from .facts import Difference
 from .isolation import silenced

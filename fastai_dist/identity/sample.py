@@ -17,13 +17,13 @@ from fastai.torch_core import TensorImageBase, TensorMask, to_device
 from torch import Tensor
 from torch.utils import data as torch_data
 
+from ..common.nested import map_tensors, tensors_in, typed_like
+from ..common.snapshot import Snapshot
 from ..compat.fastai_internals import worker_settings
 from ..compat.patching import holding
 from ..data import fastai_loaders, torch_loaders
 from ..data.loader import source_for
-from ..nested import map_tensors, tensors_in, typed_like
 from ..process.rng import seed_host
-from ..snapshot import Snapshot
 from . import facts
 from .isolation import Reversible
 from .sketch import sketch_fields, table

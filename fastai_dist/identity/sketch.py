@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..nested import SEQUENCES, plain
+from ..common.nested import SEQUENCES, plain
 
 # A sketch is a row of the count of the values, their sum, the sum of their squares, and some sums with random signs.
 COUNT, SUM, SQUARES = 0, 1, 2

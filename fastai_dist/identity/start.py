@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..compat.torch_internals import local_shard, uncompiled_name
-from ..digest import digest
+from ..common.digest import digest
+from ..compat.pytorch.torch_internals import local_shard, uncompiled_name
 from ..model.optimizers import is_sharded
 from ..model.owned import Owned
 from .sketch import COUNT, PROJECTIONS, SQUARES, SUM, distance, sketch, table

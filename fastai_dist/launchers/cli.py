@@ -12,11 +12,11 @@ from typing import NoReturn
 from .. import settings
 from ..errors import DistributedError
 from . import cluster_flags
-from .console import OTHER_RANKS_MODES, set_up_launcher
-from .devices import CPU_RANKS, default_ranks
-from .launch_options import LaunchOptions
+from .local.devices import CPU_RANKS, default_ranks
 from .notebook.reading import is_notebook, notebook_program
-from .program import Program
+from .ranks.console import OTHER_RANKS_MODES, set_up_launcher
+from .ranks.launch_options import LaunchOptions
+from .ranks.program import Program
 
 
 class _Parser(argparse.ArgumentParser):
@@ -157,7 +157,7 @@ def main() -> int:
             from .doctor import run_doctor
 
             return run_doctor(options)
-        from .local_job import run_job
+        from .local.local_job import run_job
 
         return run_job(program, options)
     except (DistributedError, OSError) as error:

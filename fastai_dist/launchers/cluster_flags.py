@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..common.cgroups import usable_cores
 from ..errors import DistributedError
-from ..process.cgroups import usable_cores
 from ..process.rank_info import Environment, first_host, is_host_name, is_srun_task, port_for, slurm_step
-from .launch_options import Machines
+from .ranks.launch_options import Machines
 
 _RENDEZVOUS_PORT = 29400  # torchrun's defaults
 _MASTER_PORT = 29500

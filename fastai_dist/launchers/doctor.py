@@ -8,9 +8,9 @@ from .. import settings
 from ..backends import tpu_chips
 from ..errors import DistributedError
 from ..process.rank_info import find_rank_info
-from .launch_options import LaunchOptions
-from .local_job import run_job
-from .program import Program
+from .local.local_job import run_job
+from .ranks.launch_options import LaunchOptions
+from .ranks.program import Program
 
 _PACKAGES = ("fastai_dist", "fastai", "fastcore", "torch", "torch-xla", "nbclient")
 _CHECKS = "import fastai.callback.progress\nfrom fastai_dist.launchers.doctor_checks import main\nmain()"

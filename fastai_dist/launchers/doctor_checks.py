@@ -16,10 +16,10 @@ from fastai.optimizer import SGD
 from fastai.torch_core import default_device, set_seed
 from torch import nn
 
+from ..coordination.once import gather_objects, rank0_first
 from ..errors import DistributedError
 from ..process.ending import SHM_ADVICE
 from ..process.job import NETWORK_ADVICE
-from ..process.once import gather_objects, rank0_first
 from ..process.state import backend, current_job, process_state
 
 _BS = 4

@@ -15,7 +15,7 @@ from .. import backends
 from ..backends.base import Backend
 from ..compat.loop_hooks import restore_hooks
 from ..compat.pickling_internals import Unpickled
-from ..launchers.unsendable import Unsent
+from ..launchers.transfer.unsendable import Unsent
 from ..model.optimizers import all_parameters
 
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ..compat.fastai_internals import is_fastai_code
 from ..compat.patching import holding
-from ..compat.torch_internals import version_of
+from ..compat.pytorch.torch_internals import version_of
 from ..errors import DistributedError
-from ..launchers import unsendable
+from ..launchers.transfer import unsendable
 from ..model.optimizers import all_parameters
 
 _LOGGER_MODULES = {f"fastai.callback.{name}" for name in ("azureml", "comet", "neptune", "tensorboard", "wandb")}

@@ -15,21 +15,21 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 
 from .. import settings
-from ..compat import c10d_internals
+from ..common import pickling
 from ..compat.launch_internals import keeping_history
 from ..compat.loop_hooks import subclass_as_written
 from ..compat.patching import holding
+from ..compat.pytorch import c10d_internals
 from ..compat.supported import check_can_start_ranks
 from ..errors import DistributedError
-from ..launchers.caller_settings import import_path, worker_environment
-from ..launchers.caller_state import Packed, pack
-from ..launchers.unsendable import paths_to
-from ..process import pickling
+from ..launchers.transfer.caller_settings import import_path, worker_environment
+from ..launchers.transfer.caller_state import Packed, pack
+from ..launchers.transfer.unsendable import paths_to
 from ..process.rank_info import LOOPBACK, RankInfo
-from ..process.runs import is_lost_connection
-from ..process.stacks import shorten_traceback
 from ..process.state import backend
 from ..process.temporary import TemporaryJob
+from ..watchdog.runs import is_lost_connection
+from ..watchdog.stacks import shorten_traceback
 from .call import Call, backend_for, using, wait_for_device
 from .callbacks import kept_in_the_caller, only_watching
 from .channel import READY, Request, digest

@@ -6,10 +6,10 @@ from typing import Any
 
 from fastai.learner import Learner
 
-from ..compat import fastai_patches  # noqa: F401 - these hooks go around its own
 from ..compat.loop_hooks import hook
+from ..options import Options
+from ..patches import fastai_patches  # noqa: F401 - these hooks go around its own
 from ..training.entry_points import is_one_batch, options_of
-from ..training.options import Options
 from ..training.session import session_of
 from . import stopping
 from .caller import call_with_workers

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from .. import settings
 from ..errors import DistributedError
-from ..launchers.caller_settings import import_path, worker_environment
+from ..launchers.transfer.caller_settings import import_path, worker_environment
 from .channel import Channel, Request
 
 _START_UP_SECONDS = 120.0  # on top of the timeout, for a worker to import fastai

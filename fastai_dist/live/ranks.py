@@ -8,11 +8,11 @@ from fastai.learner import Learner
 from fastcore.imports import noop
 
 from ..errors import DistributedError
-from ..launchers.devices import CPU_RANKS
+from ..launchers.local.devices import CPU_RANKS
+from ..options import Options
 from ..process.rank_info import find_rank_info
 from ..process.state import backend, current_job, is_alone
 from ..training.announcement import log
-from ..training.options import Options
 
 _has_mentioned_cards = False
 

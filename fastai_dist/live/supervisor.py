@@ -23,8 +23,8 @@ import torch.distributed as dist
 
 from .. import settings
 from ..backends.base import Backend
-from ..launchers.console import other_ranks
-from ..network import host_store
+from ..launchers.ranks.console import other_ranks
+from ..network.addresses import host_store
 from ..process.rank_info import LOOPBACK
 from .channel import LEAVE, Outcome
 from .pool import Pool, Worker, WorkerLost

@@ -16,13 +16,13 @@ import numpy as np
 import torch
 
 from ..backends.base import Backend
+from ..common import pickling
 from ..errors import DistributedError, Raised
-from ..launchers import drift
-from ..launchers.caller_state import CallerState
-from ..launchers.fork_server import die_with_parent
-from ..process import pickling
-from ..process.stacks import format_error
+from ..launchers.local.fork_server import die_with_parent
+from ..launchers.transfer import drift
+from ..launchers.transfer.caller_state import CallerState
 from ..process.temporary import TemporaryJob
+from ..watchdog.stacks import format_error
 from .call import Call, backend_for, using, wait_for_device
 from .channel import LEAVE, READY, Channel, Outcome, Request, digest
 from .stopping import Stopper

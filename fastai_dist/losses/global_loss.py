@@ -14,12 +14,12 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor
 
-from ..compat.torch_internals import version_of
+from ..common.nested import plain
+from ..common.rows import Partition, distance
+from ..compat.pytorch.torch_internals import version_of
 from ..data.fastai_loaders import ResampledMask
-from ..nested import plain
 from ..process.collectives import Collectives
 from ..process.timing import profiled
-from ..rows import Partition, distance
 from .known import Kind, Reduction, compute_terms, reduction_of, terms_of_value
 from .terms import Term, class_count, divide, with_value
 

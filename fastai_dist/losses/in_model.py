@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..common.nested import plain
 from ..compat.patching import replaced_on_this_thread
 from ..gathering.boundary import as_slice, sum_over_ranks
-from ..nested import plain
 from ..process.collectives import Collectives
 from .terms import Term, class_mean_term, divide
 

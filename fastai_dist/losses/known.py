@@ -11,9 +11,9 @@ from fastai import losses as fastai_losses
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..common.nested import plain
 from ..compat.fastai_internals import mixed_loss
-from ..compat.torch_internals import forward_hooks
-from ..nested import plain
+from ..compat.pytorch.torch_internals import forward_hooks
 from .terms import Term, class_mean_term
 
 DECLARATION = "batch_reduction"  # the attribute by which a user declares how a loss or a metric reduces a batch

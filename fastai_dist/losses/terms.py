@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..nested import plain
+from ..common.nested import plain
 
 Numbers = tuple[float, float | None]  # a Term's total and count, on the host
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..compat import torch_internals as kernels
-from ..compat.torch_patches import batch_norm_replaced, original_batch_norm
+from ..compat.pytorch import torch_internals as kernels
+from ..compat.pytorch.torch_patches import batch_norm_replaced, original_batch_norm
 from ..process.collectives import Collectives
 
 _WHAT = "batch norm"

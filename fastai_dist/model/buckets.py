@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ..compat.torch_internals import foreach_copy_
+from ..compat.pytorch.torch_internals import foreach_copy_
 
 
 def group_by_size(params: Sequence[Tensor], max_bytes: int, owners: Mapping[Tensor, int]) -> Iterator[list[Tensor]]:

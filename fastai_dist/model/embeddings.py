@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import has_torch_function_variadic
 
-from ..compat.embedding_internals import (
+from ..compat.pytorch.embedding_internals import (
     accumulates_unseen,
     embedding_dense_backward,
     is_transformed,
     lookups_intercepted,
 )
-from ..compat.torch_internals import version_of
+from ..compat.pytorch.torch_internals import version_of
 from ..process.collectives import Collectives
 from .buckets import Bucket
 from .optimizers import AnyOptimizer, parameters

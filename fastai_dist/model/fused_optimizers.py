@@ -9,8 +9,8 @@ import torch
 from fastai import optimizer as fastai_optimizer
 from torch import Tensor
 
-from ..compat import torch_internals as kernels
-from ..compat.torch_internals import local_shard
+from ..compat.pytorch import torch_internals as kernels
+from ..compat.pytorch.torch_internals import local_shard
 from ..process.timing import profiled
 
 ParamState = dict[str, Any]

@@ -8,8 +8,8 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from ..backends.base import Backend
-from ..compat.torch_internals import plain_attributes
-from ..nested import map_tensors, tensors_in
+from ..common.nested import map_tensors, tensors_in
+from ..compat.pytorch.torch_internals import plain_attributes
 from . import optimizers
 
 

@@ -8,8 +8,8 @@ from fastai.learner import Learner
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ..digest import digest
-from ..nested import to_host
+from ..common.digest import digest
+from ..common.nested import to_host
 from ..process.job import Job
 from . import optimizers
 

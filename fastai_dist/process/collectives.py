@@ -15,13 +15,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..batching import Shares
-from ..compat.torch_internals import all_gather_flat
+from ..common.batching import Shares
+from ..compat.pytorch.torch_internals import all_gather_flat
 from ..errors import OutOfStepError
-from ..signing import BadSignature
+from ..network.signed_store import forged
+from ..network.signing import BadSignature
 from .job import Job
 from .shared_memory import spin_until
-from .signed_store import forged
 
 # gloo aborts the process, or returns garbage, if the ranks reduce tensors of different sizes. So the first message of
 # a host sum always has this many float64s, and one of them is a tag that names the call.

@@ -10,12 +10,12 @@ import traceback
 from types import TracebackType
 
 from ..errors import PeerError, RemoteTraceback
+from ..watchdog.leftovers import remove_worker_folders_at_exit
+from ..watchdog.runs import is_lost_connection
+from ..watchdog.stacks import format_error
+from ..watchdog.stalls import ended_early
 from .files import is_serving, stop_serving
 from .job import Job
-from .leftovers import remove_worker_folders_at_exit
-from .runs import is_lost_connection
-from .stacks import format_error
-from .stalls import ended_early
 
 SHM_ADVICE = (
     "Loader workers hand batches over through /dev/shm. Give it more room: `docker run --shm-size=8g`, or in "

@@ -20,7 +20,7 @@ from typing import IO, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from ..errors import DistributedError
-from ..signing import BadSignature
+from ..network.signing import BadSignature
 from .job import Job
 
 _CHUNK = 4 << 20

@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ..backends.base import Backend
-from ..compat import c10d_internals
+from ..compat.pytorch import c10d_internals
 from ..errors import DistributedError
 
 

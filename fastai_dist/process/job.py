@@ -16,21 +16,23 @@ import torch.distributed as dist
 
 from .. import settings
 from ..backends.base import Backend, DeviceRequest
-from ..compat import c10d_internals
+from ..common import pickling
+from ..compat.pytorch import c10d_internals
 from ..errors import DistributedError, OutOfStepError, PeerError
-from ..network import interface_of, is_loopback
-from ..signing import Signer
-from . import pickling, rng, runs
+from ..network.addresses import interface_of, is_loopback
+from ..network.signed_store import SignedStore, forged
+from ..network.signing import Signer
+from ..watchdog import runs
+from ..watchdog.monitor import Monitor
+from ..watchdog.stacks import ProcessHandle
+from ..watchdog.stalls import ended_early
+from ..watchdog.status import EXCHANGES, ON_DEVICE, DeviceWork, Wait, Waiting
+from . import rng
 from .groups import DefaultGroup
-from .monitor import Monitor
 from .posts import Post, check_in_step, one_has_deserted
 from .rank_info import RankInfo
 from .rendezvous import rendezvous
 from .shared_memory import SharedMemory
-from .signed_store import SignedStore, forged
-from .stacks import ProcessHandle
-from .stalls import ended_early
-from .status import EXCHANGES, ON_DEVICE, DeviceWork, Wait, Waiting
 from .timing import timed_wait
 
 NETWORK_ADVICE = (

@@ -5,8 +5,8 @@ import pickle
 from typing import NamedTuple
 
 from ..errors import OutOfStepError
-from .stalls import is_abandoned, name_ranks
-from .status import Status
+from ..watchdog.stalls import is_abandoned, name_ranks
+from ..watchdog.status import Status
 
 _LARGEST_IN_STORE = 1 << 17  # larger values go over gloo: the store has one server, and a limit of 8 MiB
 

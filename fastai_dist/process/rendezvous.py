@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import torch.distributed as dist
 
 from ..errors import DistributedError
-from ..network import (
+from ..network.addresses import (
     EVERY_INTERFACE,
     connect_store,
     host_store,
@@ -25,10 +25,10 @@ from ..network import (
     resolve,
     resolves,
 )
-from ..signing import BadSignature, sign, verified
+from ..network.refusals import RefusalLog, refuse_self
+from ..network.signing import BadSignature, sign, verified
+from ..watchdog.stalls import name_ranks, warn_after
 from .rank_info import LOOPBACK, RankInfo
-from .refusals import RefusalLog, refuse_self
-from .stalls import name_ranks, warn_after
 
 _START_UP_SECONDS = 10.0  # on top of the timeout: ranks import at different speeds
 _LONGEST_POLL = 5.0  # a longer gap between two polls means that the job was suspended

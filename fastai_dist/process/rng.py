@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..backends.base import Backend
-from ..generators import generator_state, seed_generator, set_generator_state
+from ..common.generators import generator_state, seed_generator, set_generator_state
 
 State = dict[str, Any]  # plain values only: they can be compared, and stored without pickled code
 

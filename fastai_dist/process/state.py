@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from .. import backends, settings
 from ..backends.base import Backend, DeviceRequest
-from ..compat.loader_internals import is_being_spawned
+from ..compat.pytorch.loader_internals import is_being_spawned
 from ..compat.supported import check_can_start_ranks
 from .ending import Ending
 from .job import Job

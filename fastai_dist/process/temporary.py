@@ -5,12 +5,12 @@ from contextlib import ExitStack
 
 from .. import settings
 from ..backends.base import Backend
-from ..compat import c10d_internals
+from ..compat.pytorch import c10d_internals
+from ..watchdog.stacks import ProcessHandle
 from . import files, state
 from .collectives import collectives_of
 from .job import Job
 from .rank_info import RankInfo
-from .stacks import ProcessHandle
 
 # By default, each of these has one of torch's threads end the whole process when NCCL fails or hangs.
 _NCCL_SPARES_THE_PROCESS = dict.fromkeys(

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 from torch.profiler import record_function
 
 from ..backends.clocks import Clock
-from ..compat.torch_internals import is_profiling
+from ..compat.pytorch.torch_internals import is_profiling
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -12,14 +12,14 @@ from fastai.learner import Learner
 from torch import nn
 
 from ..backends.base import Backend
+from ..common.rows import tensors_of
 from ..compat.patching import holding
-from ..compat.recomputing_internals import module_calls_intercepted
-from ..compat.torch_internals import base_of, hook_tables, in_backward_pass, is_compiled
+from ..compat.pytorch.recomputing_internals import module_calls_intercepted
+from ..compat.pytorch.torch_internals import base_of, hook_tables, in_backward_pass, is_compiled
 from ..errors import DistributedError
 from ..global_batch import context
 from ..global_batch.audited import is_part_of_layer
 from ..global_batch.divider import Divider
-from ..rows import tensors_of
 from .plan import Plan, Size, choose, guess_sizes
 from .replay import call_checkpointed, can_repeat
 

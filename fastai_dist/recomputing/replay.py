@@ -19,10 +19,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..compat.recomputing_internals import attributes_replaced, changing_attributes
-from ..generators import Generator
-from ..nested import SEQUENCES, rebuild, tensors_in
-from ..snapshot import is_users
+from ..common.generators import Generator
+from ..common.nested import SEQUENCES, rebuild, tensors_in
+from ..common.snapshot import is_users
+from ..compat.pytorch.recomputing_internals import attributes_replaced, changing_attributes
 
 _CONSTANTS = (bool, int, float, str, type(None), Enum, slice, torch.dtype, torch.device, torch.Size, FunctionType)
 _DEPTH = 6  # of nested containers and objects

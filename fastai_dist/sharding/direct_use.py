@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from ..compat.sharding_internals import ParameterSlot, initialize_fsdp_root
+from ..compat.pytorch.sharding_internals import ParameterSlot, initialize_fsdp_root
 from ..errors import DistributedError
 from . import parts
 from .sharded import ADVICE

@@ -9,12 +9,12 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from ..compat.meta_internals import is_hugging_face_model, own_initializer
-from ..compat.sharding_internals import parameter_slots
-from ..compat.torch_internals import local_shard, plain_attributes, uncompiled_name
+from ..common.nested import map_tensors, tensors_in
+from ..compat.pytorch.meta_internals import is_hugging_face_model, own_initializer
+from ..compat.pytorch.sharding_internals import parameter_slots
+from ..compat.pytorch.torch_internals import local_shard, plain_attributes, uncompiled_name
 from ..errors import DistributedError
 from ..model import optimizers
-from ..nested import map_tensors, tensors_in
 from . import recording
 from .matching import match, some
 from .weight_files import WeightsChoice, open_weights

@@ -17,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from ..compat.sharding_internals import FsdpUndo, ParameterSlot, parameter_slots
+from ..compat.pytorch.sharding_internals import FsdpUndo, ParameterSlot, parameter_slots
 from ..errors import DistributedError
 from ..model import optimizers, weights
 from ..process.job import Job

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ..compat.meta_internals import keys_to_ignore, lora_parameters, name_before_peft, names_on_the_hub
-from ..compat.torch_internals import uncompiled_name
+from ..compat.pytorch.meta_internals import keys_to_ignore, lora_parameters, name_before_peft, names_on_the_hub
+from ..compat.pytorch.torch_internals import uncompiled_name
 from ..errors import DistributedError
 from . import recording
 

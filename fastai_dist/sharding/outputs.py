@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat.sharding_internals import view_base
-from ..nested import SEQUENCES
+from ..common.nested import SEQUENCES
+from ..compat.pytorch.sharding_internals import view_base
 
 
 @contextmanager

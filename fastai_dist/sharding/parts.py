@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from ..compat.torch_internals import base_of
-from ..nested import map_tensors
+from ..common.nested import map_tensors
+from ..compat.pytorch.torch_internals import base_of
 
 
 def own_rows(count: int, mesh: DeviceMesh) -> slice:

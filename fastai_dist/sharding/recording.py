@@ -14,9 +14,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from ..compat.meta_internals import observe_meta_calls
-from ..compat.torch_internals import version_of
-from ..nested import map_tensors, tensors_in
+from ..common.nested import map_tensors, tensors_in
+from ..compat.pytorch.meta_internals import observe_meta_calls
+from ..compat.pytorch.torch_internals import version_of
 
 _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "new_empty")
 _NAN_BYTE = 0xFF  # in every floating-point type

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ..compat.torch_internals import local_shard
+from ..common.nested import map_tensors, tensors_in
+from ..compat.pytorch.torch_internals import local_shard
 from ..model import optimizers
 from ..model.optimizers import AnyOptimizer
-from ..nested import map_tensors, tensors_in
 from . import parts
 from .allocator import release_pages
 from .fsdp import ShardedModel

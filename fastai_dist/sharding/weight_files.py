@@ -13,7 +13,7 @@ from fastcore.foundation import L
 from safetensors import safe_open
 from torch import Tensor
 
-from ..compat.torch_internals import uncompiled_name
+from ..compat.pytorch.torch_internals import uncompiled_name
 from ..errors import DistributedError
 
 WeightsChoice: TypeAlias = str | os.PathLike[str] | Mapping[str, Tensor]

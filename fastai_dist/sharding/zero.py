@@ -14,7 +14,7 @@ from fastai.learner import Learner
 from fastai.optimizer import Lookahead
 from torch import Tensor
 
-from ..compat.torch_internals import foreach_copy_
+from ..compat.pytorch.torch_internals import foreach_copy_
 from ..errors import OutOfStepError
 from ..model import optimizers
 from ..process.collectives import OUT_OF_STEP

@@ -18,10 +18,10 @@ from fastai.torch_core import find_bs
 
 from ..process.state import backend, process_state
 from ..process.timing import COMPUTING, DATA, Stopwatch
+from ..step.cancels import Call
+from ..step.train_step import TrainStep
 from ..training.announcement import log
-from ..training.cancels import Call
 from ..training.session import session_of
-from ..training.train_step import TrainStep
 from . import report
 from .report import RankTimes
 

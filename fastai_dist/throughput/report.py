@@ -6,8 +6,8 @@ from statistics import fmean
 
 import pandas as pd
 
-from ..process.stalls import name_ranks
 from ..process.timing import COMPUTING, DATA
+from ..watchdog.stalls import name_ranks
 
 WAITING = "waiting"
 ACTIVITIES = [DATA, COMPUTING, WAITING]

@@ -6,10 +6,10 @@ from fastai.callback.progress import ProgressCallback
 from fastai.imports import noop
 from fastai.learner import Learner
 
-from ..batching import Shares, rank_slice
+from ..common.batching import Shares, rank_slice
 from ..data.loader import source_for, unwrap
+from ..options import Options
 from ..process.job import Job
-from .options import Options
 
 
 def announce(job: Job, learn: Learner, options: Options) -> bool:

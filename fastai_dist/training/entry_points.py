@@ -10,9 +10,9 @@ from fastai.learner import Learner
 from fastai.text.data import LMDataLoader
 from fastcore.foundation import L
 
+from ..consistency import data_agreement
 from ..data.loader import source_for, unwrap
-from . import data_agreement
-from .options import Options
+from ..options import Options
 from .session import Session, open_sessions, session_of
 from .trainer import DistributedTrainer
 

@@ -16,6 +16,8 @@ from fastcore.imports import noop
 
 from ..compat import fastai_callbacks as quirks
 from ..compat.patching import holding
+from ..consistency import agreement, data_agreement
+from ..consistency.replicas import ReplicaChecks
 from ..data.feed import Feed, Plan
 from ..data.loader import DistributedDL
 from ..data.own_card import move_to_own_card
@@ -24,21 +26,19 @@ from ..global_batch.state import GlobalBatchState
 from ..model.embeddings import large_tables
 from ..model.placement import OnBackend, Placement
 from ..model.reducer import GradientReducer, ReducerCache
+from ..options import Options
 from ..process import rng, state
 from ..process.collectives import collectives_of
 from ..process.job import Job
 from ..recomputing.blocks import Recomputation
 from ..sharding import prepare, shard
-from . import agreement, data_agreement
+from ..step.base import CheckpointHooks, PassSetup, Step, WithEvents
+from ..step.callbacks import BATCH_EVENTS, CallbackCaller
+from ..step.cancels import CANCELS, Call, call_between_batches
+from ..step.eval_step import EvalStep
+from ..step.solo_step import SoloStep
+from ..step.train_step import TrainStep
 from .announcement import announce, log
-from .callbacks import BATCH_EVENTS, CallbackCaller
-from .cancels import CANCELS, Call, call_between_batches
-from .eval_step import EvalStep
-from .options import Options
-from .replicas import ReplicaChecks
-from .solo_step import SoloStep
-from .step import CheckpointHooks, PassSetup, Step, WithEvents
-from .train_step import TrainStep
 from .wrapped_loaders import WrappedLoaders, has_stream_without_length, length
 
 _sessions: dict[int, "Session"] = {}

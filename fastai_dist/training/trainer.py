@@ -6,8 +6,8 @@ from typing import Any
 from fastai.callback.core import Callback
 from torch import nn
 
+from ..options import Options, checked_shares, checked_sync_bn, from_handlers, refuse
 from ..sharding import PendingWeights
-from .options import Options, checked_shares, checked_sync_bn, from_handlers, refuse
 
 
 class DistributedTrainer(Callback):

@@ -9,10 +9,10 @@ from ..backends.base import Backend
 from ..compat.fastai_callbacks import ENDLESS
 from ..data.loader import Audience, DistributedDL, unwrap
 from ..data.source import Source, Start
+from ..options import Options
 from ..process import rng
 from ..process.job import Job
 from ..process.notices import warn_once
-from .options import Options
 
 
 def length(sized: Any) -> int | None:

@@ -19,20 +19,20 @@ from fastai.learner import AvgMetric, Learner
 from fastcore.foundation import L
 from torch import Tensor, nn
 
+from ..common.nested import plain
+from ..common.snapshot import Snapshot
 from ..compat.fastai_internals import handles
-from ..compat.torch_internals import uncompiled_name
-from ..compat.torch_patches import all_gather_replaced, exact_float32
+from ..compat.pytorch.torch_internals import uncompiled_name
+from ..compat.pytorch.torch_patches import all_gather_replaced, exact_float32
 from ..data.torch_loaders import fresh_workers
-from ..evaluation.metrics import is_shown_global_batch
 from ..global_batch.summary import Summary
 from ..identity.isolation import Guard, ReachesOutside, guarding, silenced
 from ..model import optimizers
-from ..nested import plain
+from ..options import Options
 from ..process import rng
 from ..process.job import Job
-from ..snapshot import Snapshot
-from ..training.callbacks import is_fastai_handler
-from ..training.options import Options
+from ..step.callbacks import is_fastai_handler
+from ..step.metrics import is_shown_global_batch
 from ..training.session import Session
 
 BATCHES = 3

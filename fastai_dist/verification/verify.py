@@ -10,19 +10,19 @@ import psutil
 import torch
 from fastai.learner import Learner
 
-from ..compat.torch_internals import uncompiled_name
+from ..common.declarations import is_per_rank
+from ..common.snapshot import Snapshot
+from ..compat.pytorch.torch_internals import uncompiled_name
 from ..data.loader import unwrap
-from ..declarations import is_per_rank
 from ..errors import DistributedError
 from ..losses.known import DECLARATION, declared_reduction, name_of
+from ..options import Options
 from ..process import rng
 from ..process.job import Job
 from ..process.notices import warnings_held_back
 from ..process.state import current_job
 from ..sharding import placement_of
-from ..snapshot import Snapshot
 from ..training.entry_points import options_of
-from ..training.options import Options
 from ..training.session import session_of
 from ..training.trainer import DistributedTrainer
 from . import runs

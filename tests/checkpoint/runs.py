@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 def new_run():
     """Forget the fits so far, as a new process would."""
     if "fastai_dist" in sys.modules:
-        sys.modules["fastai_dist.process.ledger"]._entries.clear()
+        sys.modules["fastai_dist.common.ledger"]._entries.clear()
 
 
 def run_script(source, is_new_run=True):

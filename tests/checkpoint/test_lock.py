@@ -16,7 +16,7 @@ from tests.learners import at, fitted, learner
 
 def test_a_live_job_is_not_disturbed_and_a_killed_one_blocks_nothing(tmp_path):
     def scenario(w, holds=False):
-        from fastai_dist.checkpoint import lock
+        from fastai_dist.checkpoint.files import lock
 
         lock.RENEW_SECONDS, lock.EXPIRE_SECONDS = 0.1, 600  # so only the dead process's id can free it
         wait = at("before_epoch", lambda _: (Path("holding").touch(), time.sleep(100)), lambda x: holds and x.epoch)
@@ -43,8 +43,8 @@ def test_a_live_job_is_not_disturbed_and_a_killed_one_blocks_nothing(tmp_path):
 @pytest.fixture
 def lock_on(tmp_path, monkeypatch):
     """Makes locks on one folder, as if on machines with these numbers."""
-    from fastai_dist.checkpoint import lock
-    from fastai_dist.checkpoint.storage import Storage
+    from fastai_dist.checkpoint.files import lock
+    from fastai_dist.checkpoint.files.storage import Storage
 
     made = []
 

@@ -84,7 +84,7 @@ def test_the_best_model_and_the_header_of_the_log_survive_the_loss_of_the_machin
 @pytest.mark.parametrize("shard", [None, pytest.param("optimizer", marks=pytest.mark.slow)])
 def test_a_write_that_fails_on_one_rank_is_raised_on_all_and_the_last_checkpoint_stays(shard):
     def scenario(w):
-        from fastai_dist.checkpoint import storage
+        from fastai_dist.checkpoint.files import storage
 
         class FullDisk(io.BytesIO):
             def write(self, data):

@@ -39,7 +39,7 @@ def flaky_store():
 
 def test_training_outlasts_a_store_that_fails_for_a_while_and_ends_on_one_that_stays_down():
     def scenario(w):
-        from fastai_dist.checkpoint import retrying, writing
+        from fastai_dist.checkpoint.files import retrying, writing
 
         store = flaky_store()
 

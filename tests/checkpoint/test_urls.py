@@ -45,7 +45,7 @@ def test_a_bad_url_is_refused_at_once_in_one_line(monkeypatch):
 
 
 def test_messages_leave_out_the_password_of_a_url():
-    from fastai_dist.checkpoint.storage import Storage
+    from fastai_dist.checkpoint.files.storage import Storage
 
     assert str(Storage("memory://me:s3cr@t@host:22/run")) == "memory://me:***@host:22/run"
 
@@ -83,7 +83,7 @@ def test_on_s3_a_cut_off_upload_loses_nothing_and_shards_resume_on_other_ranks(s
         return layers
 
     def attempt(w, url="s3://bucket/run", shard=None, cut_off_at=None):
-        from fastai_dist.checkpoint.storage import CountingWriter
+        from fastai_dist.checkpoint.files.storage import CountingWriter
 
         def cut_off(learn):
             write = CountingWriter.write

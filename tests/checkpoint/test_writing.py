@@ -25,7 +25,7 @@ def with_frozen_body():
 
 def test_training_goes_on_during_a_write_which_holds_the_state_from_its_start():
     def scenario(w):
-        from fastai_dist.checkpoint.storage import Storage
+        from fastai_dist.checkpoint.files.storage import Storage
 
         go_on, creating, then = threading.Event(), Storage.creating, {}
         Storage.creating = lambda *args: go_on.wait(30) and creating(*args)
@@ -76,7 +76,7 @@ def test_frozen_weights_are_written_once_unless_they_change(shard):
 
 
 def test_a_staged_copy_keeps_values_and_ties_when_its_buffers_are_used_again():
-    from fastai_dist.checkpoint.staging import Staging
+    from fastai_dist.checkpoint.files.staging import Staging
 
     staging = Staging(1)
     for rows in (600, 600, 601):
@@ -98,7 +98,7 @@ def test_a_staged_copy_keeps_values_and_ties_when_its_buffers_are_used_again():
     ],
 )
 def test_the_copy_must_fit_under_the_limit_of_a_container(tmp_path, listing, folder, limit, stat):
-    from fastai_dist.checkpoint.free_memory import free_bytes
+    from fastai_dist.checkpoint.files.free_memory import free_bytes
 
     assert free_bytes(tmp_path) > 1e6
     group = tmp_path / "sys/fs/cgroup" / folder

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 
-from fastai_dist.compat.elastic_internals import Rendezvous
+from fastai_dist.compat.pytorch.elastic_internals import Rendezvous
 
 
 @pytest.mark.parametrize("use", ["_delay(seconds=1)", "get_method_name()", "self._start_heartbeats()"])

@@ -10,14 +10,15 @@ import torch
 import torch.distributed as dist
 from fastai.learner import Recorder
 
-from fastai_dist.compat import c10d_internals, launch_internals
+from fastai_dist.compat import launch_internals
 from fastai_dist.compat.import_warnings import without_jit_deprecation
+from fastai_dist.compat.pytorch import c10d_internals
 from tests.harness import ranks
 
 
 def test_c10d_get_default_store_gives_the_groups_store():
     def scenario(w):
-        from fastai_dist.compat.c10d_internals import default_store
+        from fastai_dist.compat.pytorch.c10d_internals import default_store
 
         store = dist.HashStore()
         dist.init_process_group("gloo", store=store, rank=0, world_size=1)
@@ -65,7 +66,7 @@ def no_bar(self: Learner): return self._orig_no_bar.__name__
 """
 
     def caller(w):
-        from fastai_dist.launchers.caller_state import pack
+        from fastai_dist.launchers.transfer.caller_state import pack
 
         exec(cell, {"__name__": "__main__"})
         return pack((print, ()))[1]
@@ -75,7 +76,7 @@ def no_bar(self: Learner): return self._orig_no_bar.__name__
     def worker(w):
         from fastai.test_utils import synth_learner
 
-        from fastai_dist.launchers.caller_state import unpack
+        from fastai_dist.launchers.transfer.caller_state import unpack
 
         unpack(data, torch.device("cpu"), warn=False)
         learn = synth_learner()

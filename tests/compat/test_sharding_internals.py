@@ -29,7 +29,7 @@ def test_undoing_fully_shard_leaves_no_class_hook_attribute_or_state():
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import fully_shard
 
-        from fastai_dist.compat.sharding_internals import FsdpUndo, parameter_slots
+        from fastai_dist.compat.pytorch.sharding_internals import FsdpUndo, parameter_slots
 
         model = nn.Linear(2, 2)
         before = traits(model), sorted(vars(model))

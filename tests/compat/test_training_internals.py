@@ -109,7 +109,7 @@ def test_the_attribute_means_what_we_expect(name):
 
 
 def test_a_graph_shows_its_parameters_and_its_reentrant_checkpoints():
-    from fastai_dist.compat.torch_internals import function_of, graph_nodes
+    from fastai_dist.compat.pytorch.torch_internals import function_of, graph_nodes
 
     layer = nn.Linear(2, 2)
     x = torch.ones(2, requires_grad=True)

@@ -97,7 +97,7 @@ def test_calls_from_a_pool_of_threads_are_made_once_too(site):
 
 def test_a_machine_that_does_not_see_the_files_writes_them_once_too():
     def scenario(w):
-        from fastai_dist.process.shared_writes import write_once
+        from fastai_dist.coordination.shared_writes import write_once
 
         disk = Path(f"disk{w.fd.process_state().node_rank}")
         disk.mkdir(exist_ok=True)

@@ -33,7 +33,7 @@ def read_switches():
 )
 def test_tf32_switches_reach_the_workers(setting):
     def caller(w):
-        from fastai_dist.launchers.caller_state import pack
+        from fastai_dist.launchers.transfer.caller_state import pack
 
         before = read_switches()
         exec(setting, {"torch": torch})
@@ -42,7 +42,7 @@ def test_tf32_switches_reach_the_workers(setting):
     [(before, expected, data)] = ranks(caller, 1)
 
     def worker(w):
-        from fastai_dist.launchers.caller_state import unpack
+        from fastai_dist.launchers.transfer.caller_state import unpack
 
         unpack(data, torch.device("cpu"), warn=False)
         return read_switches()
@@ -52,7 +52,7 @@ def test_tf32_switches_reach_the_workers(setting):
 
 def test_a_function_that_sets_a_switch_itself_can_be_sent():
     def scenario(w):
-        from fastai_dist.launchers.caller_state import pack, unpack
+        from fastai_dist.launchers.transfer.caller_state import pack, unpack
 
         cell = {"__name__": "__main__"}
         exec("import torch\ndef train(): torch.backends.cudnn.benchmark = True", cell)
@@ -66,7 +66,7 @@ def test_a_function_that_sets_a_switch_itself_can_be_sent():
 @pytest.mark.parametrize("kept_gib, expected", [(1, []), (6, ["this process holds 6.0 GiB of GPU 0"])])
 def test_cached_gpu_memory_is_released_before_the_workers_start(kept_gib, expected):
     def scenario(w):
-        from fastai_dist.launchers import function
+        from fastai_dist.launchers.function import launch as function
 
         torch.ones(1, device="cuda")
         reserved = [14 << 30, 0]  # of a simulated card's 16 GiB

@@ -4,10 +4,10 @@ import os
 
 import pytest
 
+from fastai_dist.common.cgroups import usable_cores
 from fastai_dist.errors import DistributedError
 from fastai_dist.launchers import cli
-from fastai_dist.launchers.launch_options import Machines
-from fastai_dist.process.cgroups import usable_cores
+from fastai_dist.launchers.ranks.launch_options import Machines
 from fastai_dist.process.rank_info import port_for
 
 PET = dict(PET_NNODES="2", PET_NODE_RANK="1", PET_MASTER_ADDR="master-0", PET_MASTER_PORT="23456")

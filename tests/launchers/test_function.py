@@ -16,7 +16,7 @@ from nbclient import NotebookClient
 from nbformat import v4
 from PIL import Image
 
-from fastai_dist.launchers.function import launch
+from fastai_dist.launchers.function.launch import launch
 from fastai_dist.launchers.notebook.runner import Kernel
 from tests.launchers.jobs import LIMIT, ROOT, code, wait_for, write
 

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastai_dist.launchers import output
-from fastai_dist.launchers.cell_output import CellOutput, encode
-from fastai_dist.launchers.console import OTHER_RANKS
-from fastai_dist.launchers.output import LineBuffer, OutputForwarder
+from fastai_dist.launchers.function.cell_output import CellOutput, encode
+from fastai_dist.launchers.ranks import output
+from fastai_dist.launchers.ranks.console import OTHER_RANKS
+from fastai_dist.launchers.ranks.output import LineBuffer, OutputForwarder
 from tests.launchers.jobs import CLI, write
 
 

@@ -5,8 +5,8 @@ import os
 import psutil
 import pytest
 
-from fastai_dist.launchers.output import open_terminal, read_some
-from fastai_dist.launchers.preload import leading_imports
+from fastai_dist.launchers.local.preload import leading_imports
+from fastai_dist.launchers.ranks.output import open_terminal, read_some
 from tests.launchers.jobs import ROOT, write
 
 CITIZEN = """
@@ -22,7 +22,7 @@ CITIZEN = """
     names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK MASTER_ADDR FASTAI_DIST_TIMEOUT".split()
     print("info", json.dumps([os.environ[name] for name in names]))
     print("draws", json.dumps([random.random(), numpy.random.rand(), torch.rand(1, dtype=torch.double).item()]))
-    print("forked", json.dumps("fastai_dist.launchers.program" not in open("/proc/self/cmdline").read()))
+    print("forked", json.dumps("fastai_dist.launchers.ranks.program" not in open("/proc/self/cmdline").read()))
     print("threads", torch.get_num_threads())
     torch.distributed.init_process_group("gloo")
     total = torch.ones(1)

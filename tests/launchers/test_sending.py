@@ -9,8 +9,8 @@ import pytest
 import torch
 from fasttransform import Transform
 
-from fastai_dist.launchers import unsendable
-from fastai_dist.process import pickling
+from fastai_dist.common import pickling
+from fastai_dist.launchers.transfer import unsendable
 
 CPU = torch.device("cpu")
 

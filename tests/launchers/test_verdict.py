@@ -4,9 +4,9 @@ import signal
 
 import pytest
 
-from fastai_dist.launchers.launch_options import Machines
-from fastai_dist.launchers.roster import History, Member, NodeResult, Roster
-from fastai_dist.launchers.verdict import decide
+from fastai_dist.launchers.cluster.roster import History, Member, NodeResult, Roster
+from fastai_dist.launchers.cluster.verdict import decide
+from fastai_dist.launchers.ranks.launch_options import Machines
 
 OLD = History(is_new=False)
 NEW = History()

@@ -97,14 +97,14 @@ def test_on_gpus_nccl_is_aborted_only_for_a_dead_worker_and_idle_workers_hold_no
 
         fit(w, learn.to_fp32(), On(1, die), RuntimeError, "worker of rank 1 was killed")
         assert pool().has_aborted_nccl and "TORCH_NCCL_ASYNC_ERROR_HANDLING" not in os.environ
-        make_group = sys.modules["fastai_dist.compat.c10d_internals"].init_process_group
+        make_group = sys.modules["fastai_dist.compat.pytorch.c10d_internals"].init_process_group
 
         def without_nccl(backend, **options):
             if "nccl" in backend:
                 raise torch.distributed.DistBackendError("NCCL error: unhandled system error")
             make_group(backend, **options)
 
-        sys.modules["fastai_dist.compat.c10d_internals"].init_process_group = without_nccl
+        sys.modules["fastai_dist.compat.pytorch.c10d_internals"].init_process_group = without_nccl
         with pytest.warns(UserWarning, match="now talk over gloo"), ctx(w, learn):
             together = learn.validate()
         assert_close(together, learn.validate())

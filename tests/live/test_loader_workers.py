@@ -19,7 +19,7 @@ class WorkerCount(Transform):
 
 def test_the_default_number_of_workers_is_divided_and_a_chosen_one_is_not():
     def scenario(w):
-        from fastai_dist.compat import cpu_share
+        from fastai_dist.patches import cpu_share
 
         cpu_share.num_cpus = cpu_share.usable_cores = lambda: 2
         defaults.cpus = 2

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from fastai_dist.process.cgroups import usable_cores
+from fastai_dist.common.cgroups import usable_cores
 from tests.harness import ranks
 from tests.launchers.jobs import write
 
@@ -38,7 +38,7 @@ def test_under_a_quota_each_rank_takes_its_share_as_threads_and_as_loader_worker
         from fastai.data.core import TfmdDL
         from fastcore.basics import defaults, num_cpus
 
-        from fastai_dist.compat import cpu_share
+        from fastai_dist.patches import cpu_share
 
         cpu_share.visible_cores = lambda: 96
         cpu_share.usable_cores = lambda: 6
@@ -65,7 +65,7 @@ def test_the_ranks_of_a_machine_share_its_cores_as_loader_workers(cores, machine
         from fastai.data.core import TfmdDL
         from fastcore.basics import defaults
 
-        from fastai_dist.compat import cpu_share
+        from fastai_dist.patches import cpu_share
 
         os.sched_getaffinity = lambda _: set(cores[w.rank])
         cpu_share.usable_cores = cpu_share.visible_cores  # whatever quota this machine has

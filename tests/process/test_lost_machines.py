@@ -6,7 +6,7 @@ import signal
 import pytest
 from fastai.vision.all import *
 
-from fastai_dist.process.connection import lost_after
+from fastai_dist.watchdog.connection import lost_after
 from tests.harness import values
 from tests.learners import at, fitted, learner
 from tests.process.cable import ADDRESSES, Cable

@@ -6,10 +6,10 @@ from contextlib import closing
 
 import pytest
 
-from fastai_dist.process import stacks
-from fastai_dist.process.connection import Connection
-from fastai_dist.process.monitor import Monitor
-from fastai_dist.process.status import DeviceWork, Status
+from fastai_dist.watchdog import stacks
+from fastai_dist.watchdog.connection import Connection
+from fastai_dist.watchdog.monitor import Monitor
+from fastai_dist.watchdog.status import DeviceWork, Status
 
 
 @pytest.fixture

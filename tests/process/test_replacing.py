@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from fastai_dist.process.replacing import replacing
+from fastai_dist.common.replacing import replacing
 
 REFUSED = {
     "a mounted bucket": {"replace": errno.ENOSYS, "unlink": errno.EPERM, "chmod": errno.EPERM},

@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 from fastai.vision.all import *
 
-from fastai_dist.signing import BadSignature, Signer, sign, verified
+from fastai_dist.network.signing import BadSignature, Signer, sign, verified
 from tests.harness import Processes, ranks, values
 from tests.learners import fitted, learner
 from tests.ports import free_port
@@ -49,13 +49,13 @@ def test_no_module_but_the_signed_store_both_reads_the_store_and_unpickles():
     sources = {file.relative_to(package).as_posix(): file.read_text() for file in package.rglob("*.py")}
     readers = {name for name, text in sources.items() if re.search(r"(?<!signed_)store\.(multi_)?get\(", text)}
     unpicklers = {name for name, text in sources.items() if re.search(r"(pickle|pickling|torch)\.loads?\(", text)}
-    assert readers & unpicklers == {"process/signed_store.py"}
+    assert readers & unpicklers == {"network/signed_store.py"}
 
 
 def test_no_forged_or_replayed_message_is_unpickled(tmp_path):
     def scenario(w):
+        from fastai_dist.network.signing import Signer
         from fastai_dist.process.collectives import collectives_of
-        from fastai_dist.signing import Signer
 
         own = own_job()
         payload = pickle.dumps(Marker())
@@ -160,7 +160,7 @@ def test_the_ranks_of_one_machine_share_a_secret_though_the_home_cannot_be_writt
     def scenario(w):
         tempfile.tempdir = str(tmp_path)
         from fastai_dist import gather_objects
-        from fastai_dist.secret import job_secret
+        from fastai_dist.network.secret import job_secret
 
         return gather_objects(len(job_secret()))
 

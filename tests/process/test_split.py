@@ -7,7 +7,7 @@ import pytest
 import torch
 from fastcore.foundation import L
 
-from fastai_dist.process.split import split
+from fastai_dist.coordination.split import split
 from tests.harness import ranks
 
 KINDS = {

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from fastai_dist.process.stalls import StallDetector, describe, name_ranks, warn_after
-from fastai_dist.process.status import Status, Wait
+from fastai_dist.watchdog.stalls import StallDetector, describe, name_ranks, warn_after
+from fastai_dist.watchdog.status import Status, Wait
 
 NORM = Wait("batch norm", mismatch="A rank skipped a layer.")
 GRADIENTS = Wait("the gradients")

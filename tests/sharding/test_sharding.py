@@ -243,8 +243,8 @@ def test_a_sharded_checkpoint_resumes_on_the_same_and_on_other_numbers_of_ranks(
 
 
 def test_a_stored_sharded_checkpoint_resumes_and_its_index_runs_no_code(tmp_path):
-    from fastai_dist.checkpoint import shards
-    from fastai_dist.checkpoint.storage import Storage
+    from fastai_dist.checkpoint.files import shards
+    from fastai_dist.checkpoint.files.storage import Storage
 
     shutil.copytree(Path(__file__).parent / "fixtures" / "format-1", tmp_path / "checkpoints")
     outcomes = job(partial(resumable, shard="model"), 3, folder=tmp_path)
@@ -265,8 +265,8 @@ def test_a_stored_sharded_checkpoint_resumes_and_its_index_runs_no_code(tmp_path
 def test_an_index_may_name_an_enums_member_as_python_3_11_2_does_but_no_other_attribute(tmp_path):
     from torch.distributed.checkpoint.metadata import _MEM_FORMAT_ENCODING, Metadata
 
-    from fastai_dist.checkpoint import shards
-    from fastai_dist.checkpoint.storage import Storage
+    from fastai_dist.checkpoint.files import shards
+    from fastai_dist.checkpoint.files.storage import Storage
 
     def read(owner, name):
         class Attribute:

@@ -7,8 +7,8 @@ import pytest
 from fastai.callback.core import CancelBatchException, CancelFitException, CancelStepException
 
 from fastai_dist.errors import OutOfStepError
-from fastai_dist.training.cancels import OWN_BACKWARD, CancelProtocol, CancelState, Handler, HandlerId
-from fastai_dist.training.record import CheckpointRequest, SliceInfo, StepRecord
+from fastai_dist.step.cancels import OWN_BACKWARD, CancelProtocol, CancelState, Handler, HandlerId
+from fastai_dist.step.record import CheckpointRequest, SliceInfo, StepRecord
 
 
 class Rank:

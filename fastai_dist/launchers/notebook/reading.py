@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import DistributedError
-from ..program import Program
+from ..ranks.program import Program
 from .parameters import assignments
 
 if TYPE_CHECKING:

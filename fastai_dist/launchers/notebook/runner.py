@@ -17,10 +17,10 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 
 from ... import settings
-from ...process.replacing import replacing
-from ..console import warnings_folder
-from ..debugger import shared_descriptors
-from ..scratch import Scratch
+from ...common.replacing import replacing
+from ..ranks.console import warnings_folder
+from ..ranks.debugger import shared_descriptors
+from ..ranks.scratch import Scratch
 from .reading import read
 from .screen import Screen, strip_colours
 
@@ -34,8 +34,8 @@ _SETUP = """
 __import__("runpy").run_path({here!r} + "/shell.py")["Shell"](get_ipython(), {folder!r}).install()
 __import__("runpy").run_path({here!r} + "/magics.py")["install"](get_ipython())
 __import__("runpy").run_path({here!r} + "/exiting.py")["install"](get_ipython())
-__import__("runpy").run_path({here!r} + "/../debugger.py")["install"]()
-__import__("runpy").run_path({here!r} + "/../repeated_warnings.py")["install"]({warnings!r})
+__import__("runpy").run_path({here!r} + "/../ranks/debugger.py")["install"]()
+__import__("runpy").run_path({here!r} + "/../ranks/repeated_warnings.py")["install"]({warnings!r})
 """
 _SECONDARY_ERROR = re.compile(r"RemoteTraceback|PeerError|Dist\w*Error|gloo|NCCL")  # probably another rank's doing
 

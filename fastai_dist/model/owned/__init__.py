@@ -14,7 +14,7 @@ from typing import Any
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from ...compat.torch_internals import uncompiled
+from ...compat.pytorch.torch_internals import uncompiled
 from .reading import Node, Reader, Survey, is_stock
 from .writing import Writer
 

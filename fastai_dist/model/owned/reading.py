@@ -19,10 +19,10 @@ from fastai.losses import BaseLoss
 from fastcore.foundation import L
 from torch import Tensor, nn
 
+from ...common.snapshot import has_restorable_attributes, is_users
 from ...compat.fastai_internals import is_fastai_code
 from ...compat.probe_internals import MODULE_CONTENTS
-from ...compat.torch_internals import local_shard
-from ...snapshot import has_restorable_attributes, is_users
+from ...compat.pytorch.torch_internals import local_shard
 from .. import optimizers
 
 Node = tuple[Any, ...] | None

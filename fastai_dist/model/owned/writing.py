@@ -11,7 +11,7 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 from torch import Tensor
 
-from ...compat.torch_internals import local_shard
+from ...compat.pytorch.torch_internals import local_shard
 from .. import optimizers
 from .reading import COLLECTIONS, MISSING, Node, attributes_of, memory_of, state_methods, stored_elsewhere
 

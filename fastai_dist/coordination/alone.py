@@ -1,0 +1,67 @@
+"""`run_alone`: each rank works by itself for a while, as a plain process would."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from ..process import rng
+from ..process.job import Job
+from ..process.state import backend, current_job
+from .hiding import as_one_process
+
+_left: Job | None = None
+
+
+@contextmanager
+def run_alone() -> Iterator[None]:
+    """Make this rank a world of one on its own device, so that fits, saves and callbacks work as in a plain process.
+
+    It waits for no other rank. Each may enter it any number of times, and stay for as long as it likes. The random
+    generators are put back afterwards, so the ranks still agree; call `set_seed` inside for runs that are to differ.
+
+    Example:
+        for lr in split_between_processes([1e-3, 1e-2, 1e-1]):
+            with run_alone():
+                learn = make_learner()
+                learn.fit(1, lr)
+                learn.save(f"lr_{lr}")
+    """
+    with ExitStack() as stack:
+        job = current_job()
+        stack.callback(rng.set_state, rng.get_state(backend()), backend())
+        if job:
+            stack.enter_context(_away_from(job))
+        yield
+
+
+@contextmanager
+def _away_from(job: Job) -> Iterator[None]:
+    global _left
+    _left = job
+    job.monitor.status.alone = True
+    try:
+        with as_one_process():
+            yield
+    finally:
+        job.monitor.status.alone = False
+        _left = None
+
+
+def job_left() -> Job | None:
+    """Inside `run_alone`, the job that this rank has left for a while. Otherwise None."""
+    return _left if _left is not None and _left.pid == os.getpid() else None
+
+
+def warn_if_shared(path: Path) -> None:
+    """Inside `run_alone`, warn if another rank has written `path` too since the ranks last met."""
+    if (job := job_left()) is None:
+        return
+    first = int(job.store.compare_set(f"written/{job.exchanges}/{path.resolve()}", "", str(job.rank)))
+    if first != job.rank:
+        warnings.warn(
+            f"Ranks {first} and {job.rank} both write {path} in run_alone(), so one's model replaces the other's. "
+            "Give each run a file name of its own (SaveModelCallback's fname), or each Learner its own model_dir.",
+            stacklevel=1,
+        )

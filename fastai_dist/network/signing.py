@@ -1,0 +1,47 @@
+"""Signs the messages of a job with its secret, so that nothing from a stranger is ever unpickled."""
+
+import hashlib
+import hmac
+
+from ..errors import DistributedError
+from .secret import job_secret
+
+_SIGNATURE_BYTES = hashlib.sha256().digest_size
+
+
+class BadSignature(DistributedError):
+    """A message was not signed with this process's secret."""
+
+
+class Signer:
+    """Signs and verifies within a `scope`, such as a job's id, with this process's secret."""
+
+    def __init__(self, scope: str = "") -> None:
+        self._keyed = hmac.new(job_secret(), scope.encode() + b"\0", hashlib.sha256)
+
+    def sign(self, message: bytes, context: str) -> bytes:
+        """`message` behind its signature. `context` says where it belongs, such as its key in the store."""
+        return self._signature(message, context) + message
+
+    def verified(self, signed: bytes, context: str) -> bytes:
+        """The message that `sign` was given. Raises `BadSignature` if the secret, scope or context was another."""
+        message = signed[_SIGNATURE_BYTES:]
+        if not hmac.compare_digest(signed[:_SIGNATURE_BYTES], self._signature(message, context)):
+            raise BadSignature("A message was not signed with this job's secret. Give every machine the same secret.")
+        return message
+
+    def _signature(self, message: bytes, context: str) -> bytes:
+        signature = self._keyed.copy()
+        signature.update(context.encode(errors="backslashreplace") + b"\0")
+        signature.update(message)
+        return signature.digest()
+
+
+def sign(message: bytes, context: str) -> bytes:
+    """`Signer.sign`, for a message that belongs to no job yet."""
+    return Signer().sign(message, context)
+
+
+def verified(signed: bytes, context: str) -> bytes:
+    """`Signer.verified`, for a message that belongs to no job yet."""
+    return Signer().verified(signed, context)

@@ -1,0 +1,229 @@
+"""The changes that importing the package makes to fastai's classes and functions, each with its reason."""
+
+import sys
+import types
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import fastai
+import torch
+from fastai import learner, torch_core
+from fastai.callback.core import Callback, GatherPredsCallback
+from fastai.callback.hook import ActivationStats
+from fastai.callback.training import GradientAccumulation
+from fastai.learner import Learner, Metric
+from fastai.optimizer import Optimizer
+from fastai.text import learner as text_learner
+from fastai.text.models.core import SentenceEncoder
+from fastcore.imports import noop
+
+from .. import settings, sharding
+from ..checkpoint import identity
+from ..checkpoint.callback import checkpoints_for
+from ..compat.loop_hooks import call_through, hook, restore_hooks, subclass_as_written
+from ..compat.patching import around, rebind
+from ..compat.pytorch.loader_internals import fork_by_default, wrap_worker_start
+from ..coordination.hiding import as_one_process
+from ..global_batch import audited, fields, text
+from ..model import embeddings, fused_optimizers
+from ..model.optimizers import innermost
+from ..process.state import ProcessState, process_state
+from ..sharding import recording
+from ..step import metrics, predictions
+from ..step.cancels import CANCELS
+from ..step.train_step import TrainStep
+from ..throughput.callback import time_stage
+from ..training import entry_points
+from ..training.session import Session, open_sessions, session_of
+from . import outside, saving
+from .loader_workers import starting_workers
+
+Function = Callable[..., Any]
+
+
+# The loop. A callback is told of neither an exception nor another callback's cancel, so these two are wrapped.
+
+
+@hook("_with_events")
+def _with_events(original: Function, learn: Learner, *args: Any, **kwargs: Any) -> None:
+    time_stage(partial(_run_stage, original), learn, *args, **kwargs)
+
+
+def _run_stage(original: Function, learn: Learner, body: Function, stage: str, cancel: Any, final: Any = noop) -> None:
+    session = session_of(learn)
+    if session is None and stage == "fit":
+        options = entry_points.options_of(learn)
+        sharding.check_fit(learn, is_distributed=options is not None)
+        make_checkpoints = checkpoints_for(learn)
+        outside.note_fit(learn, is_distributed=options is not None)
+        if options or make_checkpoints:
+            with Session(learn, options, make_checkpoints).open("fit"):
+                _run_stage(original, learn, body, stage, cancel, final)
+            return
+    if session is None:
+        original(learn, body, stage, cancel, final)
+    else:
+        session.run_stage(stage, lambda inner: original(learn, inner, stage, cancel, final), body)
+
+
+@hook("_call_one")
+def _call_one(original: Function, learn: Learner, event: str) -> Any:
+    session = session_of(learn)
+    if session is None or not hasattr(learner.event, event):
+        return original(learn, event)
+    return call_through(original, learn, event, session.call)
+
+
+@around(Learner, "add_cbs")
+def _add_cbs(original: Function, learn: Learner, cbs: Any) -> Any:
+    """Every fit begins with this call, even with no callbacks to add."""
+    result = original(learn, cbs)
+    if any(type(callback).__module__.startswith("fastai_dist.") for callback in learn.cbs):
+        restore_hooks(learn)
+    return result
+
+
+# Evaluations choose their loader and fix its order before any event, and have no `_with_events` around the whole.
+
+
+for _name in ("validate", "get_preds", "tta"):
+    around(Learner, _name)(entry_points.evaluate)
+around(Learner, "predict")(entry_points.on_this_rank)  # one item is not worth sharing out
+around(Learner, "lr_find")(identity.lr_find)  # a checkpoint is not refused because it suggests another rate
+hook("lr_find")(entry_points.lr_find)  # it reads the loader's length before the fit begins
+
+
+@around(GatherPredsCallback, "all_tensors")
+def _all_tensors(original: Function, callback: Callback) -> Any:
+    """So that get_preds has two copies of its result at the peak, and not four."""
+    tensors = original(callback)
+    if (session := session_of(callback.learn)) and session.job:
+        predictions.release_batches(callback)
+    return tensors
+
+
+# A callback that counts the items of a batch, of which a rank has a slice.
+
+
+def _train_step(callback: Callback) -> TrainStep | None:
+    session = session_of(callback.learn)
+    return session.step if session and isinstance(session.step, TrainStep) else None
+
+
+@around(GradientAccumulation, "after_loss")
+@around(GradientAccumulation, "before_step")
+def _accumulate(original: Function, callback: GradientAccumulation) -> None:
+    if step := _train_step(callback):
+        step.run_accumulation(callback, partial(original, callback))
+    else:
+        original(callback)
+
+
+# These use more of a batch than one row at a time. While unknown code runs, a read of the batch has it gathered.
+
+around(SentenceEncoder, "forward")(text.encode_sentences)
+around(ActivationStats, "hook")(audited.note_activation_stats)
+for _name, _owner in fields.OWNERS.items():
+    setattr(_owner, _name, fields.LazyField(_name))
+
+
+@around(learner, "_maybe_item")
+def _read_metric(original: Function, metric: Metric) -> Any:
+    """The Recorder reads each metric's value through this. One that has seen all the data must not add up the ranks."""
+    if any(session.job for session in open_sessions()) and metrics.is_shown_global_batch(metric):
+        with as_one_process():
+            return original(metric)
+    return original(metric)
+
+
+# fastai's optimizers loop over the parameters in Python.
+
+
+def _fast(shortcut: Callable[[Any], bool], original: Function, opt: Any, *args: Any, **kwargs: Any) -> Any:
+    wanted = any(
+        opt is innermost(session.learn.opt) and session.job and not session.backend.lazy for session in open_sessions()
+    )
+    if not (wanted and not args and not kwargs and original.__module__ == "fastai.optimizer" and shortcut(opt)):
+        return original(opt, *args, **kwargs)
+
+
+around(Optimizer, "step")(partial(_fast, fused_optimizers.step))
+
+
+@around(Optimizer, "zero_grad")
+def _zero_grad(original: Function, opt: Optimizer, *args: Any, **kwargs: Any) -> None:
+    _fast(fused_optimizers.zero_grad, original, opt, *args, **kwargs)
+    if original.__module__ == "fastai.optimizer":
+        embeddings.note_zeroed(opt)
+
+
+# The Cancel exceptions name a module that lacks them. So cloudpickle sends copies, which no Learner catches.
+
+for _cancel in CANCELS:
+    _cancel.__module__ = "fastai.callback.core"
+
+
+# Hidden collectives, which hang a rank that works alone. `to_detach` gathers whenever WORLD_SIZE is set.
+
+around(torch_core, "maybe_gather")(lambda original, x, axis=0: x)
+around(torch_core, "distrib_barrier")(lambda original: process_state().barrier())
+learner.distrib_barrier = text_learner.distrib_barrier = noop
+
+
+# Files are replaced atomically, and every rank reads the version that rank 0 reads.
+
+around(learner, "save_model")(saving.save_model)
+around(learner, "load_model")(saving.load_model)
+around(text_learner, "load_model_text")(saving.load_model)
+around(Learner, "export")(saving.export)
+around(learner, "load_learner")(saving.load_learner)
+around(text_learner.TextLearner, "save_encoder")(saving.save_encoder)
+around(text_learner.TextLearner, "load_encoder")(saving.load_encoder)
+around(text_learner.TextLearner, "load_pretrained")(saving.load_pretrained)
+
+# Ranks above 0 save nothing, even a model that they have trained by themselves. They are to say so.
+
+around(Learner, "save")(outside.save)
+around(Learner, "export")(outside.save)
+around(text_learner.TextLearner, "save_encoder")(outside.save)
+around(Learner, "load")(outside.load)
+
+
+@around(Learner, "export")
+def _export(original: Function, learn: Learner, *args: Any, **kwargs: Any) -> Any:
+    """An exported Learner must open without this package."""
+    with subclass_as_written(learn):
+        return original(learn, *args, **kwargs)
+
+
+# Loader workers are to outlast a SIGTERM for as long as a checkpoint takes.
+
+wrap_worker_start(starting_workers)
+
+# Workers that are not forked run the script again. fastai has workers by default, and its scripts have no main guard.
+
+fork_by_default()
+
+
+# A model that is built on the meta device loses what its constructor computes, unless that is recorded.
+
+recording.start()
+
+
+def stand_in_for_fastai_distributed(names: dict[str, Any]) -> None:
+    """Imported after us, `fastai.distributed` would overwrite our methods; before us, it leaves its own names about."""
+    if (theirs := sys.modules.get("fastai.distributed")) is not None:
+        for name in theirs.__all__:
+            rebind(getattr(theirs, name), names[name])
+        return
+    module = types.ModuleType("fastai.distributed", "The same names as fastai_dist, which has been imported.")
+    vars(module).update(names, __all__=list(names))
+    sys.modules[module.__name__] = fastai.distributed = module
+
+
+def follow_device(state: ProcessState) -> None:
+    """fastai puts loaders and models on any GPU that it sees, even if the ranks are to train on the CPU."""
+    on_cpu = (state.world_size > 1 or settings.device()) and state.device.type == "cpu"  # else, leave the driver shut
+    if on_cpu and (torch.cuda.device_count() or torch.backends.mps.is_available()):
+        torch_core.defaults.use_cuda = False
