@@ -5,11 +5,8 @@ original; and many models and callbacks cannot be copied at all.
 """
 
 import io
-import queue
 import random
-import socket
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -30,8 +27,8 @@ from .generators import generator_state, seed_generator, set_generator_state
 
 _MOST_DATA_ENTRIES = 256  # a longer list in a dataset is data: its order is kept, and its entries are not looked into
 _MOST_DATA_BYTES = 1 << 20  # and a larger array there is not copied
-_RESOURCES = (io.IOBase, socket.socket, threading.Thread, threading.Event, queue.Queue)
-_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+# An object that holds something of these modules is shared with other threads, which may change it at any time.
+_CONCURRENT = {"threading", "_thread", "queue", "_queue", "concurrent", "socket"}
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _CONTAINERS = (list, dict, set, deque, tuple, SimpleNamespace)
 _STATE = (*_CONTAINERS, Tensor, np.ndarray, nn.Module, FunctionType, type, *_GENERATORS)  # of a global
@@ -226,7 +223,13 @@ def has_restorable_attributes(obj: Any) -> bool:
     module = str(kind.__module__)
     if module.partition(".")[0] in sys.stdlib_module_names or module.startswith(_NOT_RESTORED):
         return False
-    return not any(issubclass(type(value), _RESOURCES + _LOCKS) for value in vars(obj).values())
+    return not any(map(_is_resource, set(map(type, vars(obj).values()))))
+
+
+@cache
+def _is_resource(kind: type) -> bool:
+    packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
+    return issubclass(kind, io.IOBase) or not packages.isdisjoint(_CONCURRENT)
 
 
 def _global_names(code: CodeType) -> set[str]:
