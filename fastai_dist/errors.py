@@ -30,7 +30,7 @@ class RemoteTraceback(Exception):
 
 
 @dataclass
-class Raised:
+class PackedError:
     """An exception, packed so that it survives the trip even if it cannot be pickled."""
 
     rank: int
@@ -40,7 +40,7 @@ class Raised:
     kind: bytes | None  # its pickled type
 
     @classmethod
-    def pack(cls, error: BaseException, rank: int, dumps: Callable[[Any], bytes] = cloudpickle.dumps) -> "Raised":
+    def pack(cls, error: BaseException, rank: int, dumps: Callable[[Any], bytes] = cloudpickle.dumps) -> "PackedError":
         """Pack `error`, which was raised on `rank`."""
 
         def attempt(obj: object) -> bytes | None:

@@ -48,7 +48,7 @@ def trusts_network() -> bool:
     return text == "1"
 
 
-def leave_report(text: str) -> bool:
+def write_failure_report(text: str) -> bool:
     """Hand our launcher the reason for a failure; only the first is kept. False if another launcher started us."""
     path = os.environ.get(REPORT_FILE)
     if not path:
@@ -76,7 +76,7 @@ def saving() -> Iterator[None]:
 
 
 @contextmanager
-def variables(**values: str) -> Iterator[None]:
+def patched_environ(**values: str) -> Iterator[None]:
     """Set environment variables for a while, then put back exactly what was there."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)

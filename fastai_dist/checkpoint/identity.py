@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from fastai.learner import Learner
 
-from ..compat.patching import holding
+from ..compat.patching import patched_attributes
 from ..errors import DistributedError
 from ..identity import old_formats
 from ..identity.facts import Difference
@@ -114,7 +114,7 @@ class Matcher:
         """Note how the fit has left the Learner, since a notebook may run it again with that one."""
         learn, unfinished = self._session.learn, self._run.unfinished
         assert unfinished is not None
-        with holding(learn, loss_func=self._loss_func):
+        with patched_attributes(learn, loss_func=self._loss_func):
             unfinished.left_weights = Weights(learn).local_digest()
             with self._examining() as now:
                 unfinished.left_record = now.record()

@@ -18,7 +18,7 @@ from fastai.learner import Learner, Metric, Recorder
 from fastcore.foundation import L
 
 from .fastai_internals import all_metrics
-from .patching import holding
+from .patching import patched_attributes
 
 ENDLESS = sys.maxsize  # the length of a stream that has none
 RANK0_ONLY = (ProgressCallback, ShowGraphCallback, CSVLogger)
@@ -73,18 +73,18 @@ def start_master_bar(learn: Learner) -> None:
 
 
 @contextmanager
-def metrics_held_back(recorder: Recorder) -> Iterator[list[Metric]]:
+def metrics_disabled(recorder: Recorder) -> Iterator[list[Metric]]:
     """Have the Recorder keep only the smoothed loss and the learning rate. Gives the metrics that it called."""
     asked: list[Metric] = []
     with ExitStack() as stack:
         for metric in all_metrics(recorder):
-            stack.enter_context(holding(metric, accumulate=lambda _, metric=metric: asked.append(metric)))
+            stack.enter_context(patched_attributes(metric, accumulate=lambda _, metric=metric: asked.append(metric)))
         yield asked
 
 
 def record_late(recorder: Recorder, loss: torch.Tensor, lr: float) -> None:
     """Tell the Recorder of an earlier training batch."""
-    with holding(recorder.learn, loss=loss, yb=(None,)), metrics_held_back(recorder):
+    with patched_attributes(recorder.learn, loss=loss, yb=(None,)), metrics_disabled(recorder):
         recorder.after_batch()
     recorder.lrs[-1] = lr
 
@@ -92,7 +92,10 @@ def record_late(recorder: Recorder, loss: torch.Tensor, lr: float) -> None:
 @contextmanager
 def counting_global_batch(callback: GradientAccumulation, batch_size: int, items_per_step: int) -> Iterator[None]:
     """Have GradientAccumulation count as in one process. It reads the batch's size from the first target's shape."""
-    with holding(callback.learn, yb=(_Shaped(batch_size),)), holding(callback, n_acc=items_per_step):
+    with (
+        patched_attributes(callback.learn, yb=(_Shaped(batch_size),)),
+        patched_attributes(callback, n_acc=items_per_step),
+    ):
         yield
 
 

@@ -12,7 +12,7 @@ from fastai.learner import Learner, Metric, Recorder
 from fastai.optimizer import Lookahead
 from fastai.text.models.awdlstm import AWD_LSTM
 
-from .patching import holding
+from .patching import patched_attributes
 
 _BATCH_METHODS = ("all_batches", "one_batch", "_set_device", "_split", "_do_one_batch", "_do_grad_opt", "_backward")
 
@@ -60,7 +60,7 @@ def recorded_metrics(recorder: Recorder, training: bool) -> list[Metric]:
 
 def naming_device(dls: DataLoaders, device: torch.device) -> AbstractContextManager[None]:
     """Have `dls.device` be another for a while, without moving the loaders."""
-    return holding(dls, _device=device)
+    return patched_attributes(dls, _device=device)
 
 
 def worker_settings(dl: DataLoader) -> Any:

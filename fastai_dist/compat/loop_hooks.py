@@ -9,7 +9,7 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.foundation import L
 
-from .patching import holding
+from .patching import patched_attributes
 
 Function = Callable[..., Any]
 _hooks: dict[str, Function] = {}
@@ -81,7 +81,7 @@ class _AllCallbacks(Callback):
         self.__dict__.update(learn=learn, callbacks=learn.cbs, call=call)
 
     def __call__(self, event: str) -> None:
-        with holding(self.learn, cbs=self.callbacks):
+        with patched_attributes(self.learn, cbs=self.callbacks):
             self.call(event)
 
 
@@ -89,5 +89,5 @@ def call_through(call_one: Function, learn: Learner, event: str, call: Callable[
     """Have `call` run the callbacks, in place of `call_one`. If that is not fastai's, its other code runs."""
     if getattr(call_one, "__globals__", {}).get("__name__") == Learner.__module__:
         return call(event)
-    with holding(learn, cbs=L([_AllCallbacks(learn, call)])):
+    with patched_attributes(learn, cbs=L([_AllCallbacks(learn, call)])):
         return call_one(learn, event)

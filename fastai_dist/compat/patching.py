@@ -39,7 +39,7 @@ def around(owner: Any, name: str) -> Callable[[Function], Function]:
 
 
 @contextmanager
-def holding(obj: object, **values: Any) -> Iterator[None]:
+def patched_attributes(obj: object, **values: Any) -> Iterator[None]:
     """Give an object other attributes for a while, bypassing any property or `__setattr__`."""
     attributes = vars(obj)
     before = {name: attributes[name] for name in values if name in attributes}

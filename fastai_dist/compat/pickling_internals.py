@@ -44,14 +44,14 @@ def _add_methods(dispatcher: Function, methods: list[tuple[Callable[..., Any], i
 
 
 @dataclass
-class Unpickled:
+class ModelExtras:
     """What pickling leaves out of a model: gradients, the hooks of parameters, and `Module.compile`."""
 
     parameters: list[tuple[Tensor, Tensor | None, list[Callable[..., Any]], list[Callable[..., Any]]]]
     compiled: list[nn.Module]
 
     @classmethod
-    def of(cls, parameters: list[Tensor], model: nn.Module) -> "Unpickled":
+    def of(cls, parameters: list[Tensor], model: nn.Module) -> "ModelExtras":
         """Collect it, to be pickled together with the model."""
         found = [
             (p, p.grad, [*(p._backward_hooks or {}).values()], [*(p._post_accumulate_grad_hooks or {}).values()])

@@ -48,7 +48,7 @@ def agree_on_learner(job: Job, learn: Learner, what: str, options: dict[str, Any
         if options["checks"]:
             found.update(hyperparameters.of_parts(learn)._asdict())
     checksum = weights.checksum([*replicated_parameters(learn), *learn.model.buffers()], job)
-    posts = job.all_gather(what, (checksum, (found, rng.get_state(job.backend)) if job.rank == 0 else None))
+    posts = job.all_gather_object(what, (checksum, (found, rng.get_state(job.backend)) if job.rank == 0 else None))
     first_found, first_state = posts[0][1]
     _compare(job, what, first_found, found)
     if what == "fit" and options["checks"]:
@@ -68,7 +68,7 @@ def _compare(job: Job, what: str, first: dict[str, Fingerprint], own: dict[str, 
             found = {name: found[name] for name in expected}
         if difference := fingerprint.difference(expected, found, tolerance=1e-6):
             messages[topic] = f"{fingerprint.describe(difference, job.rank)} {_FIXES[topic]}"
-    posts = job.all_gather(f"the checks before {what}", messages)
+    posts = job.all_gather_object(f"the checks before {what}", messages)
     for topic in _FIXES:
         for post in posts:
             if topic == "likely" and topic in post:
@@ -79,7 +79,7 @@ def _compare(job: Job, what: str, first: dict[str, Fingerprint], own: dict[str, 
 
 def require_same(job: Job, what: str, values: Fingerprint) -> None:
     """Raise on all ranks if their `values`, which must be few, differ."""
-    posts = job.all_gather(what, values)
+    posts = job.all_gather_object(what, values)
     for rank, post in enumerate(posts):
         if difference := fingerprint.difference(posts[0], post, tolerance=1e-9):
             raise DistributedError(f"{fingerprint.describe(difference, rank)} {_SAME_VALUE}")

@@ -64,7 +64,7 @@ class ReplicaChecks:
         parameters = replicated_parameters(self._learn)
         buffers = self._buffers()
         own = _Checksums(weights.checksum(parameters, job), weights.checksum(list(buffers.values()), job))
-        posts = job.all_gather("the checksums of the replicas", own)
+        posts = job.all_gather_object("the checksums of the replicas", own)
         drifted: list[Tensor] = []
         if len({post.parameters for post in posts}) > 1:
             names = {id(param): uncompiled_name(name) for name, param in self._learn.model.named_parameters()}
@@ -117,7 +117,7 @@ def _beyond_rounding(tensors: dict[str, Tensor], job: Job) -> dict[str, Tensor]:
     first = {name: tensor.detach().clone() for name, tensor in tensors.items()}
     weights.broadcast(list(first.values()), job)
     own = [name for name, tensor in tensors.items() if distance(tensor, first[name]) > _ROUNDING]
-    far = {name for names in job.all_gather("the differences between the replicas", own) for name in names}
+    far = {name for names in job.all_gather_object("the differences between the replicas", own) for name in names}
     return {name: tensor for name, tensor in tensors.items() if name in far}
 
 

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from ..process import rng
 from ..process.job import Job
-from ..process.state import backend, current_job
-from .hiding import as_one_process
+from ..process.state import as_one_process, backend, current_job
 
 _left: Job | None = None
 
@@ -49,16 +48,16 @@ def _away_from(job: Job) -> Iterator[None]:
         _left = None
 
 
-def job_left() -> Job | None:
+def suspended_job() -> Job | None:
     """Inside `run_alone`, the job that this rank has left for a while. Otherwise None."""
     return _left if _left is not None and _left.pid == os.getpid() else None
 
 
 def warn_if_shared(path: Path) -> None:
     """Inside `run_alone`, warn if another rank has written `path` too since the ranks last met."""
-    if (job := job_left()) is None:
+    if (job := suspended_job()) is None:
         return
-    first = int(job.store.compare_set(f"written/{job.exchanges}/{path.resolve()}", "", str(job.rank)))
+    first = int(job.store.compare_set(f"written/{job.sequence_number}/{path.resolve()}", "", str(job.rank)))
     if first != job.rank:
         warnings.warn(
             f"Ranks {first} and {job.rank} both write {path} in run_alone(), so one's model replaces the other's. "

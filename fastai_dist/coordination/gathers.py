@@ -28,7 +28,7 @@ def is_needless() -> bool:
     return _has_everything is not None and bool(_has_everything())
 
 
-def note_global_callback(job: Job, name: str) -> None:
+def record_global_callback(job: Job, name: str) -> None:
     """Remember that a callback has seen global batches."""
     _global_callbacks[job] = name
 

@@ -10,13 +10,12 @@ from typing import Any, TypeVar
 
 from ..common import pickling
 from ..common.rows import distance
-from ..errors import Raised
+from ..errors import PackedError
 from ..process import rng
 from ..process.job import Job
-from ..process.state import current_job
+from ..process.state import as_one_process, current_job
 from ..watchdog.stalls import name_ranks
 from . import gathers
-from .hiding import as_one_process
 from .shared_writes import as_one_stretch
 
 T = TypeVar("T")
@@ -27,7 +26,7 @@ class _CallResult:
     """What the rank that called the function sends to the others."""
 
     result: bytes | None = None
-    raised: Raised | None = None
+    raised: PackedError | None = None
     pickle_error: str = ""  # why there is no result
     random: rng.State | None = None
     path_exists: bool = False
@@ -77,15 +76,15 @@ def _leader_first(job: Job, local: bool) -> Iterator[None]:
     what = "main_process_first"
     raised = None
     is_leader = job.rank == _leader(job, local)
-    job.all_gather(what, no_timeout=not is_leader)
+    job.all_gather_object(what, no_timeout=not is_leader)
     try:
         if is_leader:
             yield
     except BaseException as error:
-        raised = Raised.pack(error, job.rank, pickling.dumps)
+        raised = PackedError.pack(error, job.rank, pickling.dumps)
         raise
     finally:
-        failures = job.all_gather(f"the end of {what}", raised, no_timeout=True)
+        failures = job.all_gather_object(f"the end of {what}", raised, no_timeout=True)
     _raise_first(job, failures)
     if not is_leader:
         yield
@@ -111,7 +110,7 @@ def _leader(job: Job, local: bool) -> int:
     return job.nodes.index(job.node_rank) if local else 0
 
 
-def _raise_first(job: Job, failures: list[Raised | None]) -> None:
+def _raise_first(job: Job, failures: list[PackedError | None]) -> None:
     for raised in filter(None, failures):
         raise raised.unpack(lambda data: pickling.loads(data, job.backend.device))
 
@@ -124,7 +123,7 @@ def _once(caller: str, call: Callable[[], T], func: Callable[..., T], local: boo
     leader = _leader(job, local)
     is_leader = job.rank == leader
     before = rng.get_state(job.backend)
-    leader_before = job.all_gather(caller, before if is_leader else None, no_timeout=not is_leader)[leader]
+    leader_before = job.all_gather_object(caller, before if is_leader else None, no_timeout=not is_leader)[leader]
     result: Any = None
     outcome = _CallResult()
     try:
@@ -133,11 +132,11 @@ def _once(caller: str, call: Callable[[], T], func: Callable[..., T], local: boo
                 result = call()
             _pack(outcome, result)
     except BaseException as error:
-        outcome.raised = Raised.pack(error, job.rank, pickling.dumps)
+        outcome.raised = PackedError.pack(error, job.rank, pickling.dumps)
         raise
     finally:
         outcome.random = rng.get_state(job.backend) if is_leader else None
-        outcomes = job.all_gather(f"the result of {caller}", outcome, no_timeout=True)
+        outcomes = job.all_gather_object(f"the result of {caller}", outcome, no_timeout=True)
     outcome = outcomes[leader]
     after = rng.follow(before, leader_before, outcome.random or {})
     rng.set_state(after, job.backend)
@@ -151,7 +150,9 @@ def _once(caller: str, call: Callable[[], T], func: Callable[..., T], local: boo
         except Exception as error:
             pickle_error = f"{type(error).__name__}: {error}"
         missing = outcome.path_exists and not pickle_error and not os.path.exists(result)
-    pickle_errors, lacking = zip(*job.all_gather(f"the end of {caller}", (pickle_error, missing), no_timeout=True))
+    pickle_errors, lacking = zip(
+        *job.all_gather_object(f"the end of {caller}", (pickle_error, missing), no_timeout=True)
+    )
     if job.rank == 0:
         _warn(caller, getattr(func, "__name__", repr(func)), pickle_errors, lacking, result)
     if pickle_error and not is_leader:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..common import pickling
-from ..errors import Raised
+from ..errors import PackedError
 from ..process.job import Job
 from ..process.state import joined_job
 
@@ -37,7 +37,7 @@ class _Outcome:
 
     node: int
     result: bytes | None = None  # None if it cannot be sent
-    raised: Raised | None = None
+    raised: PackedError | None = None
     newest_files: dict[str, int] = field(default_factory=dict)  # with the time of their last change
 
     def is_visible_on(self, node: int) -> bool:
@@ -53,7 +53,7 @@ def write_once(what: str, key: str, call: Callable[[], T], outputs: Outputs) -> 
     job = joined_job()
     if job is None or _is_writing.get():
         return call()
-    key = f"writing/{job.exchanges if _pinned_exchanges is None else _pinned_exchanges}/{key}"
+    key = f"writing/{job.sequence_number if _pinned_exchanges is None else _pinned_exchanges}/{key}"
     _calls[key] += 1
     for scope in ("job", f"machine {job.node_rank}"):
         name = f"{key}/{_calls[key]}/{scope}"
@@ -75,7 +75,7 @@ def as_one_stretch(job: Job) -> Iterator[None]:
     """Have calls in this block count as the same, although the ranks meet between one's turn and the others'."""
     global _pinned_exchanges
     outer = _pinned_exchanges
-    _pinned_exchanges = job.exchanges
+    _pinned_exchanges = job.sequence_number
     try:
         yield
     finally:
@@ -95,7 +95,7 @@ def _write(job: Job, name: str, call: Callable[[], T], outputs: Outputs) -> T:
             outcome.newest_files = {path: time for time, path in heapq.nlargest(_WITNESSES, times) if time}
         return result
     except BaseException as error:
-        outcome.raised = Raised.pack(error, job.rank, pickling.dumps)
+        outcome.raised = PackedError.pack(error, job.rank, pickling.dumps)
         raise
     finally:
         _is_writing.set(False)

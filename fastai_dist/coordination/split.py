@@ -17,7 +17,7 @@ from fastcore.foundation import L
 from ..common.batching import rank_slice
 from ..process.state import process_state
 from . import gathers
-from .alone import job_left
+from .alone import suspended_job
 
 _SLICEABLE = (list, tuple, range, L, torch.Tensor, np.ndarray, pd.DataFrame, pd.Series)
 
@@ -31,7 +31,7 @@ def split_between_processes(inputs: Any, apply_padding: bool = False) -> Any:
     Example:
         split_between_processes([1, 2, 3])  # [1, 2] on rank 0, and [3] on rank 1
     """
-    if job_left():
+    if suspended_job():
         warnings.warn(
             "Inside run_alone() each rank is a world of one, so split_between_processes gives it all the inputs. To "
             "share them out, call it before entering run_alone().",

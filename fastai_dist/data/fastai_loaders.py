@@ -24,7 +24,7 @@ from ..common.nested import count_rows
 from ..common.rows import assume_layout, take
 from ..compat.fastai_internals import is_fastai_code, worker_settings
 from ..errors import DistributedError
-from ..process.rng import PassRng, seed_host, seed_of
+from ..process.rng import EpochRng, seed_host, seed_of
 from .collating import Collated, Collator, pack, unpack
 from .source import AllGather, LocalBatch, Source, Stage, Start, Task, draw_base_seed
 from .workers import worker_count
@@ -110,7 +110,7 @@ class FastaiSource(Source):
             return self.world_size
         return laid_out if laid_out and isinstance(self.dl, LMDataLoader) else self.size  # its rows must go on
 
-    def open(self, pass_rng: PassRng, start: Start) -> Iterator[LocalBatch]:
+    def open(self, pass_rng: EpochRng, start: Start) -> Iterator[LocalBatch]:
         dl = self.dl
         self._pass_rng = pass_rng
         self._collator = Collator(dl.do_batch, is_per_rank(dl.create_batch) or is_per_rank(dl), self.divides)

@@ -37,7 +37,7 @@ class Feed:
         self,
         source: Source,
         plan: Plan,
-        pass_rng: rng.PassRng,
+        pass_rng: rng.EpochRng,
         put: Callable[..., Any] | None = None,
     ) -> None:
         self.source = source

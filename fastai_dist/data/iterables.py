@@ -14,9 +14,8 @@ from ..common.digest import digest
 from ..common.nested import count_rows, to_host
 from ..common.rows import DUMMY_ROWS, assume_layout, take, tensors_of
 from ..compat.pytorch.torch_internals import reconfigure
-from ..coordination.hiding import as_one_process
-from ..process.rng import PassRng, get_state, set_state
-from ..process.state import backend
+from ..process.rng import EpochRng, get_state, set_state
+from ..process.state import as_one_process, backend
 from .collating import pack, unpack
 from .fastai_loaders import resized
 from .source import AllGather, LocalBatch, Source, Start, draw_base_seed, short_digest
@@ -62,7 +61,7 @@ class StreamSource(Source):
         with context():
             return (len(dl), self.size or self.world_size) if self.size or self._dealt else super().units()
 
-    def open(self, pass_rng: PassRng, start: Start) -> Iterator[LocalBatch]:
+    def open(self, pass_rng: EpochRng, start: Start) -> Iterator[LocalBatch]:
         self._laid_out = start.size or self.size
         self._pass_rng = pass_rng
         self._loader, self._context = self._at(self._laid_out)
@@ -151,12 +150,12 @@ class PreshardedSource(Source):
     def __len__(self) -> int:
         return len(self.dl)
 
-    def open(self, pass_rng: PassRng, start: Start) -> Iterator[LocalBatch]:
+    def open(self, pass_rng: EpochRng, start: Start) -> Iterator[LocalBatch]:
         with pass_rng.shared():
             draw_base_seed()  # so that the next epoch's private seeds are new
         return self._read(pass_rng, start.position)
 
-    def _read(self, pass_rng: PassRng, start: int) -> Iterator[LocalBatch]:
+    def _read(self, pass_rng: EpochRng, start: int) -> Iterator[LocalBatch]:
         with pass_rng.private("loader", 0):
             batches = iter(self.dl)
         for position in count():

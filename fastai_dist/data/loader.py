@@ -163,9 +163,9 @@ class DistributedDL:
         job = current_job()
         state = rng.get_state(backend())
         if job and (job.rank, job.world_size) == (self.rank, self.world_size):
-            state, loader = job.broadcast("a loop over a DistributedDL", (state, source.get_state()))
+            state, loader = job.broadcast_object("a loop over a DistributedDL", (state, source.get_state()))
             source.set_state(loader)
-        pass_rng = rng.PassRng(backend(), self.rank, state)
+        pass_rng = rng.EpochRng(backend(), self.rank, state)
         try:
             for local in source.open(pass_rng, Start()):
                 if local.rows:

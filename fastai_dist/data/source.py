@@ -12,7 +12,7 @@ from torch import Tensor
 from ..common.batching import Shares, batch_count, batch_span, rank_slice
 from ..common.rows import DUMMY_ROWS, Layout, Rows, parts_of
 from ..common.snapshot import generators_in
-from ..process.rng import PassRng
+from ..process.rng import EpochRng
 from .collating import Collated, pack, unpack
 
 AllGather = Callable[[bytes], list[bytes]]
@@ -85,7 +85,7 @@ class Source:
 
     def __init__(self, dl: Any, rank: int, world_size: int, split_batches: bool, bs: int | None = None) -> None:
         self.dl = dl
-        self._pass_rng: PassRng  # from `open` on
+        self._pass_rng: EpochRng  # from `open` on
         self.rank = rank
         self.world_size = world_size
         self.split_batches = split_batches
@@ -112,7 +112,7 @@ class Source:
         """How many items (or whole batches, if those are dealt out) there are in an epoch, and in a step."""
         return 0, 0
 
-    def open(self, pass_rng: PassRng, start: Start) -> Iterator[LocalBatch]:
+    def open(self, pass_rng: EpochRng, start: Start) -> Iterator[LocalBatch]:
         """Lay out an epoch now, and return its batches from `start` on. Loading waits until they are asked for."""
         raise NotImplementedError
 

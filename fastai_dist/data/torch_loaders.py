@@ -24,7 +24,7 @@ from ..common.generators import seed_generator
 from ..common.nested import count_rows
 from ..common.snapshot import generators_in
 from ..compat.pytorch.torch_internals import has_live_iterator, index_sampler, reconfigure
-from ..process.rng import PassRng, seed_host, seed_of
+from ..process.rng import EpochRng, seed_host, seed_of
 from .collating import Collated, Collator, unpack
 from .source import LocalBatch, Source, Start, Task, draw_base_seed
 
@@ -134,7 +134,7 @@ class TorchSource(Source):
     def units(self) -> tuple[int, int]:
         return len(self._sampler), self._step_size
 
-    def open(self, pass_rng: PassRng, start: Start) -> Iterator[LocalBatch]:
+    def open(self, pass_rng: EpochRng, start: Start) -> Iterator[LocalBatch]:
         self._pass_rng = pass_rng
         ours = _copy_of(self.dl)
         collate = self.dl.collate_fn
@@ -168,7 +168,7 @@ class TorchSource(Source):
     def remaining(self, start: Start) -> int:
         return self._remaining
 
-    def _load(self, loader: Any, tasks: list[Task], pass_rng: PassRng) -> Iterator[LocalBatch]:
+    def _load(self, loader: Any, tasks: list[Task], pass_rng: EpochRng) -> Iterator[LocalBatch]:
         batches = iter(loader)
         for task in tasks:
             with pass_rng.private("items", task.span.start, () if loader.num_workers else self.own_generators):

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from ..common.declarations import is_per_rank
 from ..common.rows import Partition, Sliced, assume_layout, children, declared_layout, fits, tensors_of
-from ..compat.patching import holding
+from ..compat.patching import patched_attributes
 from ..compat.pytorch.torch_internals import entry_point, in_backward_pass, is_compile_wrapper, uncompiled_name
 from ..gathering.boundary import Exchange, gather, split
 from ..losses.in_model import global_loss, losses_intercepted
@@ -119,7 +119,7 @@ class Divider:
     @contextmanager
     def _as_then(self, call: context.OnSlice | None, handed: Any, decided: set[nn.Module]) -> Iterator[None]:
         kept = {name: vars(self)[name] for name in ("result", "verdict", "_last_call")}
-        with self.active(), holding(self, _handed=handed, _decided=set(decided), **kept):
+        with self.active(), patched_attributes(self, _handed=handed, _decided=set(decided), **kept):
             with context.on_slice(call), self._syncing(call.partition if call else None):
                 yield
 
@@ -140,7 +140,9 @@ class Divider:
             return
         name = entry_point(module)
         if getattr(vars(module).get(name), "func", None) != self._call:
-            self._wrappers.enter_context(holding(module, **{name: partial(self._call, module, getattr(module, name))}))
+            self._wrappers.enter_context(
+                patched_attributes(module, **{name: partial(self._call, module, getattr(module, name))})
+            )
 
     def _call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -292,7 +294,7 @@ class Divider:
             self._follow_rows(owner, partition)
         with ExitStack() as stack:
             stack.enter_context(context.on_slice(call))
-            stack.enter_context(holding(collectives, in_dummy_batch=not partition.rows))
+            stack.enter_context(patched_attributes(collectives, in_dummy_batch=not partition.rows))
             if verdict.has_batch_norm:
                 stack.enter_context(self._syncing(partition, polls=verdict.reads_values))
             if verdict.has_loss:

@@ -13,11 +13,10 @@ import torch
 from fastai.learner import Learner
 
 from ..common.snapshot import Snapshot, is_users
-from ..coordination.hiding import as_one_process
 from ..data.loader import unwrap
 from ..model.owned import Owned
 from ..process import rng
-from ..process.state import backend
+from ..process.state import as_one_process, backend
 from . import facts, items, probe, sample, start, verdicts
 from .facts import Difference
 from .isolation import silenced

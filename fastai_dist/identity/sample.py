@@ -20,7 +20,7 @@ from torch.utils import data as torch_data
 from ..common.nested import map_tensors, tensors_in, typed_like
 from ..common.snapshot import Snapshot
 from ..compat.fastai_internals import worker_settings
-from ..compat.patching import holding
+from ..compat.patching import patched_attributes
 from ..data import fastai_loaders, torch_loaders
 from ..data.loader import source_for
 from ..process.rng import seed_host
@@ -91,7 +91,7 @@ def _measured_statistics_fixed(dl: Any) -> Iterator[None]:
     with ExitStack() as stack:
         for transform, _, is_measured in facts.normalizers(dl):
             if is_measured:
-                stack.enter_context(holding(transform, mean=0.5, std=0.25))
+                stack.enter_context(patched_attributes(transform, mean=0.5, std=0.25))
         yield
 
 
@@ -181,7 +181,7 @@ def _from_the_start(dl: Any, rows: int, count: int, seed: Callable[[int], None])
         elif isinstance(dl, torch_data.DataLoader):
             is_resized = isinstance(dataset, torch_data.IterableDataset) and dl.batch_size
             size = {"batch_sampler": torch_data.BatchSampler(dl.sampler, rows, False)} if is_resized else {}
-            stack.enter_context(holding(dl, num_workers=0, persistent_workers=False, timeout=0, **size))
+            stack.enter_context(patched_attributes(dl, num_workers=0, persistent_workers=False, timeout=0, **size))
         seed(0)
         with _drawing_on_the_cpu():
             batches = list(islice(dl, count))

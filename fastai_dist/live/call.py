@@ -14,7 +14,7 @@ from fastcore.imports import noop
 from .. import backends
 from ..backends.base import Backend
 from ..compat.loop_hooks import restore_hooks
-from ..compat.pickling_internals import Unpickled
+from ..compat.pickling_internals import ModelExtras
 from ..launchers.transfer.unsendable import Unsent
 from ..model.optimizers import all_parameters
 
@@ -27,7 +27,7 @@ class Call:
     method: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    unpickled: Unpickled
+    unpickled: ModelExtras
     autocast: dict[str, torch.dtype]  # by the type of device, where it is on
     has_grad: bool
     wandb_config: dict[str, Any] | None  # if the caller has a run
@@ -35,7 +35,7 @@ class Call:
     @classmethod
     def of(cls, learn: Learner, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
         """The call as it would be made here and now."""
-        unpickled = Unpickled.of(all_parameters(learn), learn.model)
+        unpickled = ModelExtras.of(all_parameters(learn), learn.model)
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
         run = getattr(sys.modules.get("wandb"), "run", None)
         config = None if run is None else dict(run.config)

@@ -11,7 +11,7 @@ from fastai.learner import Learner, event
 from torch import Tensor
 
 from ..compat.fastai_internals import is_fastai_code
-from ..compat.patching import holding
+from ..compat.patching import patched_attributes
 from ..compat.pytorch.torch_internals import version_of
 from ..errors import DistributedError
 from ..launchers.transfer import unsendable
@@ -58,7 +58,7 @@ def only_watching(learn: Learner, kept: dict[Callback, str]) -> Iterator[None]:
                 if name in vars(callback) or hasattr(type(callback), name)
                 if not (is_logger and is_fastai_code(getattr(callback, name)))
             }
-            stack.enter_context(holding(callback, **handlers))
+            stack.enter_context(patched_attributes(callback, **handlers))
         yield
 
 

@@ -18,7 +18,7 @@ from .. import settings
 from ..common import pickling
 from ..compat.launch_internals import keeping_history
 from ..compat.loop_hooks import subclass_as_written
-from ..compat.patching import holding
+from ..compat.patching import patched_attributes
 from ..compat.pytorch import c10d_internals
 from ..compat.supported import check_can_start_ranks
 from ..errors import DistributedError
@@ -90,10 +90,15 @@ def _pack(call: Call, kept: dict[Callback, str]) -> _Payload:
     learn = call.learn
     stand_ins = {id(cb): f"{type(cb).__name__}, which runs in the calling process alone" for cb in kept}
     unneeded = dict.fromkeys(name for name in _OF_THE_LAST_BATCH if name in vars(learn))
-    with keeping_history(), subclass_as_written(learn), holding(learn, logger=print, **unneeded), ExitStack() as stack:
+    with (
+        keeping_history(),
+        subclass_as_written(learn),
+        patched_attributes(learn, logger=print, **unneeded),
+        ExitStack() as stack,
+    ):
         for callback in learn.cbs:  # fastai's progress bar remembers the logger, which may be anything
             if "old_logger" in vars(callback):
-                stack.enter_context(holding(callback, old_logger=print))
+                stack.enter_context(patched_attributes(callback, old_logger=print))
         packed = pack((call,), stand_ins, set_aside)
         roots = {"learn": learn, "args": call.args, **call.kwargs, "hooks": call.unpickled}
         paths = paths_to(packed.left_out, roots, skip=stand_ins)
@@ -153,7 +158,7 @@ def _attempt(ranks: int, call: Call, kept: dict[Callback, str]) -> Any:
     cards = _cards(call.learn, ranks)
     threads = max(1, torch.get_num_threads() // ranks)
     own = backend_for(cards[0], pool.over_gloo)
-    with settings.variables(**{settings.SECRET: secrets.token_hex()}), using(own, threads):
+    with settings.patched_environ(**{settings.SECRET: secrets.token_hex()}), using(own, threads):
         payload = _pack(call, kept)
         supervisor = Supervisor(pool, own)
         info = RankInfo("nprocs", 0, ranks, LOOPBACK, supervisor.port, launcher_hosts_store=True, one_machine=True)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from ..errors import Raised
+from ..errors import PackedError
 from ..process.rank_info import RankInfo
 
 _LENGTH = struct.Struct("!Q")
@@ -35,7 +35,7 @@ class Request(NamedTuple):
 class Outcome(NamedTuple):
     """How a worker's call has ended. It takes the place of READY if the call cannot be loaded."""
 
-    raised: Raised | None = None
+    raised: PackedError | None = None
     warnings: tuple[str, ...] = ()
 
 

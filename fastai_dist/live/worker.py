@@ -17,7 +17,7 @@ import torch
 
 from ..backends.base import Backend
 from ..common import pickling
-from ..errors import DistributedError, Raised
+from ..errors import DistributedError, PackedError
 from ..launchers.local.fork_server import die_with_parent
 from ..launchers.transfer import drift
 from ..launchers.transfer.caller_state import CallerState
@@ -140,8 +140,8 @@ def _run(call: Call, job: TemporaryJob, stopper: Stopper) -> Outcome:
     return Outcome()
 
 
-def _packed(error: BaseException, rank: int) -> Raised:
-    return replace(Raised.pack(error, rank, pickling.dumps), text=format_error(error))
+def _packed(error: BaseException, rank: int) -> PackedError:
+    return replace(PackedError.pack(error, rank, pickling.dumps), text=format_error(error))
 
 
 def _free_memory() -> None:

@@ -28,7 +28,7 @@ def differing(tensors: dict[str, Tensor], job: Job) -> dict[str, Tensor]:
     own = {
         name: (tuple(tensor.shape), checksum([tensor], job)) for name, tensor in tensors.items() if not is_lazy(tensor)
     }
-    posts = job.all_gather("the checksum of each tensor", own)
+    posts = job.all_gather_object("the checksum of each tensor", own)
     common = [name for name in posts[0] if all(name in post and post[name][0] == posts[0][name][0] for post in posts)]
     return {name: tensors[name] for name in common if len({post[name] for post in posts}) > 1}
 
@@ -52,7 +52,7 @@ def adopt_rank0(learn: Learner, job: Job) -> None:
     if job.rank == 0:
         grads = [p.grad is not None and (p.grad.cpu() if p.grad.any() else True) for p in params]
         mine = to_host(learn.opt.state_dict()) if learn.opt else None, grads
-    state, grads = job.broadcast("rank 0's optimizer", mine)
+    state, grads = job.broadcast_object("rank 0's optimizer", mine)
     if job.rank == 0:
         return
     for param, grad in zip(params, grads):

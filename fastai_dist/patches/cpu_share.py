@@ -26,7 +26,7 @@ def share_cores() -> None:
     if job is None:
         return
     own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-    here = [cores for node, cores in zip(job.nodes, job.all_gather("the cores", own)) if node == job.node_rank]
+    here = [cores for node, cores in zip(job.nodes, job.all_gather_object("the cores", own)) if node == job.node_rank]
     has_quota = usable_cores() < visible_cores()
     share = visible_cores() // sum(bool(cores & own) for cores in here)  # a scheduler may give each rank its own
     share = max(1, min(share, usable_cores() // len(here)) if has_quota else share)

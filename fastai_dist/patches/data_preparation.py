@@ -14,7 +14,7 @@ from fastai.data import external
 from fastai.text import core as text
 from fastai.vision import utils as vision
 
-from ..compat.patching import Function, around, holding
+from ..compat.patching import Function, around, patched_attributes
 from ..coordination.shared_writes import write_once
 from ..process.state import joined_job
 
@@ -97,7 +97,7 @@ def _train_in_private(original: Function, tok: Any, *args: Any, **kwargs: Any) -
     if joined_job() is None or tok.tok is not None:
         return original(tok, *args, **kwargs)
     with tempfile.TemporaryDirectory(prefix=".", dir=tok.cache_dir) as private:
-        with holding(tok, cache_dir=tok.cache_dir / Path(private).name):
+        with patched_attributes(tok, cache_dir=tok.cache_dir / Path(private).name):
             model = original(tok, *args, **kwargs)["sp_model"]
         for file in Path(private).iterdir():
             file.replace(tok.cache_dir / file.name)

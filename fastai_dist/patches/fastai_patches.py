@@ -24,11 +24,10 @@ from ..checkpoint.callback import checkpoints_for
 from ..compat.loop_hooks import call_through, hook, restore_hooks, subclass_as_written
 from ..compat.patching import around, rebind
 from ..compat.pytorch.loader_internals import fork_by_default, wrap_worker_start
-from ..coordination.hiding import as_one_process
 from ..global_batch import audited, fields, text
 from ..model import embeddings, fused_optimizers
 from ..model.optimizers import innermost
-from ..process.state import ProcessState, process_state
+from ..process.state import ProcessState, as_one_process, process_state
 from ..sharding import recording
 from ..step import metrics, predictions
 from ..step.cancels import CANCELS

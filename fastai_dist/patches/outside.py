@@ -12,11 +12,11 @@ from fastai.callback.schedule import LRFinder
 from fastai.learner import Learner
 from fastai.torch_core import rank_distrib
 
-from ..coordination.alone import job_left
+from ..coordination.alone import suspended_job
 from ..process.job import Job
 from ..process.state import current_job
 
-_counted_at: WeakKeyDictionary[Job, int] = WeakKeyDictionary()  # `job.exchanges` at this rank's last fit outside
+_counted_at: WeakKeyDictionary[Job, int] = WeakKeyDictionary()  # `job.sequence_number` at this rank's last fit outside
 _trained_separately: WeakSet[Learner] = WeakSet()
 
 
@@ -25,10 +25,10 @@ def note_fit(learn: Learner, is_distributed: bool) -> None:
     job = current_job()
     if job and is_distributed:
         _trained_separately.discard(learn)
-    elif (job or job_left()) and not any(isinstance(cb, LRFinder) for cb in learn.cbs):
+    elif (job or suspended_job()) and not any(isinstance(cb, LRFinder) for cb in learn.cbs):
         _trained_separately.add(learn)
-        if job and _counted_at.get(job) != job.exchanges:
-            _counted_at[job] = job.exchanges
+        if job and _counted_at.get(job) != job.sequence_number:
+            _counted_at[job] = job.sequence_number
             _warn_if_all_are_outside(job)
 
 
@@ -37,7 +37,7 @@ def _warn_if_all_are_outside(job: Job) -> None:
 
     No rank waits, because one may fit alone.
     """
-    if job.store.add(f"ranks that fit outside distrib_ctx after exchange {job.exchanges}", 1) == job.world_size:
+    if job.store.add(f"ranks that fit outside distrib_ctx after exchange {job.sequence_number}", 1) == job.world_size:
         warnings.warn(
             f"All {job.world_size} ranks are each training alone, on all the data, because the fit is outside "
             "distrib_ctx. Put it inside `with learn.distrib_ctx():`, or, to train one model on each rank, inside "

@@ -21,12 +21,12 @@ from fastcore.xtras import join_path_file
 from torch import nn
 
 from ..common.replacing import replacing
-from ..compat.patching import holding
+from ..compat.patching import patched_attributes
 from ..compat.pytorch.torch_internals import uncompiled, uncompiled_name
 from ..coordination.alone import warn_if_shared
 from ..data.own_card import move_to_own_card
 from ..errors import DistributedError
-from ..process.files import note_save, reading
+from ..process.files import reading, record_save
 from ..process.state import backend, current_job, is_alone
 from ..sharding import is_on_meta, placement_of, unsharded
 from ..sharding.allocator import releasing_freed_memory
@@ -98,7 +98,7 @@ def _sharded_for(file: File, model: nn.Module) -> "ShardedModel | None":
 
 def save_model(original: Callable[..., None], file: File, model: nn.Module, *args: Any, **kwargs: Any) -> None:
     """Save the model and optimizer from rank 0. If they are sharded, every rank takes part in gathering them."""
-    note_save(current_job(), file)
+    record_save(current_job(), file)
     arguments = signature(original).bind(file, _with_uncompiled_names(model), *args, **kwargs)
     given = arguments.arguments
     with ExitStack() as stack:
@@ -147,7 +147,7 @@ def export(
     original: Callable[..., None], learn: Learner, fname: str | Path = "export.pkl", *args: Any, **kwargs: Any
 ) -> None:
     """Export from rank 0 a file that loads without this package. The Learner is left as it was, even in mid-fit."""
-    note_save(current_job(), learn.path / fname)
+    record_save(current_job(), learn.path / fname)
     with _weights_on_rank0(learn.model):
         if rank_distrib() != 0:
             learn.dls.new_empty()  # rank 0's call draws random numbers, and the ranks' generators are to stay equal
@@ -168,7 +168,7 @@ def _as_plain_fastai(learn: Learner) -> Iterator[None]:
             vars(learn).pop(cb.name, None)
         for cb in learn.cbs:
             if isinstance(cb, CSVLogger):
-                stack.enter_context(holding(cb, file=None))  # cannot be pickled, open or closed
+                stack.enter_context(patched_attributes(cb, file=None))  # cannot be pickled, open or closed
         if session := session_of(learn):
             learn.logger = session.logger
         learn.model = get_model(uncompiled(learn.model))
@@ -187,7 +187,7 @@ def load_learner(original: Callable[..., Learner], fname: File, *args: Any, **kw
 
 def save_encoder(original: Callable[..., None], learn: Learner, file: File) -> None:
     """Save a text Learner's encoder from rank 0."""
-    note_save(current_job(), _weights_path(learn, file))
+    record_save(current_job(), _weights_path(learn, file))
     with _weights_on_rank0(learn.model):
         if rank_distrib() != 0:
             return

@@ -122,12 +122,12 @@ class Collectives:
         return table
 
     def all_gather_object(self, what: str, value: Any) -> list[Any]:
-        """Every rank's small, picklable `value`. Unlike `Job.all_gather`, this is quick enough to use in each step."""
+        """All-gather a small, picklable `value`. Unlike the store all-gather of `Job`, it is fit for each step."""
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         if self.job.memory:  # which only this user's processes can reach
             return [pickle.loads(message) for message in self._all_gather_bytes(what, data)]
         signer = self.job.signer
-        context = f"{self.job.exchanges}/{what}"
+        context = f"{self.job.sequence_number}/{what}"
         messages = self._all_gather_bytes(what, signer.sign(data, f"{context}/{self.rank}"))
         try:
             bodies = [signer.verified(message, f"{context}/{rank}") for rank, message in enumerate(messages)]

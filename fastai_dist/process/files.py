@@ -67,7 +67,7 @@ class _FileServer:
     def __init__(self, job: Job) -> None:
         self.store = job.store
         self.signed_store = job.signed_store
-        self.exchanges = job.exchanges
+        self.exchanges = job.sequence_number
         self.calls: Counter[str] = Counter()  # by call site
         self.saves: dict[Path, _Save] = {}  # the latest to each absolute path
         self.open_files: dict[_Version | None, IO[bytes]] = {}
@@ -155,7 +155,7 @@ _servers: WeakKeyDictionary[Job, _FileServer] = WeakKeyDictionary()
 def is_serving(job: Job) -> bool:
     """Whether another rank may yet ask this one for a file."""
     server = _servers.get(job)
-    return server is not None and server.exchanges == job.exchanges and server.has_published
+    return server is not None and server.exchanges == job.sequence_number and server.has_published
 
 
 def stop_serving() -> None:
@@ -164,14 +164,14 @@ def stop_serving() -> None:
         _servers.popitem()[1].stop()
 
 
-def note_save(job: Job | None, file: Any) -> None:
+def record_save(job: Job | None, file: Any) -> None:
     """Note that rank 0 is about to write what this rank calls `file`. Every rank calls this from the same line."""
     if job is None or not isinstance(file, str | os.PathLike):
         return
     path = Path(file).absolute()
     server = _servers.setdefault(job, _FileServer(job))
     server.saves.pop(path, None)
-    server.saves[path] = _Save(server.next_key(job.exchanges), _version(path))
+    server.saves[path] = _Save(server.next_key(job.sequence_number), _version(path))
     if len(server.saves) > _MOST_SAVES:
         del server.saves[next(iter(server.saves))]
 
@@ -184,7 +184,7 @@ def reading(job: Job | None, file: Any) -> Iterator[Any]:
         return
     path = Path(file)
     server = _servers.setdefault(job, _FileServer(job))
-    key = server.next_key(job.exchanges)
+    key = server.next_key(job.sequence_number)
     if job.rank == 0:
         server.publish(key, path)
         yield file
@@ -213,7 +213,7 @@ def reading(job: Job | None, file: Any) -> Iterator[Any]:
 
 def _await_announcement(job: Job, key: str, path: Path) -> _Announcement | None:
     """What rank 0 says of this load. None if it has gone on without making it."""
-    moved_on = f"{job.exchanges + 1}/0"
+    moved_on = f"{job.sequence_number + 1}/0"
     with job.waiting(f"rank 0 to load {path.name}", no_timeout=not job.in_run, mismatch=_LOADS_ALONE):
         job.poll(lambda: 0 in job.monitor.ended or job.store.check([key]) or job.store.check([moved_on]))
         return job.signed_store.get(key)[0] if job.store.check([key]) else None

@@ -65,7 +65,7 @@ class Job:
         self.timeout = settings.timeout()
         self._scripts_timeout: timedelta | None = None
         self.is_announced = False  # a fit has said what is training
-        self.exchanges = 0  # how many this rank has begun
+        self.sequence_number = 0  # how many this rank has begun
         scripts_store = c10d_internals.default_store() if dist.is_initialized() else None
         joined = rendezvous(info, self.timeout, scripts_store)
         self.store = joined.store
@@ -88,7 +88,7 @@ class Job:
         machine = (socket.gethostname(), self.info.node)
         visible = self.backend.visible()
         own = machine, visible, self.backend.chosen_by_script(), ProcessHandle.own(), uuid.uuid4().hex
-        machines, views, choices, handles, nonces = zip(*self.all_gather("the start of the job", own))
+        machines, views, choices, handles, nonces = zip(*self.all_gather_object("the start of the job", own))
         self._secure("".join(nonces))
         self.nodes = [list(dict.fromkeys(machines)).index(m) for m in machines]
         here = [rank for rank in range(self.world_size) if machines[rank] == machine]
@@ -99,9 +99,11 @@ class Job:
         over_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
         chosen = tuple(choices[rank] for rank in sharers)
         self.backend.claim(DeviceRequest(sharers.index(self.rank), len(sharers), self.world_size, over_gloo, chosen))
-        rng.set_state(self.broadcast("the start of the job", rng.get_state(self.backend)), self.backend)
+        rng.set_state(self.broadcast_object("the start of the job", rng.get_state(self.backend)), self.backend)
         if len(here) == self.world_size:
-            self.memory = SharedMemory.connect(self.rank, self.world_size, partial(self.all_gather, "shared memory"))
+            self.memory = SharedMemory.connect(
+                self.rank, self.world_size, partial(self.all_gather_object, "shared memory")
+            )
         self._make_group(has_hidden_cards=len(sharers) < len(here))
 
     def _make_group(self, has_hidden_cards: bool) -> None:
@@ -126,7 +128,7 @@ class Job:
         """How many collectives this rank has begun, on each channel. The watchdog's thread calls this."""
         group = self._host_group
         return {
-            EXCHANGES: self.exchanges,
+            EXCHANGES: self.sequence_number,
             "shared memory": self.memory.rounds if self.memory else 0,
             "host group": c10d_internals.collectives_begun(group) if group else 0,
             **self._device_calls,
@@ -155,10 +157,10 @@ class Job:
             names["NCCL_SOCKET_IFNAME"] = interface
         # Otherwise NCCL's thread aborts the process on a CUDA error, before the rank can give that as the reason.
         names["TORCH_NCCL_RETHROW_CUDA_ERRORS"] = os.environ.get("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
-        with settings.variables(**names), c10d_internals.silent_gloo():
+        with settings.patched_environ(**names), c10d_internals.silent_gloo():
             yield self._group_timeout()
 
-    def doing(self, text: str) -> None:
+    def set_activity(self, text: str) -> None:
         """Tell the watchdog what this rank is doing, such as "training, batch 3 of epoch 0"."""
         self.monitor.status.doing = text
 
@@ -169,7 +171,7 @@ class Job:
         If an exception leaves the block on some ranks only, the watchdog ends the job with it.
         """
         try:
-            with runs.running(self.monitor, what, number=self.exchanges + 1):
+            with runs.running(self.monitor, what, number=self.sequence_number + 1):
                 self.group.set_timeout(self._group_timeout())
                 yield
         finally:
@@ -212,7 +214,7 @@ class Job:
         """Wait until `done()` is true. It polls, since a blocking call on the store could not be interrupted."""
         self.monitor.poll(done)
 
-    def all_gather(self, what: str, value: Any = None, no_timeout: bool = False) -> list[Any]:
+    def all_gather_object(self, what: str, value: Any = None, no_timeout: bool = False) -> list[Any]:
         """Return every rank's `value`, by rank. If ranks have come with different `what`s, all raise OutOfStepError."""
         while True:
             try:
@@ -230,8 +232,8 @@ class Job:
 
     def _exchange(self, what: str, value: Any, no_timeout: bool) -> list[Any]:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        self.exchanges += 1
-        keys = [f"{self.exchanges}/{rank}" for rank in range(self.world_size)]
+        self.sequence_number += 1
+        keys = [f"{self.sequence_number}/{rank}" for rank in range(self.world_size)]
         status = self.monitor.status
 
         def arrived() -> bool:
@@ -247,7 +249,9 @@ class Job:
             self.signed_store.set(keys[self.rank], Post.of(what, data, status))
             self.poll(arrived)
             posts: list[Post] = self.signed_store.get(*keys)
-            self.store.delete_key(f"{self.exchanges - 1}/{self.rank}")  # all have read it, or they would not be here
+            self.store.delete_key(
+                f"{self.sequence_number - 1}/{self.rank}"
+            )  # all have read it, or they would not be here
         if one_has_deserted(posts):  # an OutOfStepError could be caught, as that rank's error was
             runs.wait_for_the_end(self.monitor, what)
         check_in_step(posts)
@@ -273,9 +277,9 @@ class Job:
             raise forged("between the job's ranks")
         return buffer
 
-    def broadcast(self, what: str, value: Any) -> Any:
+    def broadcast_object(self, what: str, value: Any) -> Any:
         """Return rank 0's `value` on every rank. Like `all_gather`, it waits for all ranks."""
-        return self.all_gather(what, value if self.rank == 0 else None)[0]
+        return self.all_gather_object(what, value if self.rank == 0 else None)[0]
 
     def all_gather_user_object(self, what: str, obj: Any) -> list[Any]:
         """Like `all_gather`, for objects of the user's: they may hold lambdas, or tensors on a GPU."""
@@ -283,7 +287,7 @@ class Job:
             data: bytes | str = pickling.dumps(obj)
         except Exception as error:
             data = f"{type(error).__name__}: {error}"
-        received = self.all_gather(what, data)
+        received = self.all_gather_object(what, data)
         for rank, body in enumerate(received):
             if isinstance(body, str):
                 raise TypeError(f"{what}: the object of rank {rank} cannot be pickled ({body}). Send plain data.")

@@ -17,7 +17,7 @@ def warn_once(job: Job, text: str, key: str = "") -> None:
 
 
 @contextmanager
-def warnings_held_back() -> Iterator[None]:
+def warnings_suppressed() -> Iterator[None]:
     """Drop all warnings, and use up none: each is given when its cause is next met."""
     before = set(_given)
     try:

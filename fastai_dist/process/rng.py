@@ -89,7 +89,7 @@ def rank_draws(backend: Backend, rank: int) -> Iterator[None]:
             backend.set_rng_state(device)
 
 
-class PassRng:
+class EpochRng:
     """The randomness of one pass over a loader. There are three streams.
 
     The process's own generators are shared by all ranks, and move on as one process's would: the model and the
@@ -158,7 +158,7 @@ class PassRng:
         set_state(follow(get_state(self._backend), self._before_steps, after_loader), self._backend)
 
 
-class UntouchedRng(PassRng):
+class UntouchedRng(EpochRng):
     """In a world of one the generators are left alone, so that even augmentation is that of plain fastai."""
 
     @contextmanager

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from .. import backends, settings
 from ..backends.base import Backend, DeviceRequest
 from ..compat.pytorch.loader_internals import is_being_spawned
+from ..compat.pytorch.torch_patches import process_group_hidden
 from ..compat.supported import check_can_start_ranks
 from .ending import Ending
 from .job import Job
@@ -54,7 +55,7 @@ class ProcessState:
     def barrier(self) -> None:
         """Wait until every rank has come here."""
         if self._job:
-            self._job.all_gather("barrier()")
+            self._job.all_gather_object("barrier()")
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """Print on rank 0 only."""
@@ -127,10 +128,17 @@ def alone() -> Iterator[None]:
     global _alone
     _alone += 1
     try:
-        with settings.variables(**({"RANK": "0", "WORLD_SIZE": "1", _PLACE: ""} if "RANK" in os.environ else {})):
+        with settings.patched_environ(**({"RANK": "0", "WORLD_SIZE": "1", _PLACE: ""} if "RANK" in os.environ else {})):
             yield
     finally:
         _alone -= 1
+
+
+@contextmanager
+def as_one_process() -> Iterator[None]:
+    """Like `alone`, and `dist.is_initialized()` is False too. So no metric adds up ranks, and no stream splits."""
+    with alone(), process_group_hidden():
+        yield
 
 
 def _rank_to_join() -> RankInfo | None:
@@ -170,12 +178,12 @@ def _place(job: Job) -> str:
 
 
 @contextmanager
-def working_in(job: Job) -> Iterator[None]:
+def using_job(job: Job) -> Iterator[None]:
     """Make a job this process's own for a while."""
     global _job
     _job = job
     try:
-        with settings.variables(**{_PLACE: _place(job)}):
+        with settings.patched_environ(**{_PLACE: _place(job)}):
             yield
     finally:
         _job = None

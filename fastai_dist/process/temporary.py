@@ -46,7 +46,7 @@ class TemporaryJob:
             "MASTER_PORT": str(info.port),
             settings.JOINED_RANK: info.key,
         }
-        undo.enter_context(settings.variables(**variables, **_NCCL_SPARES_THE_PROCESS))
+        undo.enter_context(settings.patched_environ(**variables, **_NCCL_SPARES_THE_PROCESS))
         undo.enter_context(c10d_internals.patches_undone())
         undo.callback(ProcessHandle.release)
         job = Job(info, self._backend, self._on_failure)
@@ -54,7 +54,7 @@ class TemporaryJob:
         undo.callback(files.stop_serving)
         undo.callback(collectives_of.cache_clear)
         job.start()
-        undo.enter_context(state.working_in(job))
+        undo.enter_context(state.using_job(job))
         self.has_joined = True
         return job
 

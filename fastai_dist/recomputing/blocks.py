@@ -13,7 +13,7 @@ from torch import nn
 
 from ..backends.base import Backend
 from ..common.rows import tensors_of
-from ..compat.patching import holding
+from ..compat.patching import patched_attributes
 from ..compat.pytorch.recomputing_internals import module_calls_intercepted
 from ..compat.pytorch.torch_internals import base_of, hook_tables, in_backward_pass, is_compiled
 from ..errors import DistributedError
@@ -72,7 +72,7 @@ class Recomputation:
     @contextmanager
     def intercepting(self) -> Iterator[None]:
         """The context of a whole training batch."""
-        with holding(self, is_running=True), module_calls_intercepted(self._call, self._run_sequence):
+        with patched_attributes(self, is_running=True), module_calls_intercepted(self._call, self._run_sequence):
             yield
 
     def run_batch(self, body: Callable[[], None], divider: Divider | None) -> None:
@@ -83,7 +83,7 @@ class Recomputation:
         epoch = vars(self._learn).get("epoch", 0)
         meter = self._meter = None if epoch == self._epoch else _Meter()
         try:
-            with holding(self, _is_planned=True):
+            with patched_attributes(self, _is_planned=True):
                 body()
         finally:
             if meter is not None and self._learn.model in meter.inputs:
@@ -141,12 +141,12 @@ class Recomputation:
 
     def _checkpointed(self, func: Callable[..., Any], layers: Sequence[nn.Module], args: Any, kwargs: Any) -> Any:
         as_now = self._divider.as_now() if self._divider else nullcontext
-        with holding(self, _in_block=True):
+        with patched_attributes(self, _in_block=True):
             return call_checkpointed(func, layers, args, kwargs, partial(self._repeating, as_now))
 
     @contextmanager
     def _repeating(self, as_then: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
-        with holding(self, _in_block=True), as_then():
+        with patched_attributes(self, _in_block=True), as_then():
             yield
 
 

@@ -205,7 +205,7 @@ class ShardedModel(Sharded):
         """An exchange ahead of a collective, so that a rank that comes alone gets an error and not a hang."""
         if dist.group.WORLD is not self._group:
             raise DistributedError("The model is sharded, and its process group is gone. Call teardown_distrib last.")
-        return self.job.all_gather(what, value, no_timeout)
+        return self.job.all_gather_object(what, value, no_timeout)
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:

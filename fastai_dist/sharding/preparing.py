@@ -34,7 +34,7 @@ def fill(learn: Learner, job: Job | None, weights: WeightsChoice | None, units: 
     else:
         job.ensure_group("the model's weights")
         with releasing_freed_memory():
-            filling = _fill_on_every_rank(learn, job, weights, job.broadcast("the model's weights", seed), units)
+            filling = _fill_on_every_rank(learn, job, weights, job.broadcast_object("the model's weights", seed), units)
     for notice in filling.notices if job is None or job.rank == 0 else ():
         warnings.warn(notice, stacklevel=1)
 
@@ -50,9 +50,11 @@ def _fill_on_every_rank(
     try:
         filling = Filling(learn.model, weights, seed, mesh, job.backend.device)
     except Exception as error:
-        job.all_gather("the reading of the weights", (str(error), None), no_timeout=True)
+        job.all_gather_object("the reading of the weights", (str(error), None), no_timeout=True)
         raise
-    errors, digests = zip(*job.all_gather("the reading of the weights", (None, filling.digest()), no_timeout=True))
+    errors, digests = zip(
+        *job.all_gather_object("the reading of the weights", (None, filling.digest()), no_timeout=True)
+    )
     for rank, (message, digest) in enumerate(zip(errors, digests)):
         if message is not None:
             raise DistributedError(f"On rank {rank}: {message}")

@@ -40,7 +40,7 @@ class Sharded(Placement):
     @contextmanager
     def whole(self) -> Iterator[None]:
         """Gather the state for a moment. A rank that calls this alone gets an error, and not a hang."""
-        self.job.all_gather("a save or load of sharded state")
+        self.job.all_gather_object("a save or load of sharded state")
         with super().whole():
             yield
 
@@ -71,4 +71,4 @@ class Sharded(Placement):
             fits = True
         except torch.OutOfMemoryError:
             fits = False
-        return all(self.job.all_gather("the gathering of sharded state", fits))
+        return all(self.job.all_gather_object("the gathering of sharded state", fits))

@@ -144,7 +144,7 @@ class ShardedOptimizer(Sharded):
             for index, (param, owner) in enumerate(self._owners.items())
             if owner == self.job.rank
         }
-        by_rank = self.job.all_gather("the optimizer's state", own)
+        by_rank = self.job.all_gather_object("the optimizer's state", own)
         return [by_rank[owner][index] for index, owner in enumerate(self._owners.values())]
 
     def _from_owner(self, param: Tensor, own: Tensor, like: Tensor, on_device: bool) -> Tensor:

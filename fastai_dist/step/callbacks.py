@@ -103,7 +103,7 @@ class CallbackCaller:
         if name not in self._have_seen_global_batch and (job := current_job()):
             self._have_seen_global_batch.add(name)
             if readers := [type(cb).__name__ for cb in self.unknown() if name in (None, type(cb).__name__)]:
-                gathers.note_global_callback(job, readers[0])
+                gathers.record_global_callback(job, readers[0])
 
     @contextmanager
     def running(self, callback: Callback, has_read: Callable[[], bool]) -> Iterator[None]:

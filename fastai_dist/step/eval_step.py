@@ -110,7 +110,7 @@ class EvalStep:
     def batch(self, with_events: WithEvents, body: Call) -> None:
         """Run one batch."""
         self.learn.iter = self._last_batch = self.setup.feed.index
-        self.job.doing(f"evaluation, batch {self.learn.iter} of epoch {vars(self.learn).get('epoch', 0)}")
+        self.job.set_activity(f"evaluation, batch {self.learn.iter} of epoch {vars(self.learn).get('epoch', 0)}")
         self.events.begin()
         self._has_loss = self.events.has_own_loop and len(self.learn.yb) > 0  # it may fire no after_loss
         waits = self.job.monitor.status.wait_count
@@ -165,7 +165,7 @@ class EvalStep:
         note = self.metrics.measure(self.lockstep.runs_free) if self._has_loss else None
         asked = None
         if not is_fastai_handler(self.recorder, "after_batch"):
-            with quirks.metrics_held_back(self.recorder) as asked:
+            with quirks.metrics_disabled(self.recorder) as asked:
                 call_recorder()
         if self._has_loss:
             self.metrics.accumulate(self.setup.feed.index, note, asked)

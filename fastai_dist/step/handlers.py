@@ -97,7 +97,7 @@ class BatchHandlers:
         generators = self._find_generators()
         states = {key: generator_state(found) for key, found in generators.items()} if self._job.rank == 0 else {}
         own = self._callbacks.describe(self._training), verdicts.look(), self._callbacks.has_unknown_code, states
-        infos, models, unknown, states_by_rank = zip(*self._job.all_gather("the start of a pass", own))
+        infos, models, unknown, states_by_rank = zip(*self._job.all_gather_object("the start of a pass", own))
         if begins_pass:
             verdicts.begin_pass(forget=any(unknown))
         verdicts.agree(list(models))

@@ -19,11 +19,11 @@ from torch import Tensor
 
 from ..common.nested import plain
 from ..compat.fastai_internals import is_fastai_code
-from ..coordination.hiding import as_one_process
 from ..global_batch.fields import Fields
 from ..losses.global_loss import GlobalLoss
 from ..losses.known import DECLARATION, Kind, Reduction, declared_reduction
 from ..losses.terms import Term, add_numbers, read_terms, value_of
+from ..process.state import as_one_process
 
 # By the `accumulate` method of fastai's metrics: the attributes to which each batch adds.
 _ADDITIVE_STATE = {

@@ -10,7 +10,7 @@ from fastai.callback.core import GatherPredsCallback
 from torch import Tensor
 
 from ..common.nested import map_tensors, tensors_in
-from ..compat.patching import holding
+from ..compat.patching import patched_attributes
 from ..global_batch.fields import Fields
 from ..process.job import Job
 
@@ -41,7 +41,7 @@ class PredictionCollector:
         has_targets = len(self._fields.get("yb")) > 0
         names = ["pred", *["yb"] * has_targets, *["loss"] * (has_targets and callback.with_loss)]
         saves = callback.save_preds is not None or callback.save_targs is not None
-        with holding(callback, **({"save_preds": None, "save_targs": None} if self.job.rank else {})):
+        with patched_attributes(callback, **({"save_preds": None, "save_targs": None} if self.job.rank else {})):
             self._collect(call, names, ("preds", "targets", "losses"), needs_whole=saves)
 
     def _collect(self, call: Callable[[], None], names: list[str], lists: tuple[str, ...], needs_whole: bool) -> None:

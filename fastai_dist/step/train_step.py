@@ -132,7 +132,7 @@ class TrainStep:
     def batch(self, with_events: WithEvents, body: Call) -> None:
         """Run one batch."""
         self.learn.iter = self.setup.feed.index
-        self.job.doing(f"training, batch {self.learn.iter} of epoch {vars(self.learn).get('epoch', 0)}")
+        self.job.set_activity(f"training, batch {self.learn.iter} of epoch {vars(self.learn).get('epoch', 0)}")
         self._accumulation = None
         self._has_loss = False
         self._loss_is_shared = False
@@ -352,7 +352,7 @@ class TrainStep:
     def _record(self, call_recorder: Call) -> None:
         """The metrics are taken here. The Recorder keeps the smoothed loss, which comes from the global one."""
         note = self.metrics.measure() if self._has_loss else None
-        with quirks.metrics_held_back(self.recorder) as asked:
+        with quirks.metrics_disabled(self.recorder) as asked:
             call_recorder()
         if self._has_loss:
             self.metrics.accumulate(self.setup.feed.index, note, asked)

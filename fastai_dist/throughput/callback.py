@@ -57,7 +57,7 @@ class ThroughputCallback(Callback):
         ranks = [fit.times()]
         notes = []
         if job and job.is_unanimous("ThroughputCallback"):
-            ranks = job.all_gather("ThroughputCallback", ranks[0])
+            ranks = job.all_gather_object("ThroughputCallback", ranks[0])
         elif job:
             notes.append("Only this rank is shown: add ThroughputCallback on every rank to see them all.")
         if not any(rank.items for rank in ranks):

@@ -15,7 +15,7 @@ from fastai.learner import Learner
 from fastcore.imports import noop
 
 from ..compat import fastai_callbacks as quirks
-from ..compat.patching import holding
+from ..compat.patching import patched_attributes
 from ..consistency import agreement, data_agreement
 from ..consistency.replicas import ReplicaChecks
 from ..data.feed import Feed, Plan
@@ -136,7 +136,7 @@ class Session:
             if self._job:
                 stack.enter_context(self._job.running(what))
                 stack.enter_context(self._in_agreement(self._job, what))
-                stack.enter_context(holding(collectives_of(self._job), shares=self.options.shares))
+                stack.enter_context(patched_attributes(collectives_of(self._job), shares=self.options.shares))
             stack.enter_context(self._restoring())
             stack.enter_context(self._placed())
             stack.callback(self._reducers.close)
@@ -163,7 +163,7 @@ class Session:
         rng.set_state(first, job.backend)
         try:
             yield
-            last = job.broadcast(f"the end of {what}", rng.get_state(job.backend))
+            last = job.broadcast_object(f"the end of {what}", rng.get_state(job.backend))
         finally:
             rng.set_state(rng.follow(own, first, last), job.backend)
 
@@ -222,7 +222,7 @@ class Session:
         with self._noting_errors():
             handlers = self._callbacks.handlers(event)
             cancel, log = call_between_batches(
-                job.all_gather, job.is_unanimous, event, handlers, partial(self._log_to_share, event)
+                job.all_gather_object, job.is_unanimous, event, handlers, partial(self._log_to_share, event)
             )
         if log is not None and job.rank and (recorder := self._callbacks.recorder) is not None:
             agreement.adopt_log(job, recorder, log)
@@ -339,7 +339,7 @@ class Session:
     def _after_first_step(self) -> None:
         """Say what the step has run whole, gathered and drawn."""
         if self._is_announcing and self.state and (text := self.state.summary.describe(self.learn.model)):
-            with holding(self.learn, logger=self.logger):
+            with patched_attributes(self.learn, logger=self.logger):
                 log(self.learn, f"fastai_dist: {text}")
         self._is_announcing = False
 
@@ -358,7 +358,7 @@ class Session:
         source.set_state(plan.loader)
         rng.set_state(plan.random, self.backend)
         salt = repr((vars(self.learn).get("epoch"), [*map(zlib.crc32, plan.loader.get("generators", ()))]))
-        pass_rng = (rng.PassRng if job else rng.UntouchedRng)(self.backend, source.rank, plan.random, salt)
+        pass_rng = (rng.EpochRng if job else rng.UntouchedRng)(self.backend, source.rank, plan.random, salt)
         feed = Feed(source, plan, pass_rng, None if self.placement.device is None else self.backend.put)
         if resumed and length(source) is not None:
             feed.index = max(0, len(dl) - source.remaining(resumed.start)) - 1
@@ -367,7 +367,7 @@ class Session:
 
 def _agree_on_plan(job: Job, own: Plan, batch_size: int | None) -> Plan:
     """Rank 0's plan. The other ranks send only what they must have alike."""
-    posts = job.all_gather("the plan of a pass", (batch_size, own if job.rank == 0 else None))
+    posts = job.all_gather_object("the plan of a pass", (batch_size, own if job.rank == 0 else None))
     if len({size for size, _ in posts}) > 1:
         raise DistributedError("The ranks' loaders have different batch sizes. Give every rank the same bs.")
     plan: Plan = posts[0][1]

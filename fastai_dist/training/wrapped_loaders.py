@@ -59,7 +59,7 @@ class WrappedLoaders:
         if job and wrapped.shares and (source.presharded or not source.shares):
             warn_once(job, "shares has no effect on a loader that gives each rank whole batches, or its own data.")
         if job and source.presharded:
-            steps = max(job.all_gather("the lengths of the shards", steps))
+            steps = max(job.all_gather_object("the lengths of the shards", steps))
         if training and job and steps == 0 and length(wrapped.dl):
             warn_once(
                 job,
@@ -76,10 +76,10 @@ class WrappedLoaders:
         """A schedule needs the length of an epoch, so a stream that has none is read through once."""
         random_state = rng.get_state(self._backend)
         loader_state = source.get_state()
-        count = sum(1 for _ in source.open(rng.PassRng(self._backend, source.rank, random_state), Start()))
+        count = sum(1 for _ in source.open(rng.EpochRng(self._backend, source.rank, random_state), Start()))
         rng.set_state(random_state, self._backend)
         source.set_state(loader_state)
-        return job.broadcast("the length of the stream", count) if job and not source.presharded else count
+        return job.broadcast_object("the length of the stream", count) if job and not source.presharded else count
 
     def install(self, job: Job | None) -> None:
         """Wrap `learn.dls`, so that `len(learn.dls.train)` is the number of steps, for callbacks and for `lr_find`."""

@@ -19,7 +19,7 @@ from ..losses.known import DECLARATION, declared_reduction, name_of
 from ..options import Options
 from ..process import rng
 from ..process.job import Job
-from ..process.notices import warnings_held_back
+from ..process.notices import warnings_suppressed
 from ..process.state import current_job
 from ..sharding import placement_of
 from ..training.entry_points import options_of
@@ -77,7 +77,7 @@ def verify(learn: Learner, keywords: dict[str, Any]) -> None:
         return
     if job.rank == 0:
         print(_table(title, lines), flush=True)
-    job.all_gather("the end of verify_distributed")  # the table is out before any rank can end the job
+    job.all_gather_object("the end of verify_distributed")  # the table is out before any rank can end the job
     if first := next((line for line in lines if line.verdict == "DIFFERENT"), None):
         raise DistributedError(f"verify_distributed: {_explain(learn, options, first)}")
 
@@ -86,7 +86,7 @@ def _compare(learn: Learner, options: Options, job: Job) -> tuple[str, list[_Lin
     """The table's title and its lines, which are the same on every rank."""
     _check_comparable(learn, job)
     snapshot = Snapshot.of_learner(learn, options)
-    with job.running("verify_distributed"), rng.forked(job.backend), warnings_held_back():
+    with job.running("verify_distributed"), rng.forked(job.backend), warnings_suppressed():
         try:
             runs.start(learn, options, "fit")  # for the checks with which every fit begins
             run = partial(_run_or_give_up, learn, options, job, snapshot)
@@ -95,7 +95,7 @@ def _compare(learn: Learner, options: Options, job: Job) -> tuple[str, list[_Lin
                 run = partial(run, without_dropout=divided.summary.drawing)
                 divided = run(divides=True)
             if any(
-                job.all_gather(
+                job.all_gather_object(
                     "verify_distributed", divided.has_drawn_privately or divided.summary.exact_draws is False
                 )
             ):
@@ -130,7 +130,7 @@ def _run_or_give_up(learn: Learner, options: Options, job: Job, snapshot: Snapsh
 
 def _check_comparable(learn: Learner, job: Job) -> None:
     needed = sum(param.nbytes for param in learn.model.parameters()) * _COPIES * job.nodes.count(job.node_rank)
-    fits = all(job.all_gather("verify_distributed", needed < psutil.virtual_memory().available))
+    fits = all(job.all_gather_object("verify_distributed", needed < psutil.virtual_memory().available))
     if placement_of(learn.model):
         raise _NotComparable(
             "it is in shards already. Call verify_distributed before distrib_ctx, with the same options."
@@ -152,7 +152,7 @@ def _measure(job: Job, divided: runs.Result, whole: runs.Result, disturbed: runs
         own.append(_Line(name, difference, _TOLERANCE + _NOISE_FACTOR * noise, where))
     worst = [
         max(lines, key=lambda line: line.difference - line.allowed)
-        for lines in zip(*job.all_gather("the comparison", own))
+        for lines in zip(*job.all_gather_object("the comparison", own))
     ]
     return sorted(worst, key=lambda line: _ORDER.index(line.name) if line.name in _ORDER else len(_ORDER))
 

@@ -239,7 +239,7 @@ class Monitor:
     def _report(self, text: str, relayed: bool = False) -> None:
         """Give the reason for the failure, once. A `relayed` one has been printed by the rank that sent it."""
         with self._lock:
-            if not self.over.is_set() and not settings.leave_report(f"fastai_dist: {text}\n") and not relayed:
+            if not self.over.is_set() and not settings.write_failure_report(f"fastai_dist: {text}\n") and not relayed:
                 say(text)
             self.over.set()
 

@@ -132,7 +132,7 @@ def test_ranks_blocked_in_different_collectives_end_with_the_mismatch_message():
         own = own_job()
         group = own.host_group()
         with own.running("fit"):
-            own.doing("batch 7")
+            own.set_activity("batch 7")
             if w.rank == 0:
                 with own.waiting("batch norm", mismatch="A rank skipped a layer."):
                     own.poll(group.allreduce([torch.ones(1)]).is_completed)

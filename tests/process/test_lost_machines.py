@@ -43,7 +43,7 @@ def after_the_fit(w):
 def stopped_for_long(w):
     """Rank 1 reads nothing, and rank 0 has much to say: a full buffer would fail the connection."""
     ready(w)
-    own_job().doing("x" * 10_000)
+    own_job().set_activity("x" * 10_000)
     if w.rank == 1:
         os.kill(os.getpid(), signal.SIGSTOP)
     w.fd.process_state().barrier()

@@ -73,8 +73,8 @@ def test_no_forged_or_replayed_message_is_unpickled(tmp_path):
             dist.barrier()
 
         def in_store(signed):
-            own.exchanges += 1
-            key = f"{own.exchanges}/1"
+            own.sequence_number += 1
+            key = f"{own.sequence_number}/1"
             own.store.set(key, signed(key))
 
         barrier = w.fd.process_state().barrier
@@ -85,9 +85,9 @@ def test_no_forged_or_replayed_message_is_unpickled(tmp_path):
         def swap_large_value():
             broadcast = own._broadcast_bytes
             own._broadcast_bytes = lambda data, *args: broadcast(payload.ljust(len(data)), *args)
-            own.all_gather("large", bytes(1 << 18))
+            own.all_gather_object("large", bytes(1 << 18))
 
-        refused(lambda: own.all_gather("large"), swap_large_value)
+        refused(lambda: own.all_gather_object("large"), swap_large_value)
         step = collectives_of(own)
         refused(lambda: step.all_gather_object("poll", 0), lambda: step._all_gather_bytes("poll", unsigned))
 

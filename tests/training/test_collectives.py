@@ -18,10 +18,10 @@ def cost_of_8_more_batches(w, make, work):
     totals = []
     for batches in (8, 16):
         learn = make(8 * batches)
-        before = job.exchanges
+        before = job.sequence_number
         with counting() as counts, learn.distrib_ctx():
             work(learn)
-        totals.append(Counter(collectives=len(counts.collectives), exchanges=job.exchanges - before))
+        totals.append(Counter(collectives=len(counts.collectives), exchanges=job.sequence_number - before))
     return dict(totals[1] - totals[0])
 
 
@@ -91,13 +91,13 @@ def test_only_rank_0_sends_a_plan_or_a_random_state():
     def scenario(w):
         job = sys.modules["fastai_dist.process.state"].current_job()
         sizes = []
-        all_gather = job.all_gather
+        all_gather = job.all_gather_object
 
         def measured(what, value=None, **kwargs):
             sizes.append(len(pickle.dumps(value)))
             return all_gather(what, value, **kwargs)
 
-        job.all_gather = measured
+        job.all_gather_object = measured
         learn = learner(w, train=2000, bs=200)
         with w.ctx(learn):
             learn.fit(1)

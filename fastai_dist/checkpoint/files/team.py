@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ...errors import Raised
+from ...errors import PackedError
 from ...process.job import Job
 
 T = TypeVar("T")
@@ -19,18 +19,18 @@ class Team:
 
     def all_gather(self, what: str, value: T, no_timeout: bool = False) -> list[T]:
         """Every rank's `value`."""
-        return self.job.all_gather(what, value, no_timeout) if self.job else [value]
+        return self.job.all_gather_object(what, value, no_timeout) if self.job else [value]
 
     def on_each(self, what: str, func: Callable[[], T], no_timeout: bool = False) -> list[T]:
         """Every rank calls `func`, and gets all the results. If one raises an exception, all do."""
         try:
             result = func()
         except Exception as error:
-            self.all_gather(what, Raised.pack(error, self.rank))
+            self.all_gather(what, PackedError.pack(error, self.rank))
             raise
         results = self.all_gather(what, result, no_timeout)
         for other in results:
-            if isinstance(other, Raised):
+            if isinstance(other, PackedError):
                 raise other.unpack()
         return results
 

@@ -142,7 +142,7 @@ class Writer:
         self._written = snapshot.frozen
         self._writers.all_gather("a checkpoint", None)  # rank 0's thread may now count on the others
         job = self._writers.job
-        key = f"checkpoint/{job.exchanges if job else 0}"
+        key = f"checkpoint/{job.sequence_number if job else 0}"
         self._start(partial(self._write, snapshot, self._name(""), key))
         self.serial += 1
         if not snapshot.is_copied:

@@ -75,7 +75,7 @@ def launch(
                 f"launch was given nprocs={nprocs} inside a job of {job.world_size} ranks. Leave nprocs out."
             )
         value = fn(*args, **kwargs)
-        sent = job.broadcast("the result of launch", pack_result(value, []) if job.rank == 0 else None)
+        sent = job.broadcast_object("the result of launch", pack_result(value, []) if job.rank == 0 else None)
         return value if job.rank == 0 else pickling.loads(sent.data, job.backend.device)
     check_can_start_ranks()
     other_ranks()  # refuses a bad setting

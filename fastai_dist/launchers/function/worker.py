@@ -17,7 +17,7 @@ from fastai.learner import Learner
 from ...common import ledger, pickling
 from ...compat.launch_internals import keeping_history
 from ...compat.loop_hooks import hook
-from ...errors import Raised
+from ...errors import PackedError
 from ...process.state import process_state
 from ...watchdog.stacks import format_error
 from ..transfer import unsendable
@@ -54,7 +54,7 @@ def work(folder: Path) -> None:
             changed = [(name, learn) for name, learn in caller.learners if id(learn.model) in trained]
             (folder / RESULT).write_bytes(pickle.dumps(pack_result(result, changed)))
     except Exception as error:
-        raised = replace(Raised.pack(error, state.rank, pickling.dumps), text=format_error(error))
+        raised = replace(PackedError.pack(error, state.rank, pickling.dumps), text=format_error(error))
         draft = folder / f"draft-{os.getpid()}"
         with suppress(OSError):  # on a full disk, the launcher's report has to do
             draft.write_bytes(pickle.dumps(raised))

@@ -109,8 +109,8 @@ class Agent:
             if result.code:
                 self._set_deadline(result.code)
                 if not self._report.exists():
-                    with settings.variables(**{settings.REPORT_FILE: str(self._report)}):
-                        settings.leave_report(result.report)
+                    with settings.patched_environ(**{settings.REPORT_FILE: str(self._report)}):
+                        settings.write_failure_report(result.report)
         if not self._announced:
             self._make_room()
             self._watch_ranks()

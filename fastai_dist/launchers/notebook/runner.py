@@ -142,7 +142,7 @@ class Runner(NotebookClient):
         if kernel_code is None or kernel_code == settings.FOLLOWER_EXIT_CODE:
             return settings.FOLLOWER_EXIT_CODE
         how = f"signal {-kernel_code}" if kernel_code < 0 else f"exit code {kernel_code}"
-        settings.leave_report(f"fastai_dist: the kernel of rank {self._rank} died {self._place} ({how}).\n")
+        settings.write_failure_report(f"fastai_dist: the kernel of rank {self._rank} died {self._place} ({how}).\n")
         return 128 - kernel_code if kernel_code < 0 else kernel_code or 1
 
     def _cell_failed(self) -> int:
@@ -152,7 +152,7 @@ class Runner(NotebookClient):
         if name == "SystemExit" and re.fullmatch(r"-?\d+", value):
             return int(value) % 256
         if name == "KeyboardInterrupt":
-            settings.leave_report(f"fastai_dist: rank {self._rank} was interrupted {self._place}.\n")
+            settings.write_failure_report(f"fastai_dist: rank {self._rank} was interrupted {self._place}.\n")
             return 130
         lines = [line for line in map(strip_colours, self._reply["traceback"]) if line.strip("-")]
         text = "\n".join(lines).strip() or f"{name}: {value}"
@@ -160,7 +160,7 @@ class Runner(NotebookClient):
             time.sleep(1.5)
             if self._report.exists():
                 return settings.FOLLOWER_EXIT_CODE
-        settings.leave_report(f"fastai_dist: rank {self._rank} failed {self._place}:\n{text}\n")
+        settings.write_failure_report(f"fastai_dist: rank {self._rank} failed {self._place}:\n{text}\n")
         return 1
 
     def _save(self, output: Path) -> bool:

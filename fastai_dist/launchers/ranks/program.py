@@ -114,7 +114,7 @@ def _report(error: BaseException) -> None:
         return
     text = "".join(traceback.format_exception(error))
     what = "was interrupted.\n" if isinstance(error, KeyboardInterrupt) else f"failed:\n{text}"
-    if not settings.leave_report(f"fastai_dist: rank {os.environ.get('RANK')} {what}"):
+    if not settings.write_failure_report(f"fastai_dist: rank {os.environ.get('RANK')} {what}"):
         sys.stderr.write(text)
 
 
