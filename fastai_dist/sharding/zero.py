@@ -4,8 +4,7 @@ Parameters stay whole, so any optimizer that treats them one by one works as it 
 callback may read a gradient, the reducer gives it to its owner only, so a step moves the bytes of one all-reduce.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from torch import Tensor
 from ..compat.pytorch.torch_internals import foreach_copy_
 from ..errors import OutOfStepError
 from ..model import optimizers
+from ..model.buckets import group_by_size
 from ..process.collectives import OUT_OF_STEP
 from ..process.job import Job
 from .sharded import Sharded
@@ -70,30 +70,12 @@ class ShardedOptimizer(Sharded):
             for param, grad in hidden_grads.items():
                 param.grad = grad
         self._drop_slow_weights()
+        large = [[param] for param in changing if param.nbytes >= _ALONE_BYTES]
+        small = [param for param in changing if param.nbytes < _ALONE_BYTES]
         with self.job.waiting("the stepped weights"):
-            for owner, bucket in self._buckets(changing):
-                self._broadcast(bucket, owner)
+            for bucket in (*large, *group_by_size(small, _BUCKET_BYTES, self._owners)):
+                self._broadcast([param.detach() for param in bucket], self._owners[bucket[0]])
         self.job.watch_device("the stepped weights")
-
-    def _buckets(self, params: list[Tensor]) -> Iterator[tuple[int, list[Tensor]]]:
-        """Group parameters that can share a flat buffer, and give each group with its owner."""
-        alike = defaultdict(list)
-        for param in params:
-            if param.nbytes >= _ALONE_BYTES:
-                yield self._owners[param], [param.detach()]
-            else:
-                alike[self._owners[param], param.dtype, param.device].append(param.detach())
-        for (owner, _, _), tensors in alike.items():
-            bucket: list[Tensor] = []
-            size = 0
-            for tensor in tensors:
-                if bucket and size + tensor.nbytes > _BUCKET_BYTES:
-                    yield owner, bucket
-                    bucket = []
-                    size = 0
-                bucket.append(tensor)
-                size += tensor.nbytes
-            yield owner, bucket
 
     def _broadcast(self, tensors: list[Tensor], owner: int) -> None:
         """Overwrite the tensors with the owner's, in one collective."""
