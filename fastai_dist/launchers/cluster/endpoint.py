@@ -1,4 +1,4 @@
-"""A launcher's connection to the store at the rendezvous endpoint, and how it learns that a machine is lost."""
+"""A launcher's connection to the rendezvous store, and the TCP keepalive by which it notices a lost machine."""
 
 import errno
 import json
@@ -25,7 +25,7 @@ _SHORTEST_SILENCE = 10
 _PROBES = 4
 
 
-class Watch:
+class PeerMonitor:
     """An idle connection to another launcher, which breaks when that one exits or its machine vanishes.
 
     The kernels send and answer the probes, so a launcher that is suspended or starved is not taken for lost.
@@ -41,7 +41,7 @@ class Watch:
                 self._socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
     def is_broken(self) -> bool:
-        """Whether the other end has gone. It never sends anything."""
+        """Return whether the other launcher has gone. It never sends data, so anything readable is the end."""
         try:
             self._socket.recv(1, socket.MSG_PEEK)
         except OSError as error:
@@ -50,7 +50,7 @@ class Watch:
 
 
 class Disconnected(Exception):
-    """Ends the work in the thread of an `Endpoint` that has been closed."""
+    """Raised in the thread of a closed `Endpoint`, to end the call that is running there."""
 
 
 class Endpoint:
@@ -60,14 +60,16 @@ class Endpoint:
     """
 
     store: dist.Store
-    presence: socket.socket  # for machine 0's `Watch`. It accepts nothing: the kernel completes the connection.
+    monitor_socket: (
+        socket.socket
+    )  # for machine 0's `PeerMonitor`. It accepts nothing: the kernel completes the connection.
 
     def __init__(self, machines: Machines) -> None:
         self.machines = machines
         self.is_host = False
         self.is_open = False
         self._closed = False
-        self._host: Watch | None = None
+        self._host: PeerMonitor | None = None
         self._thread = ThreadPoolExecutor(1)
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
@@ -85,11 +87,14 @@ class Endpoint:
         host = self.machines.host
         while not (resolves(host) and (self._serve() or self._connect())):
             self.pause(0.2)
-        self.presence = socket.create_server((own_address(host), 0), backlog=4096)
+        self.monitor_socket = socket.create_server((own_address(host), 0), backlog=4096)
         self.is_open = True
 
     def _serve(self) -> bool:
-        """Without a node rank, machine 0 is the one that can listen at the endpoint."""
+        """Serve the store if this is machine 0, and return whether it is.
+
+        Without a node rank, machine 0 is whichever can listen at the endpoint.
+        """
         if self.machines.node_rank:
             return False
         try:
@@ -107,37 +112,37 @@ class Endpoint:
 
     def _connect(self) -> bool:
         try:
-            self._host = Watch(resolve(self.machines.host), self.machines.port)
+            self._host = PeerMonitor(resolve(self.machines.host), self.machines.port)
         except OSError:
             return False
         self.store = connect_store(self.machines.host, self.machines.port)
         return True
 
     def is_lost(self) -> bool:
-        """Whether machine 0 has gone since this connection was made."""
+        """Return whether machine 0 has gone since this connection was made."""
         return self._host is not None and self._host.is_broken()
 
     def close(self) -> None:
-        """Give this connection up, which machine 0 takes for the loss of this launcher."""
+        """Close the connection. Machine 0 then counts this launcher as lost."""
         self._closed = True
         self._thread.shutdown(wait=False)
         if self.is_open:
-            self.presence.close()
+            self.monitor_socket.close()
 
-    def put(self, key: str, value: Any) -> None:
+    def set_json(self, key: str, value: Any) -> None:
         """Store `value` as signed JSON."""
         self.store.set(key, _encode(value, key))
 
-    def get(self, key: str) -> Any:
-        """What was `put` at `key`, or None. Raises `BadSignature` if that was done with another secret."""
+    def get_json(self, key: str) -> Any:
+        """Return the value at `key`, or None. Raises `BadSignature` if it was signed with another secret."""
         return _decode(self.store.get(key), key) if self.store.check([key]) else None
 
-    def append(self, key: str, value: Any) -> None:
+    def append_json(self, key: str, value: Any) -> None:
         """Add `value` to the list at `key`."""
         self.store.append(key, f" {_encode(value, key)} ")  # type: ignore[attr-defined]
 
-    def get_list(self, key: str) -> list[Any]:
-        """What the job's launchers have appended at `key`, in order. Anything else there is skipped."""
+    def get_json_list(self, key: str) -> list[Any]:
+        """Return the values that were appended at `key`, in order, skipping any with a bad signature."""
         values = []
         for entry in self.store.get(key).split() if self.store.check([key]) else []:
             with suppress(BadSignature):

@@ -1,4 +1,6 @@
-"""Running the ranks of one machine: the agent, the fork server and the foreground process.
+"""Running the ranks of one machine. Start at `local_job.py`.
 
-May import `launchers.cluster` and `launchers.ranks`.
+The foreground process passes signals to the agent, which has the fork server start and kill the ranks.
+
+May import `launchers.cluster`, `launchers.ranks`, and `process` and all below it.
 """

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from ... import settings
 from ...network.signing import Signer
+from ..cluster.membership import AttemptHistory, Membership, NodeResult
 from ..cluster.one_machine import OneMachine
-from ..cluster.roster import History, NodeResult, Roster
-from ..cluster.verdict import SAVED_CODES, Verdict, decide, explain_exits, signal_name
+from ..cluster.restarts import SAVED_CODES, RestartDecision, decide
+from ..ranks.exits import explain_exits, signal_name
 from ..ranks.launch_options import LaunchOptions
 from ..ranks.output import OutputForwarder, say
 from ..ranks.scratch import Scratch
@@ -41,55 +42,55 @@ class Agent:
 
     def run(self) -> int:
         """Run attempts until the job is over, and return its exit code."""
-        history: History | None = History()
+        history: AttemptHistory | None = AttemptHistory()
         while history:
-            roster = self._cluster.join(history)
+            membership = self._cluster.join(history)
             self._exit_if_signalled()
-            self._start_ranks(roster)
+            self._start_ranks(membership)
             # An attempt lasts until it has ended on every machine, so that all start again together.
-            while not self._announced or len(self._cluster.results) < len(roster.members):
+            while not self._has_published or len(self._cluster.results) < len(membership.members):
                 time.sleep(_POLL_SECONDS)
                 self._poll()
-            verdict = self._conclude(roster)
-            history = verdict.next
-        self._cluster.close(verdict.code)
-        return verdict.code
+            decision = self._conclude(membership)
+            history = decision.next
+        self._cluster.close(decision.code)
+        return decision.code
 
     def _exit_if_signalled(self) -> None:
         if self._signals[self._forwarded :]:
             raise SystemExit(128 + self._signals[-1])
 
-    def _start_ranks(self, roster: Roster) -> None:
+    def _start_ranks(self, membership: Membership) -> None:
         """Start this machine's ranks, with torchrun's variables."""
         self._attempt += 1
         self._deadline = Deadline(self._options.shutdown_timeout)
-        self._announced = False
+        self._has_published = False
         self._making_room = False
         self._report = self._scratch.path / str(self._attempt) / "report"
         self._scratch.restore(self._report.parent)
         self._was_cleaned = False
         if self._options.machines.elastic:
-            size = f"{roster.world_size} rank(s) on {len(roster.members)} machine(s)"
-            say(f"fastai_dist: starting {size}; this is machine {roster.node}.\n")
+            size = f"{membership.world_size} rank(s) on {len(membership.members)} machine(s)"
+            say(f"fastai_dist: starting {size}; this is machine {membership.node}.\n")
         self._output = OutputForwarder(self._options.log_dir, append=self._attempt > 0)
         self._pids = []
-        # Good for this job alone, so a script that logs its environment gives no lasting secret away.
-        ranks_secret = Signer("the ranks' secret").sign(b"", roster.run_id).hex()
+        # Valid for this job alone, so a script that logs its environment gives no lasting secret away.
+        ranks_secret = Signer("the ranks' secret").sign(b"", membership.run_id).hex()
         for local_rank in range(self._options.ranks):
-            rank = roster.first_rank + local_rank
+            rank = membership.first_rank + local_rank
             variables = {
                 "RANK": rank,
-                "WORLD_SIZE": roster.world_size,
+                "WORLD_SIZE": membership.world_size,
                 "LOCAL_RANK": local_rank,
                 "LOCAL_WORLD_SIZE": self._options.ranks,
-                "GROUP_RANK": roster.node,
-                "GROUP_WORLD_SIZE": len(roster.members),
-                "MASTER_ADDR": roster.master_address,
-                "MASTER_PORT": roster.members[0].store_port,
+                "GROUP_RANK": membership.node,
+                "GROUP_WORLD_SIZE": len(membership.members),
+                "MASTER_ADDR": membership.master_address,
+                "MASTER_PORT": membership.members[0].store_port,
                 "TORCHELASTIC_USE_AGENT_STORE": True,
-                "TORCHELASTIC_RUN_ID": roster.run_id,
-                "TORCHELASTIC_RESTART_COUNT": roster.restarts,
-                "TORCHELASTIC_MAX_RESTARTS": roster.max_restarts,
+                "TORCHELASTIC_RUN_ID": membership.run_id,
+                "TORCHELASTIC_RESTART_COUNT": membership.restarts,
+                "TORCHELASTIC_MAX_RESTARTS": membership.max_restarts,
                 settings.REPORT_FILE: self._report,
                 settings.SECRET: ranks_secret,
             }
@@ -101,7 +102,7 @@ class Agent:
         self._output.start()
 
     def _poll(self) -> None:
-        """Look once at the signals, the other machines and the ranks."""
+        """Check the signals, the other machines and the ranks, once."""
         self._restore_scratch()
         self._forward_signals()
         self._cluster.poll()
@@ -111,7 +112,7 @@ class Agent:
                 if not self._report.exists():
                     with settings.patched_environ(**{settings.REPORT_FILE: str(self._report)}):
                         settings.write_failure_report(result.report)
-        if not self._announced:
+        if not self._has_published:
             self._make_room()
             self._watch_ranks()
         elif self._deadline.seconds_left() < -_ANSWER_SECONDS:
@@ -126,7 +127,7 @@ class Agent:
     def _forward_signals(self) -> None:
         for number in self._signals[self._forwarded :]:
             self._forwarded += 1
-            self._cluster.announce_leaving()
+            self._cluster.publish_leaving()
             self._fork_server.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
             if number == signal.SIGINT and self._signals[: self._forwarded].count(number) > 1:
                 self._deadline.end_in(0)
@@ -140,14 +141,14 @@ class Agent:
             self._fork_server.send_signal(signal.SIGUSR1)
 
     def _set_deadline(self, code: int) -> None:
-        """A rank has ended with `code`: set the time by which the others must have."""
+        """Set the time by which the other ranks must end, now that one has exited with `code`."""
         if code in SAVED_CODES or any(number != signal.SIGINT for number in self._signals):
             self._deadline.begin_grace()
         else:
             self._deadline.end_in(_EXIT_SECONDS)
 
     def _watch_ranks(self) -> None:
-        """Once this machine's ranks have ended or run out of time, announce its result."""
+        """Publish this machine's result, once its ranks have ended or run out of time."""
         exits = self._fork_server.exits()
         failed = {rank: code for rank, code in exits.items() if code}
         for code in failed.values():
@@ -171,37 +172,37 @@ class Agent:
             report += f"fastai_dist: the ranks were killed, as they had not ended on {signal_name(self._signals[0])}."
             report += " --shutdown-timeout gives them longer.\n" if self._deadline.is_in_grace else "\n"
         if failed and not self._signals:
-            report += self._temporary_folder_note()
-        self._announced = True
-        self._cluster.announce(NodeResult(code, report, bool(self._signals), self._making_room))
+            report += self._temporary_folder_hint()
+        self._has_published = True
+        self._cluster.publish_result(NodeResult(code, report, bool(self._signals), self._making_room))
 
     def _is_saving(self) -> bool:
-        """Whether a rank of this machine is in `settings.saving`."""
+        """Return whether a rank of this machine is writing a checkpoint, as `settings.saving` marks it."""
         with suppress(OSError):
             return any(settings.SAVING_MARK in name for name in os.listdir(self._report.parent))
         return False
 
-    def _temporary_folder_note(self) -> str:
-        """What has happened to the temporary folder, which ranks may fail of with errors that do not show it."""
+    def _temporary_folder_hint(self) -> str:
+        """Return a line for the report if the temporary folder is full or was emptied: errors seldom show that."""
         if not self._was_cleaned and not self._scratch.is_full():
             return ""
         what = "was emptied while the ranks ran" if self._was_cleaned else "is full"
         return f"fastai_dist: the temporary folder {self._scratch.path.parent} {what}. Name another in TMPDIR.\n"
 
-    def _conclude(self, roster: Roster) -> Verdict:
+    def _conclude(self, membership: Membership) -> RestartDecision:
         """Decide what follows the attempt, and print its report."""
-        verdict = decide(self._cluster.results, roster, self._options.machines, self._signals)
-        self._output.finish(verdict.report)
+        decision = decide(self._cluster.results, membership, self._options.machines, self._signals)
+        self._output.finish(decision.report)
         with suppress(OSError):  # on a full disk, it is printed instead
             if self._options.report:
-                self._options.report.write_text(verdict.report, encoding="utf-8")
-                return verdict
-        say(verdict.report)
-        return verdict
+                self._options.report.write_text(decision.report, encoding="utf-8")
+                return decision
+        say(decision.report)
+        return decision
 
 
 def _handles_sigusr1(pid: int) -> bool:
-    """Whether the process has a handler for SIGUSR1, as a rank has during a fit with CheckpointCallback."""
+    """Return whether the process handles SIGUSR1, as a rank does during a fit with CheckpointCallback."""
     with suppress(OSError):
         if caught := re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text(errors="replace")):
             return bool(int(caught[1], 16) >> (signal.SIGUSR1 - 1) & 1)

@@ -1,4 +1,4 @@
-"""When the ranks that still run are killed."""
+"""The deadline after which the agent kills the ranks that are still running."""
 
 import math
 
@@ -23,11 +23,11 @@ class Deadline:
         self._latest_grace_end = math.inf
 
     def end_in(self, seconds: float) -> None:
-        """Leave the ranks `seconds` at most, whatever they are doing."""
+        """Bring the deadline forward to `seconds` from now, even if the ranks are saving."""
         self._end = min(self._end, self._clock.now() + seconds)
 
     def begin_grace(self) -> None:
-        """Start the time for saving, unless it has been started."""
+        """Start the grace period, in which the ranks may save, unless it has started."""
         if self._grace_end < math.inf:
             return
         if self._shutdown_timeout is None:
@@ -38,15 +38,15 @@ class Deadline:
             self._latest_grace_end = self._grace_end
 
     def extend_grace(self) -> None:
-        """Note that a rank is still saving."""
+        """Restart the default grace period, because a rank is still saving."""
         if self._shutdown_timeout is None:
             self._grace_end = min(self._clock.now() + GRACE_SECONDS, self._latest_grace_end)
 
     @property
     def is_in_grace(self) -> bool:
-        """Whether the deadline is the end of the time for saving."""
+        """Whether the deadline is the end of the grace period."""
         return self._grace_end < self._end
 
     def seconds_left(self) -> float:
-        """The seconds until the deadline; negative once it has passed."""
+        """Return the seconds until the deadline; negative once it has passed."""
         return min(self._end, self._grace_end) - self._clock.now()

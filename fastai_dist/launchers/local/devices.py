@@ -1,4 +1,4 @@
-"""How many ranks, and how many threads each, suit this machine. Nothing here touches a device."""
+"""Choosing how many ranks to start on this machine, without initialising a device."""
 
 import os
 import subprocess
@@ -6,13 +6,12 @@ import sys
 
 from ... import settings
 from ...backends import tpu_chips
-from ...common.cgroups import usable_cores
 
 CPU_RANKS = 2  # not the number of cores: the global batch, and so the result, would then depend on the machine
 GPU_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # the drivers of NVIDIA, AMD and WSL
 
 
-def gpus() -> int:
+def _count_gpus() -> int:
     """Count the GPUs, in another process: counting can start CUDA, and this one is yet to fork."""
     if not any(map(os.path.exists, GPU_FILES)):
         return 0
@@ -22,15 +21,10 @@ def gpus() -> int:
 
 
 def default_ranks() -> int:
-    """The default number of ranks: one for each GPU or TPU chip, else `CPU_RANKS`."""
+    """Return one rank for each GPU or TPU chip, else `CPU_RANKS`."""
     kind = settings.device()
-    if kind in (None, "cuda") and (count := gpus()):
+    if kind in (None, "cuda") and (count := _count_gpus()):
         return count
     if kind in (None, "xla") and (count := tpu_chips()):
         return count
     return CPU_RANKS
-
-
-def threads_per_rank(ranks: int) -> int:
-    """Each rank's share of the cores that this process may use."""
-    return max(1, usable_cores() // ranks)

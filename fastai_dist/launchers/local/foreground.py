@@ -7,9 +7,9 @@ import os
 import signal
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import NoReturn
 
 from ...errors import DistributedError
@@ -17,14 +17,12 @@ from ..ranks.output import say, stopping
 from .fork_server import FORWARDED_SIGNALS
 
 Work = Callable[[list[int]], int]
-_END = 0  # in place of a signal's number: the agent is to exit at once
 
 
-def run_detached(work: Work, caller: int | None) -> int:
+def run_detached(work: Work) -> int:
     """Run `work` in a child that has a session of its own, and return its exit code.
 
-    `work` gets a list to which each signal that this process receives is added. The child ends when this process
-    does, or when `caller`, if given, is no longer this process's parent.
+    `work` gets a list to which each signal that this process receives is added. The child ends when this process does.
     """
     reader, writer = os.pipe()
     sys.stdout.flush()
@@ -35,19 +33,12 @@ def run_detached(work: Work, caller: int | None) -> int:
         os.close(writer)
         _run_child(work, reader)
 
-    def send(number: int, _: object = None) -> None:
+    def send(number: int, frame: FrameType | None) -> None:
         os.write(writer, bytes([number]))
-
-    def watch_caller() -> None:
-        while os.getppid() == caller:
-            time.sleep(0.1)
-        send(_END)
 
     for number in FORWARDED_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
             signal.signal(number, send)
-    if caller is not None:
-        threading.Thread(target=watch_caller, daemon=True).start()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, FORWARDED_SIGNALS)
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if code < 0:
@@ -59,7 +50,7 @@ def _run_child(work: Work, reader: int) -> NoReturn:
     signals: list[int] = []
 
     def receive() -> None:
-        while (data := os.read(reader, 1)) and data[0] != _END:
+        while data := os.read(reader, 1):
             signals.append(data[0])
             stopping.set()
         os._exit(1)

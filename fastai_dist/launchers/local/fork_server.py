@@ -57,7 +57,7 @@ class ForkServer:
         self._request("signal", number)
 
     def exits(self) -> dict[int, int]:
-        """The exit codes of the ranks that have ended, earliest first. A signal's is its negative."""
+        """Return the exit codes by rank, earliest first. A rank that a signal killed has minus its number."""
         return dict(self._request("exits"))
 
     def clear(self) -> None:
@@ -134,19 +134,20 @@ def _reap(running: dict[int, int], exits: dict[int, int]) -> None:
 
 
 def _kill_all(running: dict[int, int]) -> None:
+    """Kill and reap every descendant. The cleanup helpers first get `_CLEAN_UP_SECONDS` to finish."""
     start = time.monotonic()
     while (left := psutil.Process().children(recursive=True)) and time.monotonic() - start < _KILL_SECONDS:
         for process in left:
             with suppress(psutil.Error):
-                if not _cleans_up(process) or time.monotonic() - start > _CLEAN_UP_SECONDS:
+                if not _is_cleanup_helper(process) or time.monotonic() - start > _CLEAN_UP_SECONDS:
                     process.kill()
         time.sleep(0.01)
         _reap(running, {})
     running.clear()
 
 
-def _cleans_up(process: psutil.Process) -> bool:
-    """Whether this is a helper that deletes the files of dead processes from /dev/shm, and then exits."""
+def _is_cleanup_helper(process: psutil.Process) -> bool:
+    """Return whether this is a helper that deletes the files of dead processes from /dev/shm, and then exits."""
     return any(word in " ".join(process.cmdline()) for word in ("torch_shm_manager", "resource_tracker"))
 
 
@@ -175,7 +176,7 @@ def _become_rank(program: Program, preloaded: Preloaded, scratch: Path) -> NoRet
 
 
 def _reopen(name: str) -> None:
-    """Make a standard stream anew. The launcher's may take itself for a file, and would try to seek in the pipe."""
+    """Reopen a standard stream. If the launcher's was a file, its object would try to seek in the rank's pipe."""
     old = getattr(sys, name)
     old.reconfigure(line_buffering=True)  # a preloaded library may hold it
     binary = open(old.fileno(), "wb", buffering=0 if old.write_through else -1, closefd=False)  # noqa: SIM115

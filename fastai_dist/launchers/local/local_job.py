@@ -2,17 +2,15 @@
 
 import os
 import secrets
-import shutil
 import tempfile
 from pathlib import Path
 
 from ... import settings
-from ...common.cgroups import visible_cores
+from ...common.cgroups import usable_cores, visible_cores
 from ..ranks.launch_options import LaunchOptions
 from ..ranks.program import Program
-from .devices import threads_per_rank
 from .foreground import run_detached
-from .fork_server import ForkServer
+from .fork_server import ForkServer, die_with_parent
 from .preload import preload
 
 
@@ -21,7 +19,8 @@ def run_job(program: Program, options: LaunchOptions) -> int:
 
     Forked ranks leave through here by SystemExit, so callers must not clean up.
     """
-    caller = os.getppid() if options.report else None
+    if options.report:
+        die_with_parent()  # the caller of `launch(fn)`
     _prepare_environment(options)
     preloaded = preload(program)
     short = len(os.fsencode(tempfile.gettempdir())) < 50  # sockets go there, and their paths have a limit
@@ -30,17 +29,16 @@ def run_job(program: Program, options: LaunchOptions) -> int:
     try:
         from .agent import Agent  # imports torch, which a program may want to configure first
 
-        return run_detached(lambda signals: Agent(options, fork_server, scratch, signals).run(), caller)
+        return run_detached(lambda signals: Agent(options, fork_server, scratch, signals).run())
     finally:
         fork_server.close()
-        if options.report and os.getppid() != caller and options.report.parent.name.startswith("fastai_dist-"):
-            shutil.rmtree(options.report.parent, ignore_errors=True)  # the caller of `launch(fn)` no longer can
 
 
 def _prepare_environment(options: LaunchOptions) -> None:
     """Set the variables that all ranks of this machine inherit."""
     os.environ.pop(settings.JOINED_RANK, None)
-    if (threads := threads_per_rank(options.ranks)) < visible_cores():
+    threads = max(1, usable_cores() // options.ranks)
+    if threads < visible_cores():
         os.environ.setdefault("OMP_NUM_THREADS", str(threads))  # read when torch is imported
     if options.machines.most > 1:
         return

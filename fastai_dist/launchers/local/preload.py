@@ -27,7 +27,7 @@ _SAFE |= {"fastai", "fastcore", "fastprogress", "fasttransform"}
 
 
 def leading_imports(source: bytes) -> Iterator[str]:
-    """The known libraries that are imported before any other code runs: that code might configure them."""
+    """Yield the known libraries that `source` imports before any other code, which might configure them."""
     try:
         body = ast.parse(source).body
     except (SyntaxError, ValueError):
@@ -55,13 +55,13 @@ def leading_imports(source: bytes) -> Iterator[str]:
 
 @dataclass
 class Preloaded:
-    """What the launcher's imports have left in its process."""
+    """The result of `preload`: whether ranks may be forked, and what each must then get its own copy of."""
 
     forkable: bool = False  # a fork, once `after_fork` has run in it, is as good as a new interpreter
     folders: list[tempfile.TemporaryDirectory[str]] = field(default_factory=list)  # that libraries made on import
 
     def after_fork(self, scratch: Path) -> None:
-        """Give a rank what a new process would not share: seeds, and temporary folders, which it deletes on exit."""
+        """In a forked rank: reseed the generators, and copy the temporary folders, which it will delete on exit."""
         if "numpy.random" in sys.modules:  # Python's `random` sees to its own
             sys.modules["numpy.random"].seed()
         if "torch" in sys.modules:
@@ -74,19 +74,19 @@ class Preloaded:
 
 
 def _reports_leaks() -> bool:
-    """Whether frozen objects must be collected at exit, which is slow. From 3.9, triton lists those that remain."""
+    """Return whether triton lists leaked objects at exit, as it does from 3.9. Frozen ones would count as such."""
     version = getattr(sys.modules.get("triton"), "__version__", "0.0")
     return [int(part) for part in version.split(".")[:2]] >= [3, 9]
 
 
 def preload(program: Program) -> Preloaded:
-    """Import what can be shared."""
+    """Import the program's leading libraries, and check that this process is still safe to fork."""
     if sys.platform != "linux":
         return Preloaded()
     open_before = _open_files()
     gc.disable()
     try:
-        with _noting_folders() as made:
+        with _recording_temporary_folders() as made:
             for name in leading_imports(program.source()):
                 with without_jit_deprecation():
                     importlib.import_module(name)
@@ -114,16 +114,16 @@ def preload(program: Program) -> Preloaded:
 
 
 @contextmanager
-def _noting_folders() -> Iterator[list[str]]:
+def _recording_temporary_folders() -> Iterator[list[str]]:
     """Collect the temporary folders that are made in this block."""
     made: list[str] = []
     mkdtemp = tempfile.mkdtemp
 
-    def noting(*args: Any, **kwargs: Any) -> Any:
+    def record(*args: Any, **kwargs: Any) -> Any:
         made.append(mkdtemp(*args, **kwargs))
         return made[-1]
 
-    tempfile.mkdtemp = noting
+    tempfile.mkdtemp = record
     try:
         yield made
     finally:

@@ -14,7 +14,7 @@ _BOOLS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 
 
 def assignments(path: Path, cells: list[str], parameters: list[list[str]]) -> str:
-    """The code that sets `parameters`. `cells` are the sources of the cells that hold the defaults."""
+    """Return the code that sets `parameters`. `cells` are the sources of the cells that hold the defaults."""
     types = _default_types(path, cells)
     lines = []
     for name, text in parameters:
@@ -29,7 +29,7 @@ def assignments(path: Path, cells: list[str], parameters: list[list[str]]) -> st
 
 
 def _default_types(path: Path, cells: list[str]) -> dict[str, type | None]:
-    """The variables that the cells set, each with the type of its value, or None if only running them can tell."""
+    """Return the type of each variable that the cells set, or None where only running them can tell."""
     from IPython.core.inputtransformer2 import TransformerManager
 
     try:
@@ -51,7 +51,7 @@ def _default_types(path: Path, cells: list[str]) -> dict[str, type | None]:
 
 
 def _written_type(statement: ast.stmt, target: ast.Name) -> type | None:
-    """The type of `target`, if `statement` assigns it a literal or declares it a bool."""
+    """Return the type of `target`, if `statement` assigns it a literal or declares it a bool."""
     if isinstance(statement, ast.AnnAssign) and ast.unparse(statement.annotation) in ("bool", "bool | None"):
         return bool
     if isinstance(statement, ast.Assign) and target in statement.targets:
@@ -61,7 +61,7 @@ def _written_type(statement: ast.stmt, target: ast.Name) -> type | None:
 
 
 def _value(name: str, text: str, default: type) -> object:
-    """A number, True, False, None or a collection if it reads as one and the default is no string; else the text."""
+    """Parse `text` for a variable whose default has the type `default`. What cannot be parsed stays a string."""
     if default is str:
         return text
     for kind in (int, float):
@@ -78,7 +78,7 @@ def _value(name: str, text: str, default: type) -> object:
 
 
 def _collection(name: str, text: str, default: type) -> object:
-    """The list, tuple, dict or set that `text` spells in Python or JSON; else the text. It is never run as code."""
+    """Parse a list, tuple, dict or set in Python or JSON, without running code. Other text stays a string."""
     has_brackets = text.lstrip().startswith(("[", "(", "{"))
     if not has_brackets and not (default in _COLLECTIONS and "," in text):
         return text
@@ -96,7 +96,7 @@ def _collection(name: str, text: str, default: type) -> object:
 
 
 def _decided_in_kernel(name: str, text: str) -> str:
-    """Code that reads `text` as `_value` does, by the type that the variable turns out to have."""
+    """Return code that parses `text` as `_value` does, for a default whose type only the kernel will know."""
     otherwise = f"{name} = {_value(name, text, object)!r}"
     branches: list[str] = []
     for default in (str, bool, *_COLLECTIONS):

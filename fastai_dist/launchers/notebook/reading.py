@@ -16,11 +16,11 @@ from .parameters import assignments
 if TYPE_CHECKING:
     from nbformat import NotebookNode
 
-INJECTED = "injected-parameters"
+_INJECTED_TAG = "injected-parameters"
 
 
 def is_notebook(path: Path) -> bool:
-    """Whether the file is a notebook by its name or its content. As a script, one could pass for a dict literal."""
+    """Return whether the file is a notebook, by its name or content. Run as a script, its JSON might succeed."""
     if path.suffix.lower() == ".ipynb":
         return True
     with path.open("rb") as file:
@@ -32,7 +32,7 @@ def is_notebook(path: Path) -> bool:
 
 
 def notebook_program(path: Path, output: Path | None, parameters: list[list[str]]) -> Program:
-    """What each rank runs for this notebook. Whatever is wrong with the input is refused here, before any starts."""
+    """Check the notebook, `--output` and `-p`, and return the program that each rank runs for them."""
     if missing := [name for name in ("nbformat", "nbclient", "ipykernel") if not importlib.util.find_spec(name)]:
         raise DistributedError(f"Running a notebook needs {missing[0]}. Run: pip install nbclient ipykernel")
     read(path, parameters)
@@ -43,7 +43,7 @@ def notebook_program(path: Path, output: Path | None, parameters: list[list[str]
 
 
 def read(path: Path, parameters: list[list[str]]) -> "NotebookNode":
-    """The notebook in the current format, without outputs, and with a cell that sets `parameters`."""
+    """Return the notebook in the current format, without outputs, and with a cell that sets `parameters`."""
     try:
         notebook = _normalise(json.loads(path.read_bytes()))  # json finds the encoding, and skips a BOM
     except json.JSONDecodeError as error:  # Jupyter could not open it either
@@ -64,7 +64,7 @@ def read(path: Path, parameters: list[list[str]]) -> "NotebookNode":
 
 
 def _normalise(raw: dict[str, Any]) -> "NotebookNode":
-    """Build the cells anew: other tools leave out keys that the schema requires, and add some that it forbids."""
+    """Rebuild the notebook so that it fits the schema: other tools leave out required keys, and add others."""
     import nbformat
     from nbformat import v4
 
@@ -112,8 +112,7 @@ def _check_output(output: Path, notebook: Path) -> None:
         raise DistributedError(f"--output {output} cannot be written. Name a file in a folder that exists.")
 
 
-def tags(cell: "NotebookNode") -> list[str]:
-    """A cell's tags."""
+def _tags(cell: "NotebookNode") -> list[str]:
     return list(cell.metadata.get("tags") or [])
 
 
@@ -122,10 +121,10 @@ def _inject(notebook: "NotebookNode", path: Path, parameters: list[list[str]]) -
     from nbformat import v4
 
     cells = notebook.cells
-    tagged = [index for index, cell in enumerate(cells) if cell.cell_type == "code" and "parameters" in tags(cell)]
+    tagged = [index for index, cell in enumerate(cells) if cell.cell_type == "code" and "parameters" in _tags(cell)]
     if not tagged:
         raise DistributedError(f"{path} has no cell tagged 'parameters'. Tag the cell that sets the defaults for -p.")
     source = assignments(path, [cells[index].source for index in tagged], parameters)
     # A notebook that was itself an --output has such a cell already, and ours must come after it.
-    last = max(index for index, cell in enumerate(cells) if index in tagged or INJECTED in tags(cell))
-    cells.insert(last + 1, v4.new_code_cell(source, metadata={"tags": [INJECTED], "fastai_dist": "new"}))
+    last = max(index for index, cell in enumerate(cells) if index in tagged or _INJECTED_TAG in _tags(cell))
+    cells.insert(last + 1, v4.new_code_cell(source, metadata={"tags": [_INJECTED_TAG], "fastai_dist": "new"}))

@@ -31,9 +31,8 @@ _KERNEL = [
     "--IPKernelApp.capture_fd_output=False",  # the watchdog's report must get out of a kernel that is stuck
 ]
 _SETUP = """
-__import__("runpy").run_path({here!r} + "/shell.py")["Shell"](get_ipython(), {folder!r}).install()
-__import__("runpy").run_path({here!r} + "/magics.py")["install"](get_ipython())
-__import__("runpy").run_path({here!r} + "/exiting.py")["install"](get_ipython())
+__import__("runpy").run_path({here!r} + "/shell_commands.py")["ShellCommands"](get_ipython(), {folder!r}).install()
+__import__("runpy").run_path({here!r} + "/kernel_patches.py")["install"](get_ipython())
 __import__("runpy").run_path({here!r} + "/../ranks/debugger.py")["install"]()
 __import__("runpy").run_path({here!r} + "/../ranks/repeated_warnings.py")["install"]({warnings!r})
 """
@@ -85,7 +84,7 @@ class Runner(NotebookClient):
             await asyncio.wait([cells], timeout=0.05)
             if not self._progress.exists():
                 with suppress(OSError):  # the cleaner is still at work
-                    self._show_progress()
+                    self._write_progress()
             # Once the kernel or another rank has gone, wait only a moment for the last output.
             if process.poll() is not None:
                 polls_left -= 5
@@ -120,12 +119,12 @@ class Runner(NotebookClient):
         self._advance()
 
     def _advance(self) -> None:
-        """Tell the machine's other kernels how far this one is."""
+        """Count a cell as begun. `shell_commands.py` reads the count in the machine's other kernels."""
         self._cells_begun += 1
-        self._show_progress()
+        self._write_progress()
 
-    def _show_progress(self) -> None:
-        """Keep that number as the size of a file, which takes no room on the disk, and which a cleaner may delete."""
+    def _write_progress(self) -> None:
+        """Store the count as a file's size, which needs no disk space. A deleted file is made again."""
         if not self._progress.exists():
             self._scratch.restore(self._progress.parent)
         with self._progress.open("ab") as file:
@@ -146,6 +145,7 @@ class Runner(NotebookClient):
         return 128 - kernel_code if kernel_code < 0 else kernel_code or 1
 
     def _cell_failed(self) -> int:
+        """Report the exception or the `sys.exit` that has ended a cell, and return this rank's exit code."""
         name = self._reply["ename"]
         value = str(self._reply["evalue"])
         value = {"": "0", "None": "0", "False": "0", "True": "1"}.get(value, value) if name == "SystemExit" else value

@@ -12,8 +12,8 @@ def strip_colours(text: str) -> str:
     return re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", text)
 
 
-class _Page(HTMLParser):
-    """The table rows and paragraphs of some HTML, and the labels of its progress bars."""
+class _HtmlText(HTMLParser):
+    """Extracts the table rows, the paragraphs and the labels of progress bars from HTML."""
 
     def __init__(self, html: str) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class _Page(HTMLParser):
             self._into[-1] = " ".join(f"{self._into[-1]} {data}".split())
 
     def lines(self) -> list[str]:
-        """The rows as lines of text, in columns."""
+        """Return the rows as lines of text, in columns."""
         rows = [row for row in self.rows if any(row)]
         widths = [max(len(title), 8) for title in rows[0]] if rows else []
         return ["  ".join(map(str.ljust, row, widths + [0] * len(row))).rstrip() for row in rows]
@@ -61,18 +61,19 @@ class Screen:
         elif self._rich and kind in ("display_data", "update_display_data", "execute_result"):
             self._display(content["data"], (content.get("transient") or {}).get("display_id"))
 
-    def _display(self, data: dict[str, Any], identity: str | None) -> None:
+    def _display(self, data: dict[str, Any], display_id: str | None) -> None:
+        """Print a display as text. Of one that is updated, such as the table of epochs, print only the new lines."""
         text = data.get("text/plain", "")
         html = data.get("text/html", data.get("text/markdown"))
         lines = [] if text.startswith("<IPython.") else text.splitlines()
         bars: list[str] = []
-        if html is not None and (identity or not lines):
-            page = _Page(html)
+        if html is not None and (display_id or not lines):
+            page = _HtmlText(html)
             lines = page.lines()
             bars = page.bars
-        if identity:
-            seen = self._printed.get(identity, 0)
-            self._printed[identity] = max(seen, len(lines))
+        if display_id:
+            seen = self._printed.get(display_id, 0)
+            self._printed[display_id] = max(seen, len(lines))
             lines = lines[seen:]
         for line in lines:
             self._draw("")

@@ -1,6 +1,6 @@
-"""Shell commands inside each kernel: they run once on each machine, while its other ranks wait.
+"""Running a notebook's shell commands once on each machine, while its other ranks wait.
 
-It is loaded by its path and uses only files: a notebook's `!pip install` comes before it imports this package.
+Kernels load this file by its path, and it talks through files: `!pip install` may come before this package's import.
 """
 
 import importlib
@@ -19,7 +19,7 @@ _CELL_MAGICS = ("bash", "sh", "script", "writefile", "file")
 _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 
 
-class Shell:
+class ShellCommands:
     """Wraps a kernel's shell commands. The machine's first rank runs each, and another only if the first did not."""
 
     def __init__(self, ipython: Any, folder: str) -> None:
@@ -34,11 +34,11 @@ class Shell:
         # These two get the command after {variables} have been filled in. %pip and %conda come through the first.
         for name, function in (("ipykernel.zmqshell", "system"), ("IPython.core.interactiveshell", "getoutput")):
             module = importlib.import_module(name)
-            setattr(module, function, self._sharing(getattr(module, function)))
+            setattr(module, function, self._run_once(getattr(module, function)))
         self._run_cell_magic = self._ipython.run_cell_magic
         self._ipython.run_cell_magic = self._cell_magic
 
-    def _sharing(self, run: Callable[[str], Any]) -> Callable[[str], Any]:
+    def _run_once(self, run: Callable[[str], Any]) -> Callable[[str], Any]:
         return lambda command: self._once(command, lambda: run(command))
 
     def _cell_magic(self, name: str, line: str, cell: str) -> Any:
@@ -56,31 +56,31 @@ class Shell:
         return None
 
     def _cell_of(self, rank: int) -> int:
-        """How many cells `rank` has begun: its runner adds a byte to a file for each."""
+        """Return how many cells `rank` has begun, which its runner stores as the size of a file."""
         try:
             return (self._folder / f"cell-{rank}").stat().st_size
         except FileNotFoundError:
             return 0
 
     def _own_cell(self) -> int:
-        """The number of this rank's cell. If a cleaner has deleted its file, the runner is about to make it again."""
+        """Return the number of this rank's cell. If the file was deleted, wait for the runner to make it again."""
         while not (cell := self._cell_of(self._rank)):
             time.sleep(0.02)
         return cell
 
-    def _place(self) -> str:
-        """Names this call so that ranks agree on it, also when only some of them took an earlier branch."""
+    def _call_id(self) -> str:
+        """Return a name for this command that all ranks agree on, even if only some took an earlier branch."""
         frame = sys._getframe()  # noqa: SLF001
         while frame.f_back and frame.f_globals is not self._ipython.user_global_ns:
             frame = frame.f_back
-        place = self._own_cell(), zlib.crc32(f"{frame.f_code.co_name}:{frame.f_lineno}".encode())
-        self._visits[place] += 1
-        return f"{place[0]}-{place[1]}-{self._visits[place]}"
+        site = self._own_cell(), zlib.crc32(f"{frame.f_code.co_name}:{frame.f_lineno}".encode())
+        self._visits[site] += 1
+        return f"{site[0]}-{site[1]}-{self._visits[site]}"
 
     def _once(self, command: str, run: Callable[[], Any]) -> Any:
         """Run `command` on the machine's first rank, and return that result on each rank that has the same one."""
         cell = self._own_cell()
-        path = self._folder / f"command-{self._place()}"
+        path = self._folder / f"command-{self._call_id()}"
         if self._rank == 0:
             _wait(lambda: all(self._cell_of(rank) >= cell for rank in range(self._ranks)))
             result, error = _attempt(run)

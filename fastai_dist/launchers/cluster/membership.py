@@ -1,4 +1,4 @@
-"""The machines of one attempt, and how the attempt went on each."""
+"""The data that launchers exchange: which machines take part in an attempt, and how it ended on each."""
 
 from dataclasses import dataclass
 
@@ -9,8 +9,8 @@ from ...process.rank_info import LOOPBACK
 
 
 @dataclass(frozen=True)
-class History:
-    """What a launcher brings to an attempt from those before it."""
+class AttemptHistory:
+    """What a launcher remembers of earlier attempts."""
 
     restarts: int = 0  # that it knows the job to have used
     is_new: bool = True  # it has been in no attempt yet
@@ -19,15 +19,15 @@ class History:
 
 @dataclass(frozen=True)
 class Member:
-    """What a launcher tells the others of itself."""
+    """One launcher's entry in the rendezvous."""
 
     order: str = "0"  # the rendezvous ranks machines by their descriptions, and so by this first
     name: str = ""  # the host name
-    address: str = LOOPBACK  # where machine 0 can watch it
+    address: str = LOOPBACK  # where machine 0's `PeerMonitor` connects
     port: int = 0
     node_rank: int | None = None  # as the user gave it
     ranks: int = 1
-    restarts: int = 0  # these three are its `History`
+    restarts: int = 0  # these three are its `AttemptHistory`
     is_new: bool = True
     failed_alone: bool = False
     max_restarts: int = 0
@@ -36,13 +36,13 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Roster:
+class Membership:
     """The machines of one attempt, in order."""
 
     members: list[Member]
     node: int  # which of them this is
     run_id: str
-    store: dist.Store | None  # on machine 0: the ranks' store, which is served for as long as it is held
+    store: dist.Store | None  # on machine 0: the ranks' store, which is served while this object lives
 
     @property
     def first_rank(self) -> int:
@@ -56,12 +56,12 @@ class Roster:
 
     @property
     def master_address(self) -> str:
-        """Machine 0's address. If it knows its own name as loopback, the others know better."""
+        """Machine 0's address, preferring one that is not loopback: it may resolve its own name to that."""
         return min((member.host_address for member in self.members), key=is_loopback)
 
     @property
     def restarts(self) -> int:
-        """How many restarts the job has used. A launcher that is new to it takes the others' word."""
+        """How many restarts the job has used. It is the largest count, since a new launcher has none."""
         return max(member.restarts for member in self.members)
 
     @property
@@ -70,11 +70,11 @@ class Roster:
         return min(member.max_restarts for member in self.members)
 
     def is_newcomer(self, node: int) -> bool:
-        """Whether a machine has come with this attempt, to a job that was running."""
+        """Return whether a machine has joined a running job with this attempt."""
         return self.members[node].is_new and not self.members[0].is_new
 
     def describe(self, node: int) -> str:
-        """A machine's number, name and address."""
+        """Return a machine's number, name and address, for a message."""
         member = self.members[node]
         return f"machine {node} ({member.name}, {member.address if node else self.master_address})"
 
@@ -87,4 +87,4 @@ class NodeResult:
     report: str = ""
     leaving: bool = False  # its launcher has had a signal, and will take part in no other attempt
     making_room: bool = False  # its launcher has asked the ranks to save and exit, to let a new machine in
-    lost: bool = False  # its launcher has died or is cut off, and another speaks for it
+    lost: bool = False  # its launcher has died or is cut off, and another has published this

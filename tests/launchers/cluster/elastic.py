@@ -1,6 +1,6 @@
 """One elastic job on three machines, of which the last is stopped, comes back, is cut off, and comes back again.
 
-`python -m tests.launchers.elastic [LAUNCHER OPTIONS]` prints what each change costs. Needs root.
+`python -m tests.launchers.cluster.elastic [LAUNCHER OPTIONS]` prints what each change costs. Needs root.
 """
 
 import json

@@ -184,7 +184,7 @@ def test_a_rank_that_exits_deletes_no_temporary_folder_of_another(jobs, tmp_path
         else:
             while not os.path.exists("other") or os.path.exists(open("other").read()):
                 time.sleep(0.05)
-            forked = "launchers.program" not in open("/proc/self/cmdline").read()
+            forked = "launchers.ranks.program" not in open("/proc/self/cmdline").read()
             print("saw", json.dumps([os.listdir(PIL.path()), forked]))
     """
     (tmp_path / "tmp").mkdir()

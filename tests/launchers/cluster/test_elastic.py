@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.launchers import elastic
+from tests.launchers.cluster import elastic
 from tests.launchers.jobs import write
 
 pytestmark = pytest.mark.system

@@ -220,7 +220,8 @@ def test_ranks_save_and_the_launcher_ends_on_a_signal_though_nobody_reads_its_ou
 
 SHORT_GRACE = """
     import sys
-    from fastai_dist.launchers import cli, deadline
+    from fastai_dist.launchers import cli
+    from fastai_dist.launchers.local import deadline
     deadline.GRACE_SECONDS = 3
     sys.exit(cli.main())
 """
@@ -282,4 +283,4 @@ def test_thousands_of_arguments_reach_a_rank_that_needs_a_new_interpreter(jobs, 
     names = ["-n", "", *(f"data/train/img_{index:06}.jpg" for index in range(6000))]
     job = jobs.launch("-n", 1, write(tmp_path / "run 12:30/a.py", source), *names).ends()
     [(arguments, command)] = job.said("got")
-    assert arguments == names and "launchers.program" in command
+    assert arguments == names and "launchers.ranks.program" in command
