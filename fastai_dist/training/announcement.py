@@ -5,6 +5,7 @@ from typing import Any
 from fastai.callback.progress import ProgressCallback
 from fastai.imports import noop
 from fastai.learner import Learner
+from fastprogress.fastprogress import ConsoleProgressBar
 
 from ..common.batching import Shares, rank_slice
 from ..data.loader import source_for, unwrap
@@ -43,7 +44,16 @@ def log(learn: Learner, text: str) -> None:
     # After a fit with a CSVLogger, fastai leaves the logger of the closed progress bar in place, which shows nothing.
     is_stale = isinstance(getattr(learn.logger, "__self__", None), ProgressCallback)
     logger = print if is_stale else learn.logger
+    erase_progress_bar(learn)
     try:
         logger(text)
     except Exception:  # a logger of the user's may take only the Recorder's rows of numbers
         print(text)
+
+
+def erase_progress_bar(learn: Learner) -> None:
+    """Erase the console's progress bar, so that the next text begins its own line. The bar's next update redraws it."""
+    for callback in learn.cbs:
+        bar = vars(callback).get("pbar")
+        if isinstance(bar, ConsoleProgressBar):
+            print("\r" + " " * bar.max_len, end="\r")
