@@ -7,7 +7,7 @@ through shared memory if the job has it, and otherwise through a gloo group of o
 import pickle
 import zlib
 from collections.abc import Callable
-from functools import cache, partial, reduce
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,9 @@ from .shared_memory import spin_until
 # gloo aborts the process, or returns garbage, if the ranks reduce tensors of different sizes. So the first message of
 # a host sum always has this many float64s, and one of them is a tag that names the call.
 _FRAME = 1032  # enough for the statistics of a batch norm of 512 channels
-_MOST_RANKS_ALL_TO_ALL = 8  # up to which each sends its frame to every other, in one hop where a ring takes several
+# Up to these limits each rank sends its whole tensor to every other. That is one hop, where gloo's ring takes several.
+_MOST_RANKS_ALL_TO_ALL = 8
+_MOST_BYTES_ALL_TO_ALL = 2 << 20  # sent by a rank
 _WORD_BYTES = 6  # of a pickle, in each float64: whole numbers are exact up to 2**53
 _SPIN_SECONDS = 0.01  # a rank that sleeps through a small all-reduce on busy cores wakes about a millisecond late
 
@@ -72,18 +74,29 @@ class Collectives:
         frame = torch.zeros(_FRAME, dtype=torch.float64)
         frame[0] = tag
         frame[1 : 1 + len(head)] = head
-        if self.world_size <= _MOST_RANKS_ALL_TO_ALL:
-            frames = frame.new_empty(self.world_size, _FRAME)
-            finish(self.job.host_group().alltoall_base(frames, frame.repeat(self.world_size, 1), [], []))
-            frame = reduce(torch.add, frames.unbind())  # in one order, whatever the rank's CPU and threads
-        else:
-            finish(self.job.host_group().allreduce([frame]))
+        self._start_gloo_sum(self.job.host_group(), frame)()
         if frame[0].item() != tag * self.world_size:
             return False
         head.copy_(frame[1 : 1 + len(head)])
         if len(tensor) > len(head):
-            finish(self.job.host_group().allreduce([tensor[len(head) :]]))
+            self._start_gloo_sum(self.job.host_group(), tensor[len(head) :])()
         return True
+
+    def _start_gloo_sum(self, group: Any, tensor: Tensor) -> Callable[[], object]:
+        """Begin to sum a flat host tensor over the ranks, in place. Return a function that completes that."""
+        size = self.world_size
+        if size > _MOST_RANKS_ALL_TO_ALL or tensor.nbytes * (size - 1) > _MOST_BYTES_ALL_TO_ALL:
+            return group.allreduce([tensor]).wait
+        received = tensor.new_empty(size, len(tensor))
+        work = group.alltoall_base(received, tensor.expand_as(received).contiguous(), [], [])
+
+        def complete() -> None:
+            finish(work)
+            torch.add(received[0], received[1], out=tensor)
+            for row in received[2:]:  # in one order, whatever the rank's CPU and threads
+                tensor.add_(row)
+
+        return complete
 
     def start_all_reduce(self, tensor: Tensor, factor: float, only_for: int | None = None) -> Callable[[], object]:
         """Begin to replace a large flat tensor with `factor` times its sum. Returns a function that completes that.
@@ -100,12 +113,11 @@ class Collectives:
             return through_memory
         if factor != 1:
             tensor.mul_(factor)
-        work: Any
         if only_for is not None and (tensor.is_cpu or self.job.backend.group == "nccl"):
-            work = dist.reduce(tensor, only_for, async_op=True)
-        else:
-            work = dist.all_reduce(tensor, async_op=True)
-        return partial(finish, work) if tensor.is_cpu else work.wait
+            return dist.reduce(tensor, only_for, async_op=True).wait  # type: ignore[union-attr]
+        if tensor.is_cpu:
+            return self._start_gloo_sum(dist.group.WORLD, tensor)
+        return dist.all_reduce(tensor, async_op=True).wait
 
     def all_gather(self, what: str, tensor: Tensor) -> Tensor:
         """The ranks' flat tensors, which must be equally long, as the rows of a table."""
