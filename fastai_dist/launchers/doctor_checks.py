@@ -18,7 +18,7 @@ from torch import nn
 
 from ..coordination.once import gather_objects, rank0_first
 from ..errors import DistributedError
-from ..process.ending import SHM_ADVICE
+from ..process.exit_hooks import SHM_ADVICE
 from ..process.job import NETWORK_ADVICE
 from ..process.state import backend, current_job, process_state
 

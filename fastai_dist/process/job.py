@@ -1,4 +1,4 @@
-"""This process's membership of a job of several ranks, and the messages that pass between them."""
+"""`Job`: this process's membership of a job of several ranks, and the collectives of Python objects between them."""
 
 import os
 import pickle
@@ -26,10 +26,10 @@ from ..watchdog import runs
 from ..watchdog.monitor import Monitor
 from ..watchdog.stacks import ProcessHandle
 from ..watchdog.stalls import ended_early
-from ..watchdog.status import EXCHANGES, ON_DEVICE, DeviceWork, Wait, Waiting
+from ..watchdog.status import ON_DEVICE, STORE, DeviceWork, Wait, Waiting
 from . import rng
 from .groups import DefaultGroup
-from .posts import Post, check_in_step, one_has_deserted
+from .messages import StoreMessage, any_left_with_error, check_in_step
 from .rank_info import RankInfo
 from .rendezvous import rendezvous
 from .shared_memory import SharedMemory
@@ -50,10 +50,12 @@ _NO_TIMEOUT = timedelta(days=20)  # in milliseconds, this still fits an int32
 
 
 class Job:
-    """This rank's handle on a job of several ranks: exchanges of Python objects, process groups, and the watchdog.
+    """This rank's handle on a job: collectives of Python objects, the process groups, and the watchdog.
 
-    An exchange goes through the store and is named by its `what`, so ranks that come to different ones get an error
-    and not a hang. Making a Job waits for all ranks; `start` completes it.
+    The collectives here go through the store, and each call has a name, `what`. So ranks that make different calls get
+    an error and not a hang. For tensors, and within a step, see `Collectives`.
+
+    The constructor waits for all ranks. Call `start` next. `on_failure` is passed to the `Monitor`.
     """
 
     def __init__(self, info: RankInfo, backend: Backend, on_failure: Callable[[str], None] | None = None) -> None:
@@ -63,11 +65,11 @@ class Job:
         self.world_size = info.world_size
         self.pid = os.getpid()
         self.timeout = settings.timeout()
-        self._scripts_timeout: timedelta | None = None
-        self.is_announced = False  # a fit has said what is training
-        self.sequence_number = 0  # how many this rank has begun
-        scripts_store = c10d_internals.default_store() if dist.is_initialized() else None
-        joined = rendezvous(info, self.timeout, scripts_store)
+        self._script_timeout: timedelta | None = None
+        self.is_announced = False  # a fit has logged the ranks and devices that it trains on
+        self.sequence_number = 0  # how many collectives this rank has begun through the store
+        script_store = c10d_internals.default_store() if dist.is_initialized() else None
+        joined = rendezvous(info, self.timeout, script_store)
         self.store = joined.store
         self.signer = Signer()  # until the job has an id
         self.signed_store = SignedStore(self.store, self.signer)
@@ -79,23 +81,23 @@ class Job:
         self._host_group: dist.ProcessGroupGloo | None = None
         self._host_groups_made = 0
         self._device_calls: Counter[str] = Counter()
-        self.monitor.observer.count_calls = self._count_calls
+        self.monitor.sampler.count_calls = self._count_calls
         # Ray Train makes the process group before the import. After a good run it destroys that, and kills the ranks.
-        self.monitor.is_disbanded = lambda: scripts_store is not None and not dist.is_initialized()
+        self.monitor.is_group_destroyed = lambda: script_store is not None and not dist.is_initialized()
 
     def start(self) -> None:
-        """Learn who is where, take a device and rank 0's random state, and make the process group."""
+        """Find each rank's machine, claim a device, copy rank 0's random state, and make the process group."""
         machine = (socket.gethostname(), self.info.node)
         visible = self.backend.visible()
         own = machine, visible, self.backend.chosen_by_script(), ProcessHandle.own(), uuid.uuid4().hex
-        machines, views, choices, handles, nonces = zip(*self.all_gather_object("the start of the job", own))
-        self._secure("".join(nonces))
-        self.nodes = [list(dict.fromkeys(machines)).index(m) for m in machines]
+        machines, visible_by_rank, choices, handles, nonces = zip(*self.all_gather_object("the start of the job", own))
+        self._sign_for_job("".join(nonces))
+        self.nodes = [list(dict.fromkeys(machines)).index(m) for m in machines]  # each rank's node rank
         here = [rank for rank in range(self.world_size) if machines[rank] == machine]
         self.local_rank = here.index(self.rank)
         self.node_rank = self.nodes[self.rank]
-        self.monitor.neighbours = {r: handles[r] for r in range(self.world_size) if machines[r][0] == machine[0]}
-        sharers = [rank for rank in here if views[rank] == visible]
+        self.monitor.local_processes = {r: handles[r] for r in range(self.world_size) if machines[r][0] == machine[0]}
+        sharers = [rank for rank in here if visible_by_rank[rank] == visible]
         over_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
         chosen = tuple(choices[rank] for rank in sharers)
         self.backend.claim(DeviceRequest(sharers.index(self.rank), len(sharers), self.world_size, over_gloo, chosen))
@@ -104,11 +106,11 @@ class Job:
             self.memory = SharedMemory.connect(
                 self.rank, self.world_size, partial(self.all_gather_object, "shared memory")
             )
-        self._make_group(has_hidden_cards=len(sharers) < len(here))
+        self._make_group(has_hidden_gpus=len(sharers) < len(here))
 
-    def _make_group(self, has_hidden_cards: bool) -> None:
-        """Make the process group and try it. `has_hidden_cards`: another rank of this machine sees other cards."""
-        advice = f"{_BINDING_ADVICE} {NETWORK_ADVICE}" if has_hidden_cards else NETWORK_ADVICE
+    def _make_group(self, has_hidden_gpus: bool) -> None:
+        """Make the process group and test it. `has_hidden_gpus`: another rank of this machine sees other GPUs."""
+        advice = f"{_BINDING_ADVICE} {NETWORK_ADVICE}" if has_hidden_gpus else NETWORK_ADVICE
         try:
             with Waiting(self.monitor.status, Wait("the process group", advice=advice)):
                 self.group.ensure()
@@ -116,8 +118,8 @@ class Job:
         except dist.DistBackendError as error:
             raise DistributedError(f"The process group could not be started: {error}\n{advice}") from None
 
-    def _secure(self, job_id: str) -> None:
-        """From now on, sign for this job alone. Every rank has chosen a part of the id, so no old message fits."""
+    def _sign_for_job(self, job_id: str) -> None:
+        """Sign all later messages for this job alone. Each rank chose a part of the id, so none can be replayed."""
         self.signer = Signer(job_id)
         self.signed_store = SignedStore(self.store, self.signer)
         c10d_internals.wrap_object_pickles(  # sharded checkpoints use torch's object collectives
@@ -125,10 +127,10 @@ class Job:
         )
 
     def _count_calls(self) -> dict[str, int]:
-        """How many collectives this rank has begun, on each channel. The watchdog's thread calls this."""
+        """Return how many collectives this rank has begun on each channel. The watchdog's thread calls this."""
         group = self._host_group
         return {
-            EXCHANGES: self.sequence_number,
+            STORE: self.sequence_number,
             "shared memory": self.memory.rounds if self.memory else 0,
             "host group": c10d_internals.collectives_begun(group) if group else 0,
             **self._device_calls,
@@ -136,13 +138,13 @@ class Job:
         }
 
     def _group_timeout(self) -> timedelta:
-        """The limit on the default group's collectives. Outside a run, the watchdog does not time the script's own."""
-        seconds = self._scripts_timeout.total_seconds() if self._scripts_timeout else self.timeout + 120
+        """Return the default group's timeout. It applies only outside a run: inside one, the watchdog keeps time."""
+        seconds = self._script_timeout.total_seconds() if self._script_timeout else self.timeout + 120
         return _NO_TIMEOUT if self.in_run else timedelta(seconds=min(seconds, _NO_TIMEOUT.total_seconds()))
 
     def _use_timeout(self, timeout: timedelta) -> None:
-        """Take the script's limit for its own collectives. A longer one also replaces the watchdog's default."""
-        self._scripts_timeout = timeout
+        """Apply the script's timeout to its own collectives. A longer one also replaces the watchdog's default."""
+        self._script_timeout = timeout
         self.group.set_timeout(self._group_timeout())
         if not os.environ.get(settings.TIMEOUT):
             self.timeout = max(self.timeout, timeout.total_seconds())
@@ -150,7 +152,7 @@ class Job:
 
     @contextmanager
     def _group_setup(self) -> Iterator[timedelta]:
-        """A context to make groups in, on the interface that leads to rank 0. It gives the group's timeout."""
+        """Have new groups use the network interface that leads to rank 0. Yields the timeout to give them."""
         interface = os.environ.get("GLOO_SOCKET_IFNAME") or interface_of(self._address)
         names = {"GLOO_SOCKET_IFNAME": interface} if interface else {}
         if interface and is_loopback(self._address) and "NCCL_SOCKET_IFNAME" not in os.environ:
@@ -162,11 +164,11 @@ class Job:
 
     def set_activity(self, text: str) -> None:
         """Tell the watchdog what this rank is doing, such as "training, batch 3 of epoch 0"."""
-        self.monitor.status.doing = text
+        self.monitor.status.activity = text
 
     @contextmanager
     def running(self, what: str) -> Iterator[None]:
-        """Mark a run: a fit or an evaluation that all ranks take part in. Runs may nest.
+        """Mark a block as a run: a fit or an evaluation that all ranks take part in. Runs may nest.
 
         If an exception leaves the block on some ranks only, the watchdog ends the job with it.
         """
@@ -179,7 +181,7 @@ class Job:
 
     @property
     def run_number(self) -> int:
-        """The number of the innermost open run, which is that of its first exchange; 0 outside any."""
+        """The id of the innermost open run, which is the `sequence_number` of its first collective; else 0."""
         return max(self.monitor.status.open_runs, default=0)
 
     @property
@@ -190,11 +192,14 @@ class Job:
     def waiting(
         self, what: str, no_timeout: bool = False, computing: bool = False, mismatch: str = ""
     ) -> AbstractContextManager[None]:
-        """A context that tells the watchdog that this rank is waiting for the others, for `what`.
+        """Return a context in which the watchdog and the profiler see this rank wait for the others.
 
-        `no_timeout` lifts the time limit. `computing` marks a block that mixes computation with collectives, such as
-        a backward pass. `mismatch` is for a small blocking collective, which completes as soon as all ranks are in
-        it: it is the error that ends the job if all ranks stay blocked for some seconds, in different collectives.
+        Args:
+            what: The name of the wait, for reports.
+            no_timeout: Whether the wait may take any time.
+            computing: Whether the block mixes computation with collectives, as a backward pass does.
+            mismatch: For a small blocking collective, which completes as soon as all ranks are in it: the error that
+                ends the job if all ranks stay blocked for some seconds, in different collectives.
         """
         return timed_wait(what, Waiting(self.monitor.status, Wait(what, no_timeout, computing, mismatch)))
 
@@ -215,22 +220,29 @@ class Job:
         self.monitor.poll(done)
 
     def all_gather_object(self, what: str, value: Any = None, no_timeout: bool = False) -> list[Any]:
-        """Return every rank's `value`, by rank. If ranks have come with different `what`s, all raise OutOfStepError."""
+        """Return every rank's picklable `value`, in a list by rank. Every rank must call this.
+
+        If the ranks give different names in `what`, all raise OutOfStepError. With `no_timeout`, the watchdog lets this
+        rank wait for any time.
+        """
         while True:
             try:
-                return self._exchange(what, value, no_timeout)
+                return self._all_gather_once(what, value, no_timeout)
             except OutOfStepError as error:
                 if all(call != _UNANIMITY_CHECK for call, _ in error.calls):
                     raise
 
     def is_unanimous(self, value: Any) -> bool:
-        """Whether all ranks have come here with `value`. Those at some other exchange answer no, and stay at it."""
+        """Return whether every rank calls this, with the same `value`.
+
+        If a rank is in `all_gather_object` instead, return False. That rank then retries its call.
+        """
         try:
-            return all(other == value for other in self._exchange(_UNANIMITY_CHECK, value, False))
+            return all(other == value for other in self._all_gather_once(_UNANIMITY_CHECK, value, False))
         except OutOfStepError:
             return False
 
-    def _exchange(self, what: str, value: Any, no_timeout: bool) -> list[Any]:
+    def _all_gather_once(self, what: str, value: Any, no_timeout: bool) -> list[Any]:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         self.sequence_number += 1
         keys = [f"{self.sequence_number}/{rank}" for rank in range(self.world_size)]
@@ -246,23 +258,24 @@ class Job:
             return False
 
         with self.waiting(what, no_timeout):
-            self.signed_store.set(keys[self.rank], Post.of(what, data, status))
+            self.signed_store.set(keys[self.rank], StoreMessage.of(what, data, status))
             self.poll(arrived)
-            posts: list[Post] = self.signed_store.get(*keys)
-            self.store.delete_key(
-                f"{self.sequence_number - 1}/{self.rank}"
-            )  # all have read it, or they would not be here
-        if one_has_deserted(posts):  # an OutOfStepError could be caught, as that rank's error was
-            runs.wait_for_the_end(self.monitor, what)
-        check_in_step(posts)
+            messages: list[StoreMessage] = self.signed_store.get(*keys)
+            # All ranks have read this rank's previous message, or they would not have sent theirs.
+            self.store.delete_key(f"{self.sequence_number - 1}/{self.rank}")
+        if any_left_with_error(messages):  # an OutOfStepError could be caught, as that rank's error was
+            runs.wait_for_abort(self.monitor, what)
+        check_in_step(messages)
         status.failed_run = 0  # the ranks are in step again
         status.error = ""
         with self.waiting(what):
-            bodies = [post.data or self._broadcast_bytes(data, post, rank) for rank, post in enumerate(posts)]
+            bodies = [
+                message.data or self._broadcast_bytes(data, message, rank) for rank, message in enumerate(messages)
+            ]
         return [value if rank == self.rank else pickle.loads(body) for rank, body in enumerate(bodies)]
 
     def host_group(self) -> Any:  # a ProcessGroupGloo, whose collectives torch's stubs leave out
-        """A gloo group of our own, for host tensors. It is made on first use, which every rank must reach."""
+        """Return our own gloo group, for host tensors. The first call makes it, and every rank must make that call."""
         if self._host_group is None:
             self._host_groups_made += 1
             with self._group_setup():
@@ -270,19 +283,20 @@ class Job:
                 self._host_group = c10d_internals.new_gloo_group(store, self.rank, self.world_size, _NO_TIMEOUT)
         return self._host_group
 
-    def _broadcast_bytes(self, data: bytes, post: Post, sender: int) -> bytearray:
-        buffer = bytearray(data) if sender == self.rank else bytearray(post.size)
+    def _broadcast_bytes(self, data: bytes, message: StoreMessage, sender: int) -> bytearray:
+        """Broadcast a value that is too large for the store over gloo, and check it against its signed digest."""
+        buffer = bytearray(data) if sender == self.rank else bytearray(message.size)
         self.host_group().broadcast(torch.frombuffer(buffer, dtype=torch.uint8), sender).wait()
-        if sender != self.rank and not post.announces(buffer):
+        if sender != self.rank and not message.matches(buffer):
             raise forged("between the job's ranks")
         return buffer
 
     def broadcast_object(self, what: str, value: Any) -> Any:
-        """Return rank 0's `value` on every rank. Like `all_gather`, it waits for all ranks."""
+        """Return rank 0's `value` on every rank. Every rank must call this, and each waits for all."""
         return self.all_gather_object(what, value if self.rank == 0 else None)[0]
 
     def all_gather_user_object(self, what: str, obj: Any) -> list[Any]:
-        """Like `all_gather`, for objects of the user's: they may hold lambdas, or tensors on a GPU."""
+        """Like `all_gather_object`, for the user's objects: they may hold lambdas, or tensors on a GPU."""
         try:
             data: bytes | str = pickling.dumps(obj)
         except Exception as error:
@@ -307,7 +321,7 @@ class Job:
     def close(self) -> None:
         """Free all that the job holds, in a process that lives on. A traceback may keep this object for long."""
         self.monitor.close()
-        self.monitor.observer.count_calls = dict
+        self.monitor.sampler.count_calls = dict
         if self.memory:
             self.memory.close()
             self.memory = None

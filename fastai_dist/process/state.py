@@ -15,7 +15,7 @@ from ..backends.base import Backend, DeviceRequest
 from ..compat.pytorch.loader_internals import is_being_spawned
 from ..compat.pytorch.torch_patches import process_group_hidden
 from ..compat.supported import check_can_start_ranks
-from .ending import Ending
+from .exit_hooks import ExitHooks
 from .job import Job
 from .rank_info import RankInfo, find_rank_info
 
@@ -166,7 +166,7 @@ def _join(info: RankInfo) -> None:
         os.environ.setdefault(name, value)
     job = Job(info, chosen)
     os.environ[settings.JOINED_RANK] = info.key
-    Ending(job)
+    ExitHooks(job)
     job.start()
     os.environ.setdefault("LOCAL_RANK", str(job.local_rank))
     os.environ[_PLACE] = _place(job)

@@ -47,7 +47,7 @@ class Sharded(Placement):
     def abandon(self) -> None:
         """After an exception, gather the state if that is possible, which is when every rank has raised one."""
         with suppress(RuntimeError):  # the job is ending
-            if not self.job.monitor.over.is_set() and self._all_ranks_failed():
+            if not self.job.monitor.failure_reported.is_set() and self._all_ranks_failed():
                 self.leave()
 
     def _all_ranks_failed(self) -> bool:

@@ -17,7 +17,7 @@ _UNREACHABLE = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EH
 
 
 def lost_after(timeout: float) -> int:
-    """Seconds after which a machine whose kernel does not answer is given up."""
+    """Return the seconds after which a machine whose kernel does not answer counts as lost."""
     return int(min(60, max(10, timeout)))
 
 
@@ -74,7 +74,10 @@ class Connection:
             self.send(message)
 
     def receive(self) -> list[dict[str, Any]] | None:
-        """The messages that have arrived, once the socket is readable. None if the connection has closed or failed."""
+        """Return the messages that have arrived, or None if the connection has closed or failed.
+
+        Call it only when the socket is readable.
+        """
         try:
             data = self.socket.recv(1 << 20)
         except OSError as error:

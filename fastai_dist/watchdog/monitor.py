@@ -17,10 +17,10 @@ from typing import Any, NoReturn
 from .. import settings
 from ..errors import DistributedError
 from ..network.signing import BadSignature
-from . import leftovers, stacks
+from . import cleanup, stacks
 from .connection import Connection, lost_after
 from .stalls import Stall, StallDetector, describe, warn_after
-from .status import DeviceWork, Observer, Status, Wait
+from .status import DeviceWork, Status, StatusSampler, Wait
 
 _HEARTBEAT_SECONDS = 0.25
 _LONGEST_TICK = 1.0  # a longer gap between two heartbeats is a suspension, and does not count as waiting
@@ -28,7 +28,7 @@ _SILENCE_SECONDS = 1.5  # without a heartbeat for this long, a rank's last statu
 _SAMPLE_SECONDS = 2.0  # between samples of a rank's stack, and without progress before the first
 
 
-def say(text: str) -> None:
+def _write_stderr(text: str) -> None:
     """Write to the real stderr, past any redirection or lock that the main thread holds."""
     with suppress(OSError):
         os.write(2, f"fastai_dist: {text}\n".encode(errors="replace"))
@@ -51,13 +51,13 @@ class Monitor:
         self.timeout = timeout
         self.status = Status()  # the main thread keeps this up to date
         self.device_work: DeviceWork | None = None  # and this
-        self.observer = Observer()
-        self.neighbours: dict[int, stacks.ProcessHandle] = {}  # the ranks on this machine
+        self.sampler = StatusSampler()
+        self.local_processes: dict[int, stacks.ProcessHandle] = {}  # the ranks on this machine
         self.ended: set[int] = set()  # the ranks that have finished their script
-        self.deserted_runs: set[int] = set()  # the runs that those had left with an exception
-        self.over = threading.Event()  # the reason for a failure has been given
-        self.leaving = False  # the process is on its way out, with an exit code of its own
-        self.is_disbanded: Callable[[], bool] = lambda: False  # ranks may now be killed, and that is no failure
+        self.failed_runs: set[int] = set()  # the runs that those ranks left with an exception
+        self.failure_reported = threading.Event()
+        self.is_exiting = False  # by itself, with its own exit code
+        self.is_group_destroyed: Callable[[], bool] = lambda: False  # if so, a killed rank is no failure
 
         self._connections = {peer: Connection(own, rank, peer, timeout) for peer, own in connections.items()}
         self._lost_after = lost_after(timeout)
@@ -76,32 +76,32 @@ class Monitor:
 
     def fail(self, text: str, summary: str) -> None:
         """Have rank 0 report this rank's uncaught exception, and end the job."""
-        self.leaving = True
+        self.is_exiting = True
         if self.rank == 0:
-            self._announce(text)
+            self._report_to_all(text)
             return
         self._send({"failed": text})
-        if 0 in self.ended or not self.over.wait(2):
+        if 0 in self.ended or not self.failure_reported.wait(2):
             self._report(text)
         elif settings.REPORT_FILE not in os.environ:
-            say(f"rank {self.rank} failed with {summary}")
+            _write_stderr(f"rank {self.rank} failed with {summary}")
 
     def announce_exit(self) -> None:
         """Tell the others that this rank has finished, so that they do not take its exit for a crash."""
-        self.leaving = True
+        self.is_exiting = True
         self.status.ended = True
         self._send(self._heartbeat(replace(self.status)))
 
     def poll(self, done: Callable[[], object]) -> None:
-        """Wait until `done()` is true, or the watchdog ends this process."""
+        """Wait until `done()` is true, or until the watchdog ends this process."""
         start = time.monotonic()
         while not done():
             time.sleep(min(0.02, 1e-4 + (time.monotonic() - start) / 20))
-            if self.over.is_set() and not self.leaving:
+            if self.failure_reported.is_set() and not self.is_exiting:
                 time.sleep(10)  # the watchdog is ending this process, and a call on a dead store would fill stderr
 
     def others_in_run(self) -> bool:
-        """Whether, by the last heartbeats, another rank is in a fit or an evaluation."""
+        """Return whether, by the last heartbeats, another rank is in a fit or an evaluation."""
         return any(rank != self.rank for ranks in list(self._in_run.values()) for rank in ranks)
 
     def close(self) -> None:
@@ -139,23 +139,24 @@ class Monitor:
             self._close_connections()
 
     def _tick(self) -> None:
+        """Send a heartbeat, and look for a stall."""
         interval = min(_SAMPLE_SECONDS, warn_after(self.timeout) / 2)  # so that the first warning has a stack
         if self.status.failed_run and self.others_in_run():  # fatal in a moment, unless it is in a post-mortem
             interval = _HEARTBEAT_SECONDS
-        status = self.observer.observe(self.status, self.device_work, self._clock, interval)
+        status = self.sampler.observe(self.status, self.device_work, self._clock, interval)
         heartbeat = self._heartbeat(status)
         for connection in self._connections.values():
             connection.send_heartbeat(heartbeat)
         self._check_for_stall(status)
 
     def _receive(self, peer: int) -> bool:
-        """Handle what `peer` has sent. Returns False when its connection has closed."""
+        """Handle what `peer` has sent. Return False if its connection has closed."""
         try:
             messages = self._connections[peer].receive()
         except BadSignature:
             self._abort(f"rank {peer} is refused: its {settings.SECRET} is not that of rank {self.rank}.")
         if messages is None:
-            if self.is_disbanded():
+            if self.is_group_destroyed():
                 self._peers[peer].ended = True
                 self.ended.add(peer)
             elif peer not in self.ended and not self._closed:
@@ -170,7 +171,7 @@ class Monitor:
             elif message["status"]["ended"] or peer not in self.ended:  # else it was overtaken by `announce_exit`
                 self._peers[peer] = Status.from_json(message["status"])
                 self._in_run[peer] = message["in_run"]
-                self.deserted_runs.update(message["deserted_runs"])
+                self.failed_runs.update(message["failed_runs"])
                 self.ended.update(message["ended"])
         return True
 
@@ -188,19 +189,20 @@ class Monitor:
             connection.send(message)
 
     def _heartbeat(self, status: Status) -> dict[str, Any]:
-        """This rank's status and, from rank 0, what the others must know of one another."""
+        """Build a heartbeat: this rank's status and, from rank 0, what the others must know of one another."""
         known = {**self._peers, 0: status} if self.rank == 0 else {self.rank: status}
         return {
             "status": vars(status),
             "in_run": [rank for rank, other in known.items() if other.open_runs and not other.ended],
             "ended": [rank for rank, other in known.items() if other.ended],
-            "deserted_runs": [*{other.failed_run for other in known.values() if other.ended and other.failed_run}],
+            "failed_runs": [*{other.failed_run for other in known.values() if other.ended and other.failed_run}],
         }
 
     def _check_for_stall(self, own: Status) -> None:
+        """Warn of a stall, or end the job if it has lasted too long."""
         for peer, status in self._peers.items():
             status.silent = not status.ended and self._clock - self._last_heard[peer] > _SILENCE_SECONDS
-            status.stopped = status.silent and peer in self.neighbours and self.neighbours[peer].is_stopped()
+            status.stopped = status.silent and peer in self.local_processes and self.local_processes[peer].is_stopped()
         if self.rank != 0 and not (self._peers[0].silent or self._peers[0].ended):
             self._detector.reset()
             return  # rank 0 decides, for as long as it can
@@ -226,29 +228,33 @@ class Monitor:
         elif stall.seconds < warning_limit:
             self._warned = False
         elif not self._warned and self.rank < 2:
-            say(f"warning: {self._describe(stall, statuses)}")
+            _write_stderr(f"warning: {self._describe(stall, statuses)}")
             self._warned = True
 
     def _describe(self, stall: Stall, statuses: dict[int, Status]) -> str:
         for rank in stall.awaited[:3]:
             status = statuses[rank]
-            if status.silent and not status.stopped and rank in self.neighbours:
-                status.stack = self.neighbours[rank].stack() or status.stack
+            if status.silent and not status.stopped and rank in self.local_processes:
+                status.stack = self.local_processes[rank].stack() or status.stack
         return describe(stall, statuses)
 
     def _report(self, text: str, relayed: bool = False) -> None:
-        """Give the reason for the failure, once. A `relayed` one has been printed by the rank that sent it."""
+        """Print the reason for the failure, once. A `relayed` one has been printed by the rank that sent it."""
         with self._lock:
-            if not self.over.is_set() and not settings.write_failure_report(f"fastai_dist: {text}\n") and not relayed:
-                say(text)
-            self.over.set()
+            if (
+                not self.failure_reported.is_set()
+                and not settings.write_failure_report(f"fastai_dist: {text}\n")
+                and not relayed
+            ):
+                _write_stderr(text)
+            self.failure_reported.set()
 
-    def _announce(self, text: str) -> None:
+    def _report_to_all(self, text: str) -> None:
         self._report(text)
         self._send({"abort": text})
 
     def _abort(self, text: str, relayed: bool = False, stall: Stall | None = None) -> NoReturn:
-        """Exit this process, whatever its main thread is in."""
+        """Report `text` as the reason for the job's end, and exit this process whatever its main thread is in."""
         if self._on_failure:
             self._closed = True
             self._on_failure(text)
@@ -256,14 +262,14 @@ class Monitor:
         if relayed:
             self._report(text, relayed)
         else:
-            self._announce(text)
+            self._report_to_all(text)
         if stall:
             for rank in stall.awaited:
-                if rank in self.neighbours and rank in self._peers and self._peers[rank].silent:
-                    self.neighbours[rank].kill()  # it cannot read the abort message
-        leftovers.flush_output()
+                if rank in self.local_processes and rank in self._peers and self._peers[rank].silent:
+                    self.local_processes[rank].kill()  # it cannot read the abort message
+        cleanup.flush_output()
         # Launchers blame the rank that exits first, so the healthy ones are slower. One that is leaving by itself
         # gets the time to run its exit handlers.
-        time.sleep(3 if self.leaving else 0.4)
+        time.sleep(3 if self.is_exiting else 0.4)
         under_our_launcher = settings.REPORT_FILE in os.environ
-        leftovers.exit_now(settings.FOLLOWER_EXIT_CODE if under_our_launcher and not self.leaving else 1)
+        cleanup.exit_now(settings.FOLLOWER_EXIT_CODE if under_our_launcher and not self.is_exiting else 1)

@@ -31,15 +31,14 @@ _source_reader: threading.Thread | None = None
 _dump: IO[bytes] | None = None  # the file to which faulthandler writes this process's stack
 
 
-def is_ours(frame: traceback.FrameSummary) -> bool:
-    """Whether the frame is in this package."""
+def _is_ours(frame: traceback.FrameSummary) -> bool:
     return frame.filename.startswith(_PACKAGE)
 
 
-def without_ours(frames: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+def _without_ours(frames: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
     """Drop this package's frames, which would double a stack's length. Those at its end stay: it happened there."""
-    last = max((index for index, frame in enumerate(frames) if not is_ours(frame)), default=0)
-    return [frame for index, frame in enumerate(frames) if index > last or not is_ours(frame)]
+    last = max((index for index, frame in enumerate(frames) if not _is_ours(frame)), default=0)
+    return [frame for index, frame in enumerate(frames) if index > last or not _is_ours(frame)]
 
 
 def shorten_traceback(error: BaseException) -> BaseException:
@@ -51,7 +50,7 @@ def shorten_traceback(error: BaseException) -> BaseException:
         entry = entry.tb_next
     frames = traceback.extract_tb(error.__traceback__, limit=len(entries))
     is_deliberate = isinstance(error, DistributedError | KeyboardInterrupt)
-    kept = {id(frame) for frame in without_ours(frames) if not (is_deliberate and is_ours(frame))}
+    kept = {id(frame) for frame in _without_ours(frames) if not (is_deliberate and _is_ours(frame))}
     shortened = None
     for entry, frame in reversed(list(zip(entries, frames))):
         if id(frame) in kept:
@@ -61,7 +60,7 @@ def shorten_traceback(error: BaseException) -> BaseException:
 
 def _is_in_script(frame: traceback.FrameSummary) -> bool:
     is_installed = "site-packages" in frame.filename or "dist-packages" in frame.filename
-    return not (is_installed or is_ours(frame) or frame.filename.startswith(("<", _STANDARD_LIBRARY)))
+    return not (is_installed or _is_ours(frame) or frame.filename.startswith(("<", _STANDARD_LIBRARY)))
 
 
 def format_error(error: BaseException) -> str:
@@ -71,11 +70,11 @@ def format_error(error: BaseException) -> str:
         where = "".join(traceback.format_list([frame for frame in frames if _is_in_script(frame)][-1:]))
         return f"{where}{type(error).__name__}: {error}"
     report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = without_ours(report.stack)
+    report.stack[:] = _without_ours(report.stack)
     return "".join(report.format()).rstrip()
 
 
-class Sample(NamedTuple):
+class StackSample(NamedTuple):
     """Where a thread was at one moment."""
 
     stack: str = ""
@@ -84,18 +83,18 @@ class Sample(NamedTuple):
     at_prompt: bool = False  # of pdb, on a terminal. Without one, nobody may be there to continue.
 
 
-def sample(thread: int) -> Sample:
+def sample(thread: int) -> StackSample:
     """Sample the stack of another thread of this process."""
     frame = sys._current_frames().get(thread)  # noqa: SLF001
     if frame is None:
-        return Sample()
+        return StackSample()
     module = frame.f_globals.get("__name__", "")
     name = frame.f_code.co_name
     is_collective = module == "torch.distributed.distributed_c10d" and _COLLECTIVE.match(name)
     walked = [(outer.f_code.co_filename, line, outer.f_code.co_name) for outer, line in traceback.walk_stack(frame)]
     frames = [traceback.FrameSummary(*place, lookup_line=False) for place in reversed(walked)]
-    return Sample(
-        stack=_format_stack([*(outer for outer in frames[:-1] if not is_ours(outer)), frames[-1]][-12:]),
+    return StackSample(
+        stack=_format_stack([*(outer for outer in frames[:-1] if not _is_ours(outer)), frames[-1]][-12:]),
         in_user_code=module.partition(".")[0] not in _WAITING_PACKAGES,
         collective=name if is_collective else "",
         at_prompt=any(map(_is_pdb_prompt, frames)) and os.isatty(0),
@@ -122,14 +121,14 @@ def _format_stack(frames: list[traceback.FrameSummary]) -> str:
 
 
 def ancestors() -> list[psutil.Process]:
-    """The processes that started this one."""
+    """Return the processes that started this one."""
     with suppress(psutil.Error):
         return psutil.Process().parents()
     return []
 
 
 def is_stopped(process: psutil.Process) -> bool:
-    """Whether a signal, such as Ctrl-Z's, has stopped it."""
+    """Return whether a signal, such as Ctrl-Z's, has stopped the process."""
     with suppress(psutil.Error):
         return process.status() == psutil.STATUS_STOPPED
     return False
@@ -145,7 +144,7 @@ class ProcessHandle:
 
     @classmethod
     def own(cls) -> "ProcessHandle":
-        """The handle on this process. From now on, it dumps its stack when signalled."""
+        """Return the handle on this process, and have the process dump its stack when it is signalled."""
         global _dump
         if _DUMP_SIGNAL:
             _dump = tempfile.TemporaryFile()  # noqa: SIM115 - kept for the life of the process
@@ -166,18 +165,18 @@ class ProcessHandle:
         return process
 
     def is_stopped(self) -> bool:
-        """Whether SIGSTOP or a debugger has stopped it."""
+        """Return whether SIGSTOP or a debugger has stopped the process."""
         with suppress(psutil.Error):
             return self._process().status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
         return False
 
     def kill(self) -> None:
-        """Kill it, if it still runs."""
+        """Kill the process, if it still runs."""
         with suppress(psutil.Error):
             self._process().kill()
 
     def stack(self) -> str:
-        """The stack of a rank that holds the GIL. faulthandler writes it from a signal handler, which needs none."""
+        """Return the process's stack, even if it holds the GIL: faulthandler writes it from a signal handler."""
         with suppress(psutil.Error, OSError):
             if self.dump is not None and _DUMP_SIGNAL:
                 dump = Path(f"/proc/{self.pid}/fd/{self.dump}")

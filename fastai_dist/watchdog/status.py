@@ -1,4 +1,4 @@
-"""What a rank says of itself in a heartbeat, and how its watchdog finds that out."""
+"""The status that a rank sends in each heartbeat, and the sampling with which its watchdog completes it."""
 
 import threading
 from collections.abc import Callable
@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from . import stacks
 
-EXCHANGES = "exchanges"  # the store's name in `Status.calls`
-ON_DEVICE = "on the device: "  # there, the prefix of each kind of collective that has been queued on the device
+STORE = "store"  # in `Status.calls`, the channel of the collectives that go through the store
+ON_DEVICE = "on the device: "  # in `Status.calls`, the prefix of each kind of collective queued on the device
 
 
 class Wait(NamedTuple):
@@ -24,7 +24,7 @@ class Wait(NamedTuple):
 
     @property
     def is_blocking(self) -> bool:
-        """Whether the rank can do nothing more until the others come to the same call."""
+        """Whether the rank can do nothing more until the others make the same call."""
         return not (self.no_timeout or self.computing or self.on_device)
 
 
@@ -37,14 +37,14 @@ class DeviceWork(NamedTuple):
 
 @dataclass
 class Status:
-    """What a rank says of itself in a heartbeat."""
+    """What a rank reports in a heartbeat."""
 
-    doing: str = "the script"
+    activity: str = "the script"
     wait: Wait | None = None
     wait_count: int = 0  # tells one long wait from many short ones
     open_runs: list[int] = field(default_factory=list)  # the fits and evaluations that it is in, outermost first
     has_run: bool = False  # it has begun one
-    failed_run: int = 0  # one that it left with an exception, since the ranks last met
+    failed_run: int = 0  # one that it left with an exception, since the last store collective
     error: str = ""  # that exception
     ended: bool = False
     alone: bool = False  # inside `run_alone`
@@ -60,7 +60,7 @@ class Status:
     @property
     def position(self) -> object:
         """A value that changes whenever the rank makes progress, or comes under other time limits."""
-        return self.doing, self.wait_count, self.calls, self.ended, self.alone, self.stopped
+        return self.activity, self.wait_count, self.calls, self.ended, self.alone, self.stopped
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Status":
@@ -70,7 +70,7 @@ class Status:
 
 
 class Waiting:
-    """A context in which a status shows a wait. A class, since it is entered often and a generator is slower."""
+    """A context that sets `status.wait`. It is a class, since it is entered often and a generator is slower."""
 
     __slots__ = ("_outer", "_status", "_wait")
 
@@ -88,8 +88,11 @@ class Waiting:
         self._status.wait = self._outer
 
 
-class Observer:
-    """Adds to the status of a rank that makes no progress where it really is. Make it on the main thread."""
+class StatusSampler:
+    """Adds the stack, the real wait and the collective counts to the status of a rank that makes no progress.
+
+    Make it on the main thread, which is the one that it samples.
+    """
 
     def __init__(self) -> None:
         self.count_calls: Callable[[], dict[str, int]] = dict
@@ -97,18 +100,18 @@ class Observer:
         self._launchers = stacks.ancestors()
         self._calls: dict[str, int] = {}
         self._position: object = None
-        self._sample = stacks.Sample()
+        self._sample = stacks.StackSample()
         self._sampled_at = 0.0
 
     def observe(self, status: Status, device_work: DeviceWork | None, now: float, interval: float) -> Status:
-        """A completed copy of `status`. The stack is sampled after each `interval` without progress."""
+        """Return a completed copy of `status`. The stack is sampled after each `interval` without progress."""
         status = replace(status, calls=self._calls)
         if status.position == self._position:
             with suppress(Exception):  # the main thread may be destroying a group
                 self._calls = status.calls = self.count_calls()
         if status.position != self._position:
             self._position = status.position
-            self._sample = stacks.Sample()
+            self._sample = stacks.StackSample()
             self._sampled_at = now
             return status
 

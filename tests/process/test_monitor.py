@@ -22,7 +22,7 @@ def watched():
 
             def heartbeat():
                 messages = rank0.receive()
-                rank0.send({"status": vars(Status()), "ended": [], "in_run": [], "deserted_runs": []})
+                rank0.send({"status": vars(Status()), "ended": [], "in_run": [], "failed_runs": []})
                 return messages[-1]["status"]
 
             yield monitor, heartbeat
@@ -35,12 +35,12 @@ def fail(*args):
 def test_a_stack_is_sampled_only_after_seconds_without_progress(watched):
     monitor, heartbeat = watched
     began = time.monotonic()
-    monitor.status.doing = "batch 1"
-    while (status := heartbeat())["doing"] != "batch 1" or not status["stack"]:
+    monitor.status.activity = "batch 1"
+    while (status := heartbeat())["activity"] != "batch 1" or not status["stack"]:
         assert time.monotonic() - began < 60
     assert time.monotonic() - began >= 2 and "test_a_stack_is_sampled" in status["stack"]
-    monitor.status.doing = "batch 2"
-    while (status := heartbeat())["doing"] != "batch 2":
+    monitor.status.activity = "batch 2"
+    while (status := heartbeat())["activity"] != "batch 2":
         pass
     assert status["stack"] == ""
 

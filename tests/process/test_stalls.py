@@ -12,7 +12,7 @@ GRADIENTS = Wait("the gradients")
 
 
 def in_fit(wait=None, **fields):
-    return Status(**{"doing": "batch 3", "wait": wait, "open_runs": [1], "has_run": True, **fields})
+    return Status(**{"activity": "batch 3", "wait": wait, "open_runs": [1], "has_run": True, **fields})
 
 
 def after(seconds, *statuses):
@@ -38,13 +38,13 @@ def test_a_run_in_which_no_rank_moves_warns_at_the_timeout_and_ends_at_twice_tha
 def test_a_rank_that_still_moves_is_no_stall(first):
     detector = StallDetector()
     for batch in range(10):
-        assert detector.update({0: first, 1: in_fit(doing=f"batch {batch}")}, 10.0 * batch).seconds == 0
+        assert detector.update({0: first, 1: in_fit(activity=f"batch {batch}")}, 10.0 * batch).seconds == 0
 
 
 def test_of_a_slow_rank_and_a_stuck_one_only_the_stuck_one_is_awaited():
     detector = StallDetector()
     for batch in range(10):
-        stall = detector.update({0: in_fit(GRADIENTS), 1: in_fit(doing=f"batch {batch}"), 2: in_fit()}, 10.0 * batch)
+        stall = detector.update({0: in_fit(GRADIENTS), 1: in_fit(activity=f"batch {batch}"), 2: in_fit()}, 10.0 * batch)
     assert (stall.awaited, stall.seconds) == ([2], 90)
 
 
@@ -65,6 +65,25 @@ def test_hours_without_a_limit_do_not_count_once_a_limit_applies(untimed, timed,
     for now in (0.0, 9000.0):
         assert detector.update({0: Status(wait=waiter), 1: untimed}, now) is None
     assert [detector.update({0: Status(wait=waiter), 1: timed}, now).seconds for now in (9001.0, 9006.0)] == [0, 5]
+
+
+@pytest.mark.parametrize("late", [lambda now: Status(alone=True), lambda now: in_fit(activity=f"batch {now}")])
+def test_a_long_wait_that_was_allowed_does_not_count_when_the_late_rank_arrives(late):
+    """For a moment the heartbeats show every rank in the collective, and one of them there for hours."""
+    detector = StallDetector()
+    for now in (0.0, 9000.0):
+        detector.update({0: in_fit(GRADIENTS), 1: late(now)}, now)
+    arrived = {0: in_fit(GRADIENTS), 1: in_fit(GRADIENTS)}
+    assert [detector.update(arrived, now).seconds for now in (9001.0, 9006.0)] == [1, 6]
+
+
+def test_a_long_wait_that_was_allowed_does_not_count_when_a_waiting_rank_misses_a_heartbeat():
+    detector = StallDetector()
+    statuses = {0: in_fit(GRADIENTS), 1: in_fit(GRADIENTS), 2: Status(alone=True)}
+    for now in (0.0, 9000.0):
+        assert detector.update(statuses, now) is None
+    statuses[1].silent = True
+    assert [detector.update(statuses, now).seconds for now in (9001.0, 9006.0)] == [1, 6]
 
 
 def test_run_alone_in_a_callback_is_not_timed():
@@ -142,8 +161,8 @@ def test_a_wait_without_a_timeout_outlasts_the_end_of_any_rank_but_0():
 
 
 def test_ranks_that_have_each_begun_a_call_that_the_other_has_not_can_never_meet():
-    in_store = Status(wait=Wait("rank0_first", no_timeout=True), calls={"exchanges": 8, "0/cpu": 3})
-    ahead, behind = (in_fit(GRADIENTS, calls={"exchanges": 7, "0/cpu": count}) for count in (4, 3))
+    in_store = Status(wait=Wait("rank0_first", no_timeout=True), calls={"store": 8, "0/cpu": 3})
+    ahead, behind = (in_fit(GRADIENTS, calls={"store": 7, "0/cpu": count}) for count in (4, 3))
     assert after(4, in_store, ahead).fatal is None
     assert after(6, in_store, ahead).fatal.startswith("The ranks have taken different paths")
     assert after(99, in_store, behind).fatal is None  # a slow transfer, in which the first has done its part

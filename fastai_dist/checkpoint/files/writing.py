@@ -280,7 +280,8 @@ class Writer:
 def _receive(job: Job, key: str, rank: int) -> Any:
     """What a rank's thread has posted. None if the rank or the job ends first."""
     while True:
-        is_over = rank in job.monitor.ended or job.monitor.over.is_set()  # read first: it posts before it ends
+        # Read this first: a rank sets its key before it ends.
+        is_over = rank in job.monitor.ended or job.monitor.failure_reported.is_set()
         if job.store.check([key]):
             break
         if is_over:

@@ -32,7 +32,7 @@ def exit_now(code: int) -> NoReturn:
 
 
 def remove_worker_folders_at_exit() -> None:
-    """At exit, multiprocessing terminates the workers that still run, so they cannot remove their folders."""
+    """Remove the loader workers' temporary folders at exit, when multiprocessing terminates those that still run."""
     for folder in _worker_folders(_workers()):
         # With a negative priority, it runs after the workers have ended.
         multiprocessing.util.Finalize(None, shutil.rmtree, (folder,), {"ignore_errors": True}, exitpriority=-1)
@@ -43,12 +43,12 @@ def _workers() -> list[int]:
 
 
 def _own_folder() -> str | None:
-    """multiprocessing's temporary folder, if this process has made or inherited one."""
+    """Return multiprocessing's temporary folder, if this process has made or inherited one."""
     return multiprocessing.current_process()._config.get("tempdir")  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 def _worker_folders(workers: list[int]) -> set[str]:
-    """The folders that these workers have made for the sockets through which they send batches."""
+    """Return the folders that these workers have made for the sockets through which they send batches."""
     folders = set()
     with suppress(psutil.Error):
         sockets = psutil.net_connections("unix") if workers else []

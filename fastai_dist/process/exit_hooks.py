@@ -1,4 +1,4 @@
-"""How a rank leaves its job: with one report if it failed, and in silence if it did not."""
+"""A rank's excepthook and exit handler: it leaves its job with one report if it failed, and in silence if not."""
 
 import atexit
 import multiprocessing.util
@@ -10,7 +10,7 @@ import traceback
 from types import TracebackType
 
 from ..errors import PeerError, RemoteTraceback
-from ..watchdog.leftovers import remove_worker_folders_at_exit
+from ..watchdog.cleanup import remove_worker_folders_at_exit
 from ..watchdog.runs import is_lost_connection
 from ..watchdog.stacks import format_error
 from ..watchdog.stalls import ended_early
@@ -24,12 +24,12 @@ SHM_ADVICE = (
 _OUT_OF_SHM = re.compile(r"(allocate|out of|insufficient) shared memory|unable to write to file </torch_")
 
 
-class Ending:
-    """The exception hook and exit handler of a rank. Making one installs both."""
+class ExitHooks:
+    """The excepthook and exit handler of a rank. The constructor installs both."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self._done = False
+        self._has_left = False
         self._failed = False
         self._previous_hook = sys.excepthook
         sys.excepthook = self._on_error
@@ -37,7 +37,7 @@ class Ending:
         multiprocessing.util.Finalize(None, self._leave_child, exitpriority=-100)
 
     def _on_error(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if os.getpid() != self.job.pid or self._done:
+        if os.getpid() != self.job.pid or self._has_left:
             self._previous_hook(kind, error, trace)
             return
         self.report(error)
@@ -46,7 +46,7 @@ class Ending:
             hook(kind, error, trace)  # the user's own
 
     def report(self, error: BaseException) -> None:
-        """Give an uncaught exception as the reason for the job's end, unless another rank's failure caused it."""
+        """Report an uncaught exception as the reason for the job's end, unless another rank's failure caused it."""
         monitor = self.job.monitor
         rank = self.job.rank
         self._failed = True
@@ -54,10 +54,10 @@ class Ending:
         if isinstance(error, KeyboardInterrupt):
             text = f"rank {rank} was interrupted."
         elif is_lost_connection(error) or isinstance(error.__cause__, RemoteTraceback):
-            if monitor.over.wait(1.5):
+            if monitor.failure_reported.wait(1.5):
                 time.sleep(5)  # the watchdog is ending this process
             if monitor.ended and not isinstance(error, PeerError) and error.__cause__ is None:
-                text = ended_early(min(monitor.ended), rank, monitor.status.doing)
+                text = ended_early(min(monitor.ended), rank, monitor.status.activity)
         if _OUT_OF_SHM.search(str(error)):
             text += f"\n{SHM_ADVICE}"
         monitor.fail(text, "".join(traceback.format_exception_only(error)).strip())
@@ -68,7 +68,7 @@ class Ending:
             self.leave()
 
     def _can_destroy_groups(self) -> bool:
-        """Whether the groups can be destroyed without blocking. NCCL's destroy waits for ranks that are in a run."""
+        """Return whether the groups can be destroyed at once. NCCL's destroy waits for ranks that are in a run."""
         if self.job.backend.name != "nccl":
             return True
         monitor = self.job.monitor
@@ -80,12 +80,12 @@ class Ending:
 
     def leave(self) -> None:
         """Leave the job. Rank 0 stays for as long as the others need its store or its files."""
-        if self._done or os.getpid() != self.job.pid:
+        if self._has_left or os.getpid() != self.job.pid:
             return
-        self._done = True
+        self._has_left = True
         job = self.job
         monitor = job.monitor
-        monitor.observer.count_calls = dict  # a thread that is in torch as the interpreter ends aborts the process
+        monitor.sampler.count_calls = dict  # a thread that is in torch as the interpreter ends aborts the process
         error = getattr(sys, "last_value", None)
         if not self._failed and error is not None and sys.excepthook != self._on_error and not hasattr(sys, "ps1"):
             self.report(error)  # the script put an excepthook of its own in place of ours
@@ -94,7 +94,7 @@ class Ending:
             if self._can_destroy_groups():
                 job.close_groups()
             if job.hosts_store or is_serving(job):
-                job.poll(lambda: len(monitor.ended - {0}) == job.world_size - 1 or monitor.over.is_set())
+                job.poll(lambda: len(monitor.ended - {0}) == job.world_size - 1 or monitor.failure_reported.is_set())
             monitor.close()
         elif job.hosts_store:
             time.sleep(0.2)  # for the others to hear of the failure before they find the store gone
