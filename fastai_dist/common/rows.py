@@ -4,22 +4,18 @@ A `Layout` mirrors the value: a dict for each container that holds rows, and a `
 that has them. All else, with the layout None, is the same on every rank.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from copy import copy
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
-from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .batching import Shares, rank_slice
-from .nested import SEQUENCES, plain, rebuild, typed_like
+from .nested import MAX_DEPTH, SEQUENCES, children, plain, rebuild, typed_like, with_children
 
 DUMMY_ROWS = 2  # where the batch has so many, for layers that refuse a batch of one
-_MAX_DEPTH = 8  # of nested objects, which may refer to each other
-_OPAQUE = (Tensor, nn.Module, type, FunctionType, ModuleType, Enum)
 
 
 class Rows(NamedTuple):
@@ -94,49 +90,19 @@ class Sliced(NamedTuple):
     layout: Layout
 
 
-def children(value: Any) -> Mapping[Any, Any] | None:
-    """The entries of a container or the attributes of an object, by key. None for a tensor or a plain value."""
-    if isinstance(value, _OPAQUE):
-        return None
-    if isinstance(value, Mapping):
-        return value
-    if isinstance(value, SEQUENCES):
-        return dict(enumerate(value))
-    return getattr(value, "__dict__", None) or None
+def _is_column(obj: Any) -> bool:
+    """A list with an entry for each row (file names, say), as opposed to a list of a batch's fields."""
+    return isinstance(obj, SEQUENCES) and not any(isinstance(o, (Tensor, np.ndarray, Mapping, *SEQUENCES)) for o in obj)
 
 
-def with_children(value: Any, new: Mapping[Any, Any]) -> Any:
-    """A copy of a container or an object, with some of its children replaced."""
-    if isinstance(value, Mapping):
-        return rebuild(value, {**value, **new})
-    if isinstance(value, SEQUENCES):
-        return rebuild(value, [new.get(index, old) for index, old in enumerate(value)])
-    changed = copy(value)
-    vars(changed).update(new)
-    return changed
-
-
-def leaves(value: Any, depth: int = _MAX_DEPTH) -> Iterator[Any]:
-    """The tensors and plain values in a nested value."""
-    if depth and (inner := children(value)) is not None:
-        for child in inner.values():
-            yield from leaves(child, depth - 1)
-    else:
-        yield value
-
-
-def tensors_of(value: Any) -> list[Tensor]:
-    """The tensors in a nested value, objects included."""
-    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
-
-
-def map_leaves(func: Callable[[Any], Any], value: Any, depth: int = _MAX_DEPTH) -> Any:
-    """Apply `func` to each tensor and plain value. Only the containers in which that changes something are copied."""
-    if not depth or (inner := children(value)) is None:
-        return func(value)
-    new = {key: map_leaves(func, child, depth - 1) for key, child in inner.items()}
-    changed = {key: child for key, child in new.items() if child is not inner[key]}
-    return with_children(value, changed) if changed else value
+def count_rows(batch: Any) -> int:
+    """The size of a batch: that of its first field, as fastai reckons it."""
+    if isinstance(batch, Mapping):
+        return count_rows(next(iter(batch.values())))
+    if isinstance(batch, SEQUENCES) and not _is_column(batch):
+        return count_rows(batch[0])
+    shape = getattr(batch, "shape", None)
+    return (shape[0] if len(shape) else 1) if shape is not None else len(batch) if isinstance(batch, SEQUENCES) else 1
 
 
 def map_parts(func: Callable[[Any, Any], Any], value: Any, layout: Layout) -> Any:
@@ -173,7 +139,7 @@ def _memory_order(array: Tensor | np.ndarray) -> tuple[int, ...] | None:
     return plain(array).dim_order()
 
 
-def infer_layout(large: Any, rows: int, small: Any, fewer_rows: int, depth: int = _MAX_DEPTH) -> Layout:
+def infer_layout(large: Any, rows: int, small: Any, fewer_rows: int, depth: int = MAX_DEPTH) -> Layout:
     """Find the rows from what some code has made of two batch sizes. Raises NotRowWise if the shapes do not agree."""
     if _is_array(large) and _is_array(small) and large.ndim == small.ndim:
         dims = [dim for dim in range(large.ndim) if large.shape[dim] != small.shape[dim]]
@@ -197,7 +163,7 @@ def infer_layout(large: Any, rows: int, small: Any, fewer_rows: int, depth: int 
     raise NotRowWise("its result's shape depends on the whole batch")
 
 
-def assume_layout(value: Any, rows: int, dims: Sequence[int] = (0,), depth: int = _MAX_DEPTH) -> Layout:
+def assume_layout(value: Any, rows: int, dims: Sequence[int] = (0,), depth: int = MAX_DEPTH) -> Layout:
     """The layout of a batch as torch and fastai collate one. With other `dims`, a hypothesis for the probe to test."""
     if _is_array(value):
         dim = next((dim for dim in dims if dim < value.ndim and value.shape[dim] == rows), None)
@@ -205,7 +171,7 @@ def assume_layout(value: Any, rows: int, dims: Sequence[int] = (0,), depth: int 
     if not depth or (inner := children(value)) is None:
         return None
     layouts = {key: assume_layout(child, rows, dims, depth - 1) for key, child in inner.items()}
-    is_nested_list = depth < _MAX_DEPTH and isinstance(value, SEQUENCES) and len(value) == rows
+    is_nested_list = depth < MAX_DEPTH and isinstance(value, SEQUENCES) and len(value) == rows
     return EACH if is_nested_list and None in layouts.values() else _of_children(layouts)
 
 
@@ -259,7 +225,7 @@ def join_parts(parts: Sequence[Any], kind: Rows | Special, counts: Sequence[int]
     return joined.contiguous().permute([order.index(dim) for dim in range(first.ndim)])
 
 
-def distance(got: Any, expected: Any, depth: int = _MAX_DEPTH) -> float:
+def distance(got: Any, expected: Any, depth: int = MAX_DEPTH) -> float:
     """The largest difference of two nested values, as a share of each tensor's size; inf if their kinds differ."""
     if _is_array(got) and _is_array(expected):
         return _array_distance(got, expected) if got.shape == expected.shape else np.inf

@@ -20,8 +20,7 @@ from torch import Tensor
 from ..common.batching import batch_count
 from ..common.declarations import is_per_rank
 from ..common.generators import seed_generator
-from ..common.nested import count_rows
-from ..common.rows import assume_layout, take
+from ..common.rows import assume_layout, count_rows, take
 from ..compat.fastai_internals import is_fastai_code, worker_settings
 from ..errors import DistributedError
 from ..process.rng import EpochRng, seed_host, seed_of

@@ -11,8 +11,8 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from ..common.batching import batch_count
 from ..common.digest import digest
-from ..common.nested import count_rows, to_host
-from ..common.rows import DUMMY_ROWS, assume_layout, take, tensors_of
+from ..common.nested import tensor_leaves, to_host
+from ..common.rows import DUMMY_ROWS, assume_layout, count_rows, take
 from ..compat.pytorch.torch_internals import reconfigure
 from ..process.rng import EpochRng, get_state, set_state
 from ..process.state import as_one_process, backend
@@ -124,7 +124,7 @@ class StreamSource(Source):
             rows = count_rows(batch)
             mine = self.own_slice(rows)
             if self.is_exact:
-                contents = short_digest(digest(tensors_of(batch)))
+                contents = short_digest(digest(tensor_leaves(batch)))
                 yield LocalBatch(batch, len(mine), position, is_slice=False, digest=contents)
             else:
                 span = mine or range(min(rows, DUMMY_ROWS))

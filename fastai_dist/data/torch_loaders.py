@@ -21,7 +21,7 @@ from torch.utils.data import (
 from ..common.batching import batch_count
 from ..common.declarations import is_per_rank
 from ..common.generators import seed_generator
-from ..common.nested import count_rows
+from ..common.rows import count_rows
 from ..common.snapshot import generators_in
 from ..compat.pytorch.torch_internals import has_live_iterator, index_sampler, reconfigure
 from ..process.rng import EpochRng, seed_host, seed_of

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ..common import pickling
-from ..common.nested import plain, typed_like
-from ..common.rows import DUMMY_ROWS, EACH, Sliced, join_parts, map_leaves, map_parts, parts_of, take_part, tensors_of
+from ..common.nested import map_leaves, plain, tensor_leaves, typed_like
+from ..common.rows import DUMMY_ROWS, EACH, Sliced, join_parts, map_parts, parts_of, take_part
 from ..compat.pytorch.torch_internals import function_of
 from ..errors import DistributedError
 from ..process.collectives import Collectives
@@ -94,13 +94,13 @@ def split(collectives: Collectives, value: Any, sliced: Sliced) -> Any:
     def split_part(part: Any, kind: Any) -> Any:
         pieces = [take_part(part, kind, span, partition.total) for span in spans]
         own = pieces[partition.rank]
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_of(part)):
-            tensors = [[plain(tensor) for tensor in tensors_of(piece)] for piece in pieces]
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensor_leaves(part)):
+            tensors = [[plain(tensor) for tensor in tensor_leaves(piece)] for piece in pieces]
             flat = [tensor for of_rank in tensors for tensor in of_rank]
             own = _refill(own, _Split.apply(collectives, list(map(len, tensors)), *flat))
         if isinstance(part, Tensor) and own is not part:
             vars(own).update(vars(part))
-        taken.update(map(id, tensors_of(own)))
+        taken.update(map(id, tensor_leaves(own)))
         return own
 
     value = map_parts(split_part, value, sliced.layout)
@@ -134,7 +134,7 @@ def gather(collectives: Collectives, exchange: Exchange, what: str, value: Any, 
     """The whole value, from the ranks' slices of it. Every rank must call this. `what` is for error messages."""
     backend = collectives.job.backend
     parts = parts_of(value, sliced.layout)
-    own = [[plain(tensor) for tensor in tensors_of(part)] for part, _ in parts]
+    own = [[plain(tensor) for tensor in tensor_leaves(part)] for part, _ in parts]
     flat = [tensor for tensors in own for tensor in tensors]
     is_large = sum(tensor.nbytes for tensor in flat) > _LARGE
     specs = [[TensorSpec.of(tensor) for tensor in tensors] for tensors in own]

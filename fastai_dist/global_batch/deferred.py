@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..common.rows import map_leaves
+from ..common.nested import map_leaves
 from ..compat.pytorch.torch_internals import ignoring_subclasses
 
 _OF_THE_OUTLINE = {

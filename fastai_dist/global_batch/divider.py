@@ -21,7 +21,8 @@ from fastai.text.models.core import SentenceEncoder
 from torch import Tensor, nn
 
 from ..common.declarations import is_per_rank
-from ..common.rows import Partition, Sliced, assume_layout, children, declared_layout, fits, tensors_of
+from ..common.nested import children, tensor_leaves
+from ..common.rows import Partition, Sliced, assume_layout, declared_layout, fits
 from ..compat.patching import patched_attributes
 from ..compat.pytorch.torch_internals import entry_point, in_backward_pass, is_compile_wrapper, uncompiled_name
 from ..gathering.boundary import Exchange, gather, split
@@ -247,7 +248,7 @@ class Divider:
 
     def _even(self, value: Any, dim: int, least: int) -> Sliced | None:
         """The hypothesis that the first tensor has rows in dimension `dim`, and the others where they have as many."""
-        first = next((tensor for tensor in tensors_of(value) if tensor.ndim), None)
+        first = next((tensor for tensor in tensor_leaves(value) if tensor.ndim), None)
         if first is None or isinstance(first, nn.Parameter) or first.ndim <= dim or first.shape[dim] < least:
             return None
         rows = first.shape[dim]

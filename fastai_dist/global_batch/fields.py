@@ -16,7 +16,7 @@ from fastai.learner import Learner
 from torch import Tensor
 
 from ..common.digest import digest
-from ..common.nested import count_rows
+from ..common.nested import leaves, map_leaves, tensor_leaves
 from ..common.rows import (
     DUMMY_ROWS,
     MEAN,
@@ -24,12 +24,10 @@ from ..common.rows import (
     Rows,
     Sliced,
     assume_layout,
+    count_rows,
     declared_layout,
-    leaves,
-    map_leaves,
     map_parts,
     parts_of,
-    tensors_of,
 )
 from ..errors import DistributedError
 from ..gathering.boundary import ADVICE, Exchange, as_slice, gather, split
@@ -130,8 +128,8 @@ class Fields:
 
     def check_joinable(self, reader: str, batch: Any, sliced: Sliced) -> None:
         """Refuse to gather a loader's batch that has a tensor with no entry for each row, unless all have the same."""
-        with_rows = {id(tensor) for part, _ in parts_of(batch, sliced.layout) for tensor in tensors_of(part)}
-        others = [tensor for tensor in tensors_of(batch) if id(tensor) not in with_rows]
+        with_rows = {id(tensor) for part, _ in parts_of(batch, sliced.layout) for tensor in tensor_leaves(part)}
+        others = [tensor for tensor in tensor_leaves(batch) if id(tensor) not in with_rows]
         if others and len(set(self.exchange("a gather", digest(others)))) > 1:
             raise DistributedError(
                 f"{reader} needs the global batch, but the ranks' batches cannot be joined: a tensor of shape "
@@ -147,7 +145,7 @@ class Fields:
             self._set(name, as_slice(self._collectives, value))
             self.sliced[name] = Sliced(partition or self.partition, MEAN)
             return True
-        first = next((tensor for tensor in tensors_of(value) if tensor.ndim), None)
+        first = next((tensor for tensor in tensor_leaves(value) if tensor.ndim), None)
         if partition is None and first is not None:
             partition = self._partition_of(len(first))
         if partition is None or (layout := assume_layout(value, partition.total)) is None:
@@ -254,7 +252,7 @@ class Fields:
             return self.get("pred")
 
     def _fill_deferred(self, own: Any, whole: Any) -> None:
-        wholes = {id(part): tensor for part, tensor in zip(tensors_of(own), tensors_of(whole))}
+        wholes = {id(part): tensor for part, tensor in zip(tensor_leaves(own), tensor_leaves(whole))}
         for deferred in filter(lambda found: found is not None, (ref() for ref in self._deferred)):
             vars(deferred).update(whole=wholes.get(id(vars(deferred)["slice"])), fetch=None)
         self._deferred = []
@@ -285,4 +283,4 @@ class Fields:
     def rows_of(self, name: str) -> int:
         """How many rows a field has on this rank."""
         value = self.get(name)
-        return count_rows(value) if tensors_of(value) else 0
+        return count_rows(value) if tensor_leaves(value) else 0

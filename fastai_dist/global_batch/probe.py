@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from ..backends.base import Backend
-from ..common.nested import plain, typed_like
-from ..common.rows import Layout, NotRowWise, Partition, distance, infer_layout, map_leaves, map_parts, take, tensors_of
+from ..common.nested import map_leaves, plain, tensor_leaves, typed_like
+from ..common.rows import Layout, NotRowWise, Partition, distance, infer_layout, map_parts, take
 from ..common.snapshot import Changes, Snapshot
 from ..compat.patching import replaced_on_this_thread
 from ..compat.pytorch.torch_internals import function_of, graph_nodes, saving_tensors_plainly
@@ -215,7 +215,7 @@ class Probe:
         return fresh
 
     def _fill_with_nan(self, part: Any, kind: Any, row: int) -> Any:
-        for tensor in tensors_of(take(part, kind, range(row, row + 1), self._rows)):
+        for tensor in tensor_leaves(take(part, kind, range(row, row + 1), self._rows)):
             if tensor.is_floating_point():
                 tensor.fill_(torch.nan)
         return part
@@ -246,7 +246,7 @@ class Probe:
 
     def _differs(self, got: Any, expected: Any, whole: _Run) -> bool:
         """Whether two values differ by more than rounding, and than two equal runs do on this device."""
-        precisions = [torch.finfo(tensor.dtype).eps for tensor in tensors_of(expected) if tensor.is_floating_point()]
+        precisions = [torch.finfo(tensor.dtype).eps for tensor in tensor_leaves(expected) if tensor.is_floating_point()]
         narrow = [torch.finfo(param.dtype).eps for param in self._parameters[:1] if param.is_floating_point()]
         excess = distance(got, expected) - max([_TOLERANCE, *(_NOISE_FACTOR * eps for eps in precisions + narrow)])
         if not self._on_any_rank(excess > 0):
@@ -285,7 +285,7 @@ class Probe:
         """torch's own operators have the gradient of their forward pass. Any other backward pass is compared too."""
         if part.seen.hooks_a_tensor:
             raise NotRowWise("it hooks a gradient")
-        nodes = list(graph_nodes(tensors_of(part.result)))
+        nodes = list(graph_nodes(tensor_leaves(part.result)))
         known = {*map(id, self._parameters), *(id(node.variable) for node in self._input_nodes(part))}
         variables = [node.variable for node in nodes if hasattr(node, "variable")]
         if any(id(variable) not in known and not isinstance(variable, nn.Parameter) for variable in variables):
@@ -302,7 +302,7 @@ class Probe:
             raise NotRowWise("a row's gradient depends on the other rows")
 
     def _input_nodes(self, run: _Run) -> list[Any]:
-        return [node for node in graph_nodes(tensors_of(run.inputs)) if hasattr(node, "variable")]
+        return [node for node in graph_nodes(tensor_leaves(run.inputs)) if hasattr(node, "variable")]
 
     def _gradients(self, run: _Run, layout: Layout) -> list[Tensor]:
         """The gradients of a fixed function of the run's rows: for each parameter, and by its square for each input."""
@@ -312,7 +312,7 @@ class Probe:
 
         def add_term(part: Any, kind: Any) -> Any:
             for index, row in enumerate(span):
-                for tensor in tensors_of(take(part, kind, range(index, index + 1), len(span))):
+                for tensor in tensor_leaves(take(part, kind, range(index, index + 1), len(span))):
                     if tensor.requires_grad:
                         waves = torch.arange(tensor.numel(), device=tensor.device).add(row).sin().view(tensor.shape)
                         terms.append((plain(tensor) * waves).sum() * (row + 1) * scale)

@@ -3,8 +3,8 @@
 from typing import Any
 
 from ..common.declarations import is_per_rank
-from ..common.nested import count_rows
-from ..common.rows import Layout, Partition, Sliced, assume_layout, take, tensors_of
+from ..common.nested import tensor_leaves
+from ..common.rows import Layout, Partition, Sliced, assume_layout, count_rows, take
 from ..data.feed import Feed
 from ..data.source import Stage
 from ..gathering.boundary import gather
@@ -41,10 +41,11 @@ class Transforms:
         """Transform a slice, or with no `partition` a whole batch. Every rank must call this, unless `are_audited`."""
         batch = self._feed.source.to_device(batch)
         for index, stage in enumerate(self._stages):
+            is_declared = not stage.is_fastai and is_per_rank(stage.transform) and self._divider.divides
             if partition is None:
                 batch = stage.call(batch)
-            elif stage.is_fastai or (is_per_rank(stage.transform) and self._divider.divides) or not tensors_of(batch):
-                is_uncut_dummy = not partition.rows and layout is None and not tensors_of(batch)  # such as a table
+            elif stage.is_fastai or is_declared or not tensor_leaves(batch):
+                is_uncut_dummy = not partition.rows and layout is None and not tensor_leaves(batch)  # such as a table
                 with self._feed.private(f"transform {index}", stage.is_fastai):
                     batch = stage.call(batch)
                 if is_uncut_dummy and (held := count_rows(batch)) > partition.local_rows:

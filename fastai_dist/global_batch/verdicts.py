@@ -12,8 +12,8 @@ from fastai.text.models.awdlstm import AWD_LSTM
 from torch import Tensor, nn
 
 from ..common.declarations import is_per_rank
-from ..common.nested import plain
-from ..common.rows import Layout, Partition, Sliced, join_parts, map_leaves, map_parts, take, tensors_of
+from ..common.nested import map_leaves, plain, tensor_leaves
+from ..common.rows import Layout, Partition, Sliced, join_parts, map_parts, take
 from ..compat.pytorch.torch_internals import gradient_hooks, hook_tables, in_backward_pass, own_members
 from ..errors import DistributedError
 from ..gathering.boundary import Exchange, gather
@@ -169,7 +169,7 @@ class Verdicts:
         job = self._collectives.job
         partition, layout = sliced
         weights = sum(param.numel() for param in owner.parameters()) if isinstance(owner, nn.Module) else 0
-        row_size = sum(tensor.numel() for tensor in tensors_of(value)) / (
+        row_size = sum(tensor.numel() for tensor in tensor_leaves(value)) / (
             partition.total if is_whole else partition.local_rows or 1
         )
         affordable = min(exchange("a probe", int(_CHEAP / (max(weights, 1000) * max(row_size, 1)))))
@@ -202,7 +202,7 @@ class Verdicts:
             own = take(value, layout, range(lent.rows or 1), partition.local_rows or 1)
             with torch.no_grad():
                 sample = gather(self._collectives, exchange, "A probe", own, Sliced(lent, layout)).value
-            for copy, original in zip(tensors_of(sample), tensors_of(value)):
+            for copy, original in zip(tensor_leaves(sample), tensor_leaves(value)):
                 if original.requires_grad and not copy.requires_grad and copy.is_floating_point():
                     copy.requires_grad_()
             return sample

@@ -10,6 +10,7 @@ from fastai.callback.progress import CSVLogger, ShowGraphCallback
 from fastai.learner import Learner, event
 from torch import Tensor
 
+from ..common.nested import tensors_in
 from ..compat.fastai_internals import is_fastai_code
 from ..compat.patching import patched_attributes
 from ..compat.pytorch.torch_internals import version_of
@@ -92,16 +93,8 @@ def _training_state(learn: Learner, name: str) -> dict[str, list[Any]]:
     if name in _WITH_GRADIENTS:
         state["the gradients"] = [parameter.grad for parameter in parameters]
     for attribute in _IN_USE.get(name, ()):
-        state[f"learn.{attribute}"] = list(_leaves(getattr(learn, attribute, None)))
+        state[f"learn.{attribute}"] = tensors_in(getattr(learn, attribute, None))
     return {what: [(value, _version(value)) for value in values] for what, values in state.items()}
-
-
-def _leaves(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(item)
 
 
 def _version(value: Any) -> int:

@@ -12,7 +12,7 @@ from fastai.learner import Learner
 from torch import nn
 
 from ..backends.base import Backend
-from ..common.rows import tensors_of
+from ..common.nested import tensor_leaves
 from ..compat.patching import patched_attributes
 from ..compat.pytorch.recomputing_internals import module_calls_intercepted
 from ..compat.pytorch.torch_internals import base_of, hook_tables, in_backward_pass, is_compiled
@@ -33,11 +33,11 @@ class _Meter:
         self._total = 0
 
     def call(self, module: nn.Module, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        inputs = tensors_of((args, kwargs))
+        inputs = tensor_leaves((args, kwargs))
         before = self._total
         result = func(*args, **kwargs)
         given = {id(tensor) for found in inputs for tensor in (found, base_of(found)) if tensor is not None}
-        made = [out for out in tensors_of(result) if out.requires_grad and not {id(out), id(base_of(out))} & given]
+        made = [out for out in tensor_leaves(result) if out.requires_grad and not {id(out), id(base_of(out))} & given]
         self._total = max(self._total, before + _bytes_of(made))
         self.inputs[module] += _bytes_of(inputs)
         self.activations[module] += self._total - before

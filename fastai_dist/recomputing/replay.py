@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..common.generators import Generator
-from ..common.nested import SEQUENCES, rebuild, tensors_in
+from ..common.nested import SEQUENCES, leaves, rebuild, tensors_in
 from ..common.snapshot import is_users
 from ..compat.pytorch.recomputing_internals import attributes_replaced, changing_attributes
 
@@ -30,9 +30,8 @@ _DEPTH = 6  # of nested containers and objects
 
 def can_repeat(value: Any) -> bool:
     """Whether a call's arguments are only tensors and constants. An object, such as a cache, may be changed by it."""
-    if isinstance(value, dict):
-        return all(map(can_repeat, value.values()))
-    return all(map(can_repeat, value)) if isinstance(value, SEQUENCES) else isinstance(value, (Tensor, *_CONSTANTS))
+    found = leaves(value, is_leaf=lambda inner: not isinstance(inner, (dict, *SEQUENCES)))
+    return all(isinstance(leaf, (Tensor, *_CONSTANTS)) for leaf in found)
 
 
 def call_checkpointed(

@@ -4,15 +4,14 @@ FSDP2 gathers a unit's weights for that pass from hooks on the unit's output. Bu
 than containers, and a hook on a view is lost if the view is changed in place, as by `ReLU(inplace=True)`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..common.nested import SEQUENCES
+from ..common.nested import children
 from ..compat.pytorch.sharding_internals import view_base
 
 
@@ -39,18 +38,10 @@ def _restore(unit: nn.Module, args: Any, exposed: tuple[Any, ...] | None) -> Any
 
 def _tensors_within(obj: Any, seen: set[int]) -> Iterator[Tensor]:
     """The tensors in containers and in the attributes of other objects, at any depth."""
-    if id(obj) in seen or isinstance(obj, nn.Module | type | ModuleType):
+    if id(obj) in seen:
         return
     seen.add(id(obj))
     if isinstance(obj, Tensor):
         yield obj
-        return
-    if isinstance(obj, Mapping):
-        children = list(obj.values())
-    elif isinstance(obj, SEQUENCES):
-        children = list(obj)
-    else:
-        slots = (name for kind in type(obj).__mro__ for name in vars(kind).get("__slots__", ()))
-        children = [*getattr(obj, "__dict__", {}).values(), *(getattr(obj, name, None) for name in slots)]
-    for child in children:
+    for child in (children(obj) or {}).values():
         yield from _tensors_within(child, seen)

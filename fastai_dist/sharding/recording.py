@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from ..common.nested import map_tensors, tensors_in
+from ..common.nested import map_leaves, map_tensors, tensors_in
 from ..compat.pytorch.meta_internals import observe_meta_calls
 from ..compat.pytorch.torch_internals import version_of
 
@@ -177,7 +177,7 @@ class _Memory:
     def run(self, call: _Call) -> None:
         if getattr(call.func, "__name__", "") in _UNINITIALIZED:
             return
-        args, kwargs = self._on_host(call.arguments)
+        args, kwargs = map_leaves(self._on_host, call.arguments, lambda value: type(value) not in (list, tuple, dict))
         results = tensors_in(call.func(*args, **kwargs))
         for place, view in call.outputs.items():
             self.tensor(view).copy_(results[place])
@@ -185,10 +185,6 @@ class _Memory:
     def _on_host(self, argument: Any) -> Any:
         if isinstance(argument, _View):
             return self.tensor(argument)
-        if type(argument) in (list, tuple):
-            return type(argument)(map(self._on_host, argument))
-        if type(argument) is dict:
-            return {name: self._on_host(value) for name, value in argument.items()}
         if isinstance(argument, str | torch.device) and str(argument) == "meta":
             return torch.device("cpu")
         return None if isinstance(argument, torch.Generator) else argument  # the seeded one serves instead

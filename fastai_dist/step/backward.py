@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common.nested import plain
-from ..common.rows import tensors_of
+from ..common.nested import plain, tensor_leaves
 from ..compat.fastai_internals import has_own_step
 from ..compat.pytorch.torch_internals import function_of, graph_nodes, in_backward_pass
 from ..errors import OutOfStepError
@@ -130,7 +129,7 @@ class BackwardPasses:
             self._reduce()
 
     def _predictions(self) -> list[Tensor]:
-        return tensors_of(self._fields.get("pred")) if "pred" in self._fields.sliced else []
+        return tensor_leaves(self._fields.get("pred")) if "pred" in self._fields.sliced else []
 
     @contextmanager
     def _running(self) -> Iterator[None]:

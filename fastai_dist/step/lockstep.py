@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..common.nested import count_rows, to_host
-from ..common.rows import DUMMY_ROWS, Layout, Partition, assume_layout, take
+from ..common.nested import to_host
+from ..common.rows import DUMMY_ROWS, Layout, Partition, assume_layout, count_rows, take
 from ..data.feed import Feed
 from ..data.source import LocalBatch
 from ..gathering.tensors import all_gather_bytes

@@ -1,5 +1,8 @@
 """Code that the package does not know sees the global batch, and the model's row-wise parts are still divided."""
 
+from collections import deque
+from dataclasses import dataclass
+
 import pytest
 import torch.distributed as dist
 from fastai.vision.all import *
@@ -390,3 +393,26 @@ def test_a_plain_model_of_the_users_own_stays_on_slices_even_if_it_squeezes(n):
         return result
 
     same_as_one(scenario, n, machines=1)
+
+
+@dataclass(slots=True)
+class SlottedOutput:
+    logits: Tensor
+
+
+class Wrapping(nn.Sequential):
+    def forward(self, x):
+        return self.wrap(super().forward(x))
+
+
+@pytest.mark.parametrize("wrap", [SlottedOutput, lambda logits: deque([logits])], ids=["slots", "deque"])
+def test_predictions_are_gathered_out_of_an_object_that_has_no_dict(wrap):
+    def loss(pred, y):
+        return F.cross_entropy(pred[0] if isinstance(pred, deque) else pred.logits, y)
+
+    def scenario(w):
+        learn = learner(w, model=lambda: Wrapping(nn.Linear(5, 3)), loss_func=loss, metrics=[])
+        learn.model.wrap = wrap
+        return fitted(w, learn, 1)
+
+    same_as_one(scenario, 2, machines=1)
