@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from fastai.learner import Learner
 
+from ..common.wording import abbreviate
 from ..compat.patching import patched_attributes
 from ..errors import DistributedError
 from ..identity import old_formats
@@ -18,8 +19,6 @@ from ..identity.verdicts import Verdict
 from ..training.session import Session
 from .files.reading import Checkpoint
 from .run import Place, Run, Unfinished
-
-_MAX_NAMED = 3
 
 watch_new_layers()  # from the import on, since models are built before there is a callback
 
@@ -148,5 +147,5 @@ def _warn_of(verdict: Verdict, checkpoint: Checkpoint) -> None:
 
 
 def _listed(found: list[Difference]) -> str:
-    more = f"; and in {len(found) - _MAX_NAMED} more" if len(found) > _MAX_NAMED else ""
-    return "; in ".join(str(difference).strip() for difference in found[:_MAX_NAMED]) + more
+    texts = (str(difference).strip() for difference in found)
+    return abbreviate(texts, separator="; in ", before_count="; and in ")

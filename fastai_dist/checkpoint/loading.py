@@ -6,6 +6,7 @@ from typing import Any
 
 from fastai.learner import Learner
 
+from ..common.wording import abbreviate
 from ..errors import DistributedError
 from ..identity import facts, old_formats
 from ..model import optimizers
@@ -91,7 +92,7 @@ def _check_layers(learn: Learner, checkpoint: Checkpoint) -> None:
 
 
 def _some(layers: list[str]) -> str:
-    return (", ".join(layers[:5]) or "nothing") + (f" and {len(layers) - 5} more" if len(layers) > 5 else "")
+    return abbreviate(layers, 5) or "nothing"
 
 
 def _optimizer_fits(learn: Learner, checkpoint: Checkpoint, warn: bool) -> bool:

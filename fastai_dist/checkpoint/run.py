@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..common.snapshot import is_users
+from ..common.user_code import is_user_module
 from .files.best_models import BestModels
 from .files.frozen import FrozenWeights
 
@@ -20,7 +20,7 @@ class Place(NamedTuple):
     def here(cls) -> "Place":
         """The place of the fit that is running."""
         frame: Any = sys._getframe()  # noqa: SLF001
-        while frame.f_back and not is_users(frame.f_globals.get("__name__")):
+        while frame.f_back and not is_user_module(frame.f_globals.get("__name__")):
             frame = frame.f_back
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
         text = linecache.getline(frame.f_code.co_filename, frame.f_lineno)

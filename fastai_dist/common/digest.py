@@ -1,10 +1,11 @@
-"""A digest of tensors' bits, which depends on where each value stands, and not on the device or the thread count."""
+"""Fast digests of tensors, bytes and text. They find accidental differences, and are no defence against forgery."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
 
+import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from .nested import plain
@@ -12,13 +13,23 @@ from .nested import plain
 _ROW_WORDS = 1021  # of 8 bytes. A prime, so that the rows do not line up with those of a matrix.
 
 
-def digest(tensors: Iterable[Tensor]) -> bytes:
-    """Return 16 bytes that stand for the types, shapes and values of the tensors, in their order.
+def digest_bytes(data: bytes | bytearray | memoryview | np.ndarray) -> bytes:
+    """Return a 16-byte digest of a contiguous buffer."""
+    return xxhash.xxh3_128_digest(data)  # type: ignore[arg-type]
 
-    Each is first reduced by row and by column on its own device, which is quicker than a hash, and the host waits
-    once for each device. This finds accidents; it is no defence against forgery.
+
+def digest_text(text: str) -> str:
+    """Return a digest of the text, as 32 hexadecimal digits."""
+    return digest_bytes(text.encode(errors="surrogatepass")).hex()
+
+
+def digest(tensors: Iterable[Tensor]) -> bytes:
+    """Return a 16-byte digest of the tensors' dtypes, shapes and bits, which is the same on any device.
+
+    Each tensor is first summed by row and by column on its own device, so little is copied to the host, and the host
+    waits once for each device. Values that have only changed places give another digest.
     """
-    hashed = hashlib.blake2b(digest_size=16)
+    hashed = xxhash.xxh3_128()
     reduced = []
     for tensor in tensors:
         hashed.update(f"{tensor.dtype} {tuple(tensor.shape)}".encode())

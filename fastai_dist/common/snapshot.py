@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from ..compat.probe_internals import tensor_hooks
 from ..compat.pytorch.torch_internals import hidden_from_function_modes, local_shard
 from .generators import generator_state, seed_generator, set_generator_state
+from .user_code import is_user_module
 
 _MOST_DATA_ENTRIES = 256  # a longer list in a dataset is data: its order is kept, and its entries are not looked into
 _MOST_DATA_BYTES = 1 << 20  # and a larger array there is not copied
@@ -40,6 +41,7 @@ _NOT_RESTORED = (
     *("torch.distributed", "torch._dynamo"),
 )
 
+is_users = is_user_module
 Changes = dict[tuple[int, Any], Any]  # new values, by the id of the dict or other object that has changed, and the key
 
 
@@ -118,7 +120,7 @@ class Snapshot:
                 self._undo.append(partial(_restore_generator, obj, generator_state(obj)))
             return ()
         if issubclass(kind, type):
-            if not is_users(obj.__module__):
+            if not is_user_module(obj.__module__):
                 return ()
             self._undo.append(partial(_restore_class, obj, dict(vars(obj))))
             return [*obj.__bases__, *(value for name, value in vars(obj).items() if name != "__annotations__")]
@@ -142,7 +144,7 @@ class Snapshot:
 
     def _save_globals(self, function: FunctionType) -> None:
         """A callback in a notebook often appends to a global list, or counts in a global number."""
-        if not is_users(function.__module__):
+        if not is_user_module(function.__module__):
             return
         names = _global_names(function.__code__)
         scopes = [function.__globals__]
@@ -152,8 +154,8 @@ class Snapshot:
             for value in named.values():
                 if type(value) is ModuleType:
                     is_new = all(vars(value) is not known for known in scopes)
-                    scopes += [vars(value)] if is_new and is_users(value.__name__) else []
-                elif isinstance(value, _STATE) or is_users(type(value).__module__):
+                    scopes += [vars(value)] if is_new and is_user_module(value.__name__) else []
+                elif isinstance(value, _STATE) or is_user_module(type(value).__module__):
                     self._globals.append(value)
 
     def _save_entries(self, obj: Any) -> list[Any]:
@@ -202,15 +204,6 @@ class _WithoutArrays(Snapshot):
 def generators_in(*objects: object, data: Iterable[object] = (), skip: Iterable[object] = ()) -> list[Any]:
     """The random generators that these objects hold, found as `Snapshot` finds them."""
     return _WithoutArrays(*objects, data=data, skip=skip).generators
-
-
-@cache
-def is_users(module: str | None) -> bool:
-    """Whether the module is neither Python's, nor ours, nor an installed library's."""
-    package = str(module).partition(".")[0]
-    file = str(getattr(sys.modules.get(package), "__file__", ""))
-    is_installed = package != "__main__" and ("site-packages" in file or "dist-packages" in file)
-    return not is_installed and package not in sys.stdlib_module_names and package != "fastai_dist"
 
 
 def has_restorable_attributes(obj: Any) -> bool:

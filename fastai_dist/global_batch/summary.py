@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from ..common.wording import abbreviate
 from .draws import Draws
 
-_MOST_NAMES = 3
 _LARGE = 128 << 20  # bytes a step
 
 
@@ -43,8 +43,8 @@ class Summary:
             divided = sum(param.numel() for param in {p for module in self.divided for p in module.parameters()})
             sentences.append(f"{divided / max(weights, 1):.0%} of the weights run on slices.")
         if innermost:
-            more = f"; and {len(innermost) - _MOST_NAMES} more" if len(innermost) > _MOST_NAMES else ""
-            sentences.append(f"Runs whole: {'; '.join(innermost[:_MOST_NAMES])}{more}.")
+            named = abbreviate(innermost, separator="; ", before_count="; and ")
+            sentences.append(f"Runs whole: {named}.")
         if self.readers:
             sentences.append(f"Sees the global batch: {', '.join(self.readers)}.")
         if total := self.gathered_bytes:

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from fastai.learner import Learner
 
-from ..common.snapshot import Snapshot, is_users
+from ..common.snapshot import Snapshot
+from ..common.user_code import is_user_module
 from ..data.loader import unwrap
 from ..model.owned import Owned
 from ..process import rng
@@ -94,7 +95,7 @@ class Examination:
         dataset = getattr(dl, "dataset", dl)
         size = _length(dataset, None)
         columns = items.columns_of(dataset)
-        if columns and size and sample.is_indexed(dl) and is_users(type(dataset).__module__):
+        if columns and size and sample.is_indexed(dl) and is_user_module(type(dataset).__module__):
             columns = _without_caches(dataset, columns)
         self._row_keys[name] = items.row_keys(columns, size) if size else None
         summary = {**items.summarise(columns), **(items.summarise_files(columns) if with_files else {})}

@@ -16,6 +16,7 @@ from fastcore.foundation import L
 
 from .. import settings
 from ..common import pickling
+from ..common.digest import digest_bytes
 from ..compat.launch_internals import keeping_history
 from ..compat.loop_hooks import subclass_as_written
 from ..compat.patching import patched_attributes
@@ -32,7 +33,7 @@ from ..watchdog.runs import is_lost_connection
 from ..watchdog.stacks import shorten_traceback
 from .call import Call, backend_for, using, wait_for_device
 from .callbacks import kept_in_the_caller, only_watching
-from .channel import READY, Request, digest
+from .channel import READY, Request
 from .pool import Pool
 from .supervisor import Supervisor
 
@@ -82,7 +83,7 @@ def _pack(call: Call, kept: dict[Callback, str]) -> _Payload:
     def set_aside(buffer: pickle.PickleBuffer) -> bool:
         view = buffer.raw()
         if len(view) >= _SMALLEST_BUFFER:
-            key = digest(view)
+            key = digest_bytes(view)
             order.append((key, len(view)))
             buffers[key] = view
         return len(view) < _SMALLEST_BUFFER

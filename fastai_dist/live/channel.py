@@ -7,7 +7,6 @@ import struct
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from ..errors import PackedError
 from ..process.rank_info import RankInfo
@@ -37,11 +36,6 @@ class Outcome(NamedTuple):
 
     raised: PackedError | None = None
     warnings: tuple[str, ...] = ()
-
-
-def digest(buffer: Any) -> bytes:
-    """Tells a buffer's content from any other."""
-    return xxhash.xxh3_128_digest(buffer)
 
 
 class Channel:

@@ -17,6 +17,7 @@ import torch
 
 from ..backends.base import Backend
 from ..common import pickling
+from ..common.digest import digest_bytes
 from ..errors import DistributedError, PackedError
 from ..launchers.local.fork_server import die_with_parent
 from ..launchers.transfer import drift
@@ -24,7 +25,7 @@ from ..launchers.transfer.caller_state import CallerState
 from ..process.temporary import TemporaryJob
 from ..watchdog.stacks import format_error
 from .call import Call, backend_for, using, wait_for_device
-from .channel import LEAVE, READY, Channel, Outcome, Request, digest
+from .channel import LEAVE, READY, Channel, Outcome, Request
 from .stopping import Stopper
 
 
@@ -47,7 +48,7 @@ class _Buffers:
 
     def refresh(self) -> None:
         """Work out the digests again: the call may have written to the buffers."""
-        self._held = {digest(buffer): buffer for buffer in self._held.values()}
+        self._held = {digest_bytes(buffer): buffer for buffer in self._held.values()}
 
 
 class _WorkerStopper(Stopper):

@@ -9,11 +9,11 @@ from pathlib import Path, PurePath
 from typing import Any
 
 import fastdownload.core
-import xxhash
 from fastai.data import external
 from fastai.text import core as text
 from fastai.vision import utils as vision
 
+from ..common.digest import digest_text
 from ..compat.patching import Function, around, patched_attributes
 from ..coordination.shared_writes import write_once
 from ..process.state import joined_job
@@ -57,7 +57,7 @@ def _key(name: str, arguments: Arguments) -> str:
         if parameter not in _SPEED_PARAMETERS
     }
     home = os.environ.get("FASTAI_HOME") if name == "untar_data" else None
-    return xxhash.xxh3_128_hexdigest(ascii((name, home, described)).encode())
+    return digest_text(ascii((name, home, described)))
 
 
 def _describe(value: Any, with_attributes: bool = True) -> Any:
@@ -65,7 +65,7 @@ def _describe(value: Any, with_attributes: bool = True) -> Any:
     if isinstance(value, PurePath):
         return os.path.abspath(value)
     if isinstance(value, str):  # it may be one of a corpus's texts
-        return xxhash.xxh3_64_intdigest(value.encode(errors="surrogatepass"))
+        return digest_text(value)
     if isinstance(value, bytes | int | float | None):
         return value
     if isinstance(value, Iterator):  # it cannot be read without using it up, so it is like no other

@@ -6,7 +6,6 @@ or for one that it gave to a save that rank 0 made, it reads rank 0's version: f
 from rank 0. Any other path is a file of that rank's own.
 """
 
-import hashlib
 import os
 import sys
 import tempfile
@@ -19,6 +18,7 @@ from types import FrameType
 from typing import IO, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from ..common.digest import digest_text
 from ..errors import DistributedError
 from ..network.signing import BadSignature
 from .job import Job
@@ -83,12 +83,13 @@ class _FileServer:
             self.open_files = {}
             self.has_published = False
         frame: FrameType | None = sys._getframe()  # noqa: SLF001
-        call_site = hashlib.md5(usedforsecurity=False)
+        lines = []
         while frame:
-            call_site.update(f"{frame.f_code.co_name}:{frame.f_lineno}".encode())
+            lines.append(f"{frame.f_code.co_name}:{frame.f_lineno}")
             frame = frame.f_back if frame.f_code.co_name not in _FIRST_FRAMES else None
-        self.calls[call_site.hexdigest()] += 1
-        return f"file/{exchanges}/{call_site.hexdigest()}/{self.calls[call_site.hexdigest()]}"
+        call_site = digest_text(" ".join(lines))
+        self.calls[call_site] += 1
+        return f"file/{exchanges}/{call_site}/{self.calls[call_site]}"
 
     def publish(self, key: str, path: Path) -> None:
         """On rank 0: hold `path` open, and announce its version under `key`."""

@@ -1,6 +1,5 @@
 """Giving a model its values, from stored weights or from its constructor, one tensor at a time."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -9,6 +8,7 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor, nn
 
+from ..common.digest import digest_text
 from ..common.nested import map_tensors, tensors_in
 from ..compat.pytorch.meta_internals import is_hugging_face_model, own_initializer
 from ..compat.pytorch.sharding_internals import parameter_slots
@@ -76,7 +76,7 @@ class Filling:
         tensors = list(self._stored.values())
         sample = tensors[:: max(1, len(tensors) // _SAMPLED_TENSORS)]
         values = [torch.atleast_1d(tensor)[:1].flatten()[:_SAMPLED_VALUES].tolist() for tensor in sample]
-        return hashlib.blake2b(repr(values).encode()).hexdigest()
+        return digest_text(repr(values))
 
     def _mesh_for(self, tensor: Tensor) -> "DeviceMesh | None":
         will_be_sharded = isinstance(tensor, nn.Parameter) and tensor.is_meta and tensor.ndim > 0

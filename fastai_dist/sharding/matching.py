@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from ..common.wording import abbreviate
 from ..compat.pytorch.meta_internals import keys_to_ignore, lora_parameters, name_before_peft, names_on_the_hub
 from ..compat.pytorch.torch_internals import uncompiled_name
 from ..errors import DistributedError
@@ -31,9 +32,7 @@ class Match(NamedTuple):
 
 def some(names: Iterable[str]) -> str:
     """The first few names, and a count of the rest."""
-    listed = list(names)
-    rest = len(listed) - _MOST_NAMED
-    return ", ".join(listed[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+    return abbreviate(names, _MOST_NAMED)
 
 
 def match(model: nn.Module, stored: dict[str, Tensor], source: str) -> Match:

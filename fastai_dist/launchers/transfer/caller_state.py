@@ -70,7 +70,7 @@ class CallerState(NamedTuple):
     changes: list[Change]
     call: tuple[Any, ...]
     settings: dict[str, Any]
-    modules: drift.Snapshot
+    modules: drift.ModuleDescriptions
     sources: dict[str, Any]
     # These two are filled while the rest is pickled, so they come last.
     defined: list[Any]  # the functions and classes of `__main__`

@@ -19,7 +19,8 @@ from fastai.losses import BaseLoss
 from fastcore.foundation import L
 from torch import Tensor, nn
 
-from ...common.snapshot import has_restorable_attributes, is_users
+from ...common.snapshot import has_restorable_attributes
+from ...common.user_code import is_user_module
 from ...compat.fastai_internals import is_fastai_code
 from ...compat.probe_internals import MODULE_CONTENTS
 from ...compat.pytorch.torch_internals import local_shard
@@ -192,7 +193,7 @@ class Reader:
             return not issubclass(kind, torch.jit.ScriptModule)
         if not has_restorable_attributes(obj) or kind.__module__.startswith("fastai_dist."):
             return False
-        return is_users(kind.__module__) or any(isinstance(value, nn.Module) for value in vars(obj).values())
+        return is_user_module(kind.__module__) or any(isinstance(value, nn.Module) for value in vars(obj).values())
 
     def _object(self, obj: Any, path: str, depth: int) -> Node:
         attributes = attributes_of(obj)
