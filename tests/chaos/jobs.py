@@ -10,10 +10,10 @@ from pathlib import Path
 
 import psutil
 
+from tests.cable import ADDRESSES, Cable
+from tests.faults import tidy_up_as_python_does, until
 from tests.harness import Gpus, Processes
 from tests.ports import free_port
-from tests.process.cable import ADDRESSES, Cable
-from tests.process.faults import tidy_up_as_python_does, until
 
 SCRIPT = str(Path(__file__).with_name("script.py"))
 TIMEOUT = 5

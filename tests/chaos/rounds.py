@@ -11,10 +11,10 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from tests.cable import Cable
 from tests.chaos.jobs import GPUS, ONE_MACHINE, TIMEOUT, TWO_MACHINES, Job, is_running, send
+from tests.faults import until
 from tests.harness import assert_close
-from tests.process.cable import Cable
-from tests.process.faults import until
 
 
 class Fault(NamedTuple):

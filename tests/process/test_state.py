@@ -8,9 +8,9 @@ import pytest
 import torch.distributed as dist
 from fastai.vision.all import *
 
+from tests.faults import own_job
 from tests.harness import assert_close, job, oracle, ranks, values
 from tests.learners import Note, fitted, learner
-from tests.process.faults import own_job
 
 
 @pytest.mark.parametrize("count", [1, 3])

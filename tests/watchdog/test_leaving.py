@@ -7,9 +7,7 @@ import pytest
 import torch.distributed as dist
 from fastai.vision.all import *
 
-from tests.harness import Gpus, job
-from tests.learners import at, fitted, learner, loaders, throw
-from tests.process.faults import (
+from tests.faults import (
     LIMIT,
     fault_in_fit,
     nap,
@@ -19,6 +17,8 @@ from tests.process.faults import (
     tidy_up_as_python_does,
     until,
 )
+from tests.harness import Gpus, job
+from tests.learners import at, fitted, learner, loaders, throw
 
 
 def out_of_memory():

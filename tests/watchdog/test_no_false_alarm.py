@@ -7,9 +7,9 @@ import pytest
 import torch.distributed as dist
 from fastai.vision.all import *
 
+from tests.faults import LIMIT, fault_in_fit, nap, own_job, set_timeout, until
 from tests.harness import Processes, job, values
 from tests.learners import at, fitted, learner
-from tests.process.faults import LIMIT, fault_in_fit, nap, own_job, set_timeout, until
 
 
 def assert_quiet(outcomes):

@@ -4,9 +4,9 @@ import pytest
 import torch.distributed as dist
 from fastai.vision.all import *
 
+from tests.faults import LIMIT, fault_in_fit, nap
 from tests.harness import Gpus, job, ranks, values
 from tests.learners import fitted, learner, per_rank
-from tests.process.faults import LIMIT, fault_in_fit, nap
 
 LAZY = Gpus(lazy_nccl=True)
 

@@ -7,10 +7,10 @@ import pytest
 from fastai.vision.all import *
 
 from fastai_dist.watchdog.connection import lost_after
+from tests.cable import ADDRESSES, Cable
+from tests.faults import LIMIT, nap, own_job, set_timeout, until
 from tests.harness import values
 from tests.learners import at, fitted, learner
-from tests.process.cable import ADDRESSES, Cable
-from tests.process.faults import LIMIT, nap, own_job, set_timeout, until
 
 SHORT = {"FASTAI_DIST_TIMEOUT": 10}
 

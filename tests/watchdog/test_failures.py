@@ -5,9 +5,9 @@ import signal
 import pytest
 from fastai.vision.all import *
 
+from tests.faults import LIMIT, fault_in_fit, nap, own_job, set_timeout
 from tests.harness import job, values
 from tests.learners import fitted, learner
-from tests.process.faults import LIMIT, fault_in_fit, nap, own_job, set_timeout
 
 
 def bad_label():

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from fastai.vision.all import *
 
 from fastai_dist.network.signing import BadSignature, Signer, sign, verified
+from tests.faults import LIMIT, own_job, until
 from tests.harness import Processes, ranks, values
 from tests.learners import fitted, learner
 from tests.ports import free_port
-from tests.process.faults import LIMIT, own_job, until
 
 SECRET = {"FASTAI_DIST_SECRET": "only the ranks know this"}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 EXTRA_FOLDERS = {"notebook": "launchers/notebook/", "xla": "xla"}  # the paths that may import an extra's packages
 
 

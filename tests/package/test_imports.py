@@ -5,7 +5,7 @@ from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 FILES = {".".join(f.relative_to(ROOT).with_suffix("").parts): f for f in (ROOT / "fastai_dist").rglob("*.py")}
 MODULES = {name.removesuffix(".__init__") for name in FILES}
 
