@@ -75,14 +75,13 @@ def _add_notebook_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-p", "--parameter", nargs=2, action="append", metavar=("NAME", "VALUE"), help=about)
 
 
-def _words(args: argparse.Namespace) -> list[str]:
-    """The target and its arguments."""
+def _target_and_arguments(args: argparse.Namespace) -> list[str]:
     return list(args.target[1:] if args.target[0] == "--" else args.target)
 
 
 def _program(args: argparse.Namespace) -> Program:
     """Check the target of `launch`, and return what each rank is to run."""
-    target, *rest = _words(args)
+    target, *rest = _target_and_arguments(args)
     if not args.module and not os.path.isfile(target):
         problem = "is a folder" if os.path.isdir(target) else "does not exist"
         raise DistributedError(f"{target} {problem}. Name a script or a notebook, or a module after -m.")
@@ -109,9 +108,9 @@ def _installed(package: str) -> bool:
 
 
 def _options(args: argparse.Namespace) -> LaunchOptions:
-    """Check the flags, and fill in their defaults."""
-    started_by_our_own = bool(vars(args).get("report")) or settings.JOINED_RANK in os.environ
-    env = {} if started_by_our_own else os.environ  # a cluster's variables were then meant for the caller
+    """Check the flags, fill in their defaults, and return them as `LaunchOptions`."""
+    is_nested = bool(vars(args).get("report")) or settings.JOINED_RANK in os.environ
+    env = {} if is_nested else os.environ  # under `launch(fn)` or a rank, a cluster's variables are the parent's
     cluster_flags.take_defaults(args, env)
     machines = cluster_flags.find_machines(args, env)
     if args.command == "doctor":
@@ -123,7 +122,7 @@ def _options(args: argparse.Namespace) -> LaunchOptions:
             raise DistributedError(
                 f"Cannot make the folder {args.log_dir}: {error.strerror}. Change --log-dir."
             ) from None
-    target, *rest = _words(args)
+    target, *rest = _target_and_arguments(args)
     command = os.path.basename(target), *rest, *map(str, args.parameter or [])
     return LaunchOptions(
         args.nproc_per_node or default_ranks(),

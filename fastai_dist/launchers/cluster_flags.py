@@ -16,7 +16,7 @@ _MASTER_PORT = 29500
 
 
 def count(least: int) -> Callable[[str], int]:
-    """A parser of whole numbers from `least` up."""
+    """Return a parser of whole numbers from `least` up."""
 
     def parse(text: str) -> int:
         if not text.strip().isdecimal() or int(text) < least:
@@ -98,7 +98,7 @@ def _variable(env: Environment, name: str, parse: Callable[[str], Any]) -> Any:
 
 
 def find_machines(args: argparse.Namespace, env: Environment) -> Machines:
-    """The job's machines, by the flags and then by the SLURM step that this launcher is a task of."""
+    """Return the job's machines, from the flags or else from the SLURM step that this launcher is a task of."""
     if args.standalone and args.nnodes not in (None, (1, 1)):
         raise DistributedError("--standalone means one machine. Leave out either it or --nnodes.")
     step_nodes = 1
@@ -140,19 +140,19 @@ def find_machines(args: argparse.Namespace, env: Environment) -> Machines:
 
 def _check_one_machine(standalone: bool, env: Environment) -> None:
     """Refuse a job on one machine where the environment shows several: each would silently train a job of its own."""
-    if not (sign := _sign_of_several(env)):
+    if not (found := _multi_machine_variable(env)):
         return
     if standalone:
-        print(f"fastai-dist: {sign}, but with --standalone this machine runs a job of its own.", file=sys.stderr)
+        print(f"fastai-dist: {found}, but with --standalone this machine runs a job of its own.", file=sys.stderr)
         return
     raise DistributedError(
-        f"{sign}, but this job would have one machine. Start a launcher on each, with srun or with --nnodes and "
+        f"{found}, but this job would have one machine. Start a launcher on each, with srun or with --nnodes and "
         "--rdzv-endpoint. For a job on this machine alone, add --standalone."
     )
 
 
-def _sign_of_several(env: Environment) -> str:
-    """The variable that shows several machines, if there is one."""
+def _multi_machine_variable(env: Environment) -> str:
+    """Describe the environment variable that shows several machines. Return "" if there is none."""
     slurm = next((name for name in ("SLURM_STEP_NUM_NODES", "SLURM_NNODES") if name in env), "SLURM_JOB_NUM_NODES")
     several = {
         "PET_NNODES": env.get("PET_NNODES", "").rpartition(":")[2] not in ("", "1"),

@@ -1,4 +1,4 @@
-"""`fastai-dist doctor`: what is installed, and then a real job that checks itself."""
+"""`fastai-dist doctor`: print what is installed, and then run `doctor_checks.py` as a real job."""
 
 import os
 import platform
@@ -23,8 +23,8 @@ def _version(package: str) -> str:
         return f"no {package}"
 
 
-def _surroundings() -> str:
-    """What to say of another launcher's variables in this shell."""
+def _outer_launcher() -> str:
+    """Describe another launcher's variables in this shell, as the end of a sentence. Return "" if there are none."""
     try:
         info = find_rank_info(os.environ)
     except DistributedError as error:
@@ -39,7 +39,7 @@ def run_doctor(options: LaunchOptions) -> int:
     print(f"packages  {', '.join(map(_version, _PACKAGES))}")
     print(f"machine   {os.cpu_count()} cores, {tpu_chips()} TPU chips")
     ranks = f"{options.ranks} rank(s) on this machine of {options.machines.nnodes}"
-    print(f"launcher  fastai-dist, {ranks}{_surroundings()}")
+    print(f"launcher  fastai-dist, {ranks}{_outer_launcher()}")
     code = run_job(Program("code", _CHECKS), options)
     print("All checks passed." if code == 0 else "The checks did not pass. The lines above say what to do.")
     return code

@@ -1,4 +1,4 @@
-"""`Call`: a call of a Learner's method, as every rank makes it."""
+"""A call of a Learner's method, and the device set-up around it, which the caller and the workers share."""
 
 import os
 import sys
@@ -27,25 +27,25 @@ class Call:
     method: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    unpickled: ModelExtras
+    extras: ModelExtras
     autocast: dict[str, torch.dtype]  # by the type of device, where it is on
     has_grad: bool
     wandb_config: dict[str, Any] | None  # if the caller has a run
 
     @classmethod
     def of(cls, learn: Learner, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
-        """The call as it would be made here and now."""
-        unpickled = ModelExtras.of(all_parameters(learn), learn.model)
+        """Capture a call, with this thread's autocast and gradient modes."""
+        extras = ModelExtras.of(all_parameters(learn), learn.model)
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
         run = getattr(sys.modules.get("wandb"), "run", None)
         config = None if run is None else dict(run.config)
-        return cls(learn, method, args, kwargs, unpickled, autocast, torch.is_grad_enabled(), config)
+        return cls(learn, method, args, kwargs, extras, autocast, torch.is_grad_enabled(), config)
 
     @contextmanager
-    def as_in_the_caller(self) -> Iterator[None]:
+    def worker_context(self) -> Iterator[None]:
         """In a worker: complete the copy of the Learner, and set up what the caller had around the call."""
         learn = self.learn
-        self.unpickled.restore()
+        self.extras.restore()
         learn.cbs.items[:] = [callback for callback in learn.cbs if not isinstance(callback, Unsent)]
         learn.logger = noop
         restore_hooks(learn)
@@ -60,23 +60,23 @@ class Call:
             yield
 
     def run_on_this_rank(self) -> Any:
-        """Make the call. Ranks match their saves and loads by the stack, which `process.files` reads up to here."""
+        """Make the call. `process.files` knows this method by name: the ranks' stacks are alike from here on."""
         return getattr(self.learn, self.method)(*self.args, **self.kwargs)
 
 
-def backend_for(card: int | None, over_gloo: bool) -> Backend:
-    """A back end for one call, which has yet to claim its device."""
+def backend_for(gpu: int | None, over_gloo: bool) -> Backend:
+    """Return a new back end for one call, which has not initialised its device yet."""
     backend = backends.choose()
-    backend.asked_card = card
-    if card is not None:
-        backend.device = torch.device("cuda", card)
+    backend.asked_card = gpu
+    if gpu is not None:
+        backend.device = torch.device("cuda", gpu)
     if over_gloo:
         backend.name = backend.group = "gloo"
     return backend
 
 
 @contextmanager
-def using(backend: Backend, threads: int) -> Iterator[None]:
+def device_and_threads(backend: Backend, threads: int) -> Iterator[None]:
     """Make the back end's GPU the current one, and limit torch's threads."""
     with ExitStack() as stack:
         if backend.device.type == "cuda":

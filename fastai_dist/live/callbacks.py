@@ -29,28 +29,28 @@ _IN_USE = {
 _WITH_GRADIENTS = ("after_backward", "before_step")
 
 
-def kept_in_the_caller(learn: Learner, given: list[Any]) -> dict[Callback, str]:
-    """Those of the Learner's callbacks, and of those `given` to the call, that are not sent, each with the reason."""
+def caller_only_callbacks(learn: Learner, given: list[Any]) -> dict[Callback, str]:
+    """Return the callbacks that are not sent, of the Learner's and of those `given`, each with the reason."""
     callbacks = [callback for callback in (*learn.cbs, *given) if isinstance(callback, Callback)]
     shared = (learn, learn.model, learn.dls, learn.opt, learn.loss_func, learn.logger, *callbacks)
-    kept = {}
+    caller_only = {}
     for callback in callbacks:
         is_logger = any(kind.__module__ in _LOGGER_MODULES for kind in type(callback).__mro__)
         if is_logger or isinstance(callback, CSVLogger | ShowGraphCallback):
-            kept[callback] = "it is a logger"
+            caller_only[callback] = "it is a logger"
         elif type(callback).__name__ not in ("Recorder", "ProgressCallback", "DistributedTrainer"):
-            stand_ins = {id(other): "" for other in shared if other is not callback}
-            if parts := unsendable.parts_of(callback, stand_ins):
+            placeholders = {id(other): "" for other in shared if other is not callback}
+            if parts := unsendable.parts_of(callback, placeholders):
                 path = unsendable.paths_to(parts[:1], {"self": callback})[0]
-                kept[callback] = f"{path} cannot be sent to the workers ({parts[0].reason})"
-    return kept
+                caller_only[callback] = f"{path} cannot be sent to the workers ({parts[0].reason})"
+    return caller_only
 
 
 @contextmanager
-def only_watching(learn: Learner, kept: dict[Callback, str]) -> Iterator[None]:
+def forbid_training_changes(learn: Learner, caller_only: dict[Callback, str]) -> Iterator[None]:
     """Make it an error for one of these callbacks to change the training, which the workers would not follow."""
     with ExitStack() as stack:
-        for callback, reason in kept.items():
+        for callback, reason in caller_only.items():
             is_logger = reason == "it is a logger"
             handlers = {
                 name: partial(_run_and_compare, learn, callback, name, getattr(callback, name), reason)
@@ -68,7 +68,7 @@ def _run_and_compare(learn: Learner, callback: Callback, name: str, handler: Cal
     result = handler()
     after = _training_state(learn, name)
     for what, values in before.items():
-        if list(map(_mark, after[what])) != list(map(_mark, values)):
+        if list(map(_comparable, after[what])) != list(map(_comparable, values)):
             raise DistributedError(
                 f"{type(callback).__name__}.{name} changed {what}, but it runs in this process alone, because "
                 f"{reason}. Split it in two: a callback that logs, and one that changes the training."
@@ -77,7 +77,7 @@ def _run_and_compare(learn: Learner, callback: Callback, name: str, handler: Cal
 
 
 def _training_state(learn: Learner, name: str) -> dict[str, list[Any]]:
-    """All that a callback could change to steer the training at the event `name`. Each tensor has its version."""
+    """Return all that a callback could change to steer the training at the event `name`, with tensors' versions."""
     parameters = all_parameters(learn)
     hypers = learn.opt.hypers if learn.opt else ()
     modules = (*learn.model.modules(), learn.loss_func)
@@ -101,6 +101,6 @@ def _version(value: Any) -> int:
     return version_of(value) if isinstance(value, Tensor) and not value.is_inference() else 0
 
 
-def _mark(versioned: tuple[Any, int]) -> Any:
+def _comparable(versioned: tuple[Any, int]) -> Any:
     value, version = versioned
     return (id(value), version) if isinstance(value, Tensor) else value

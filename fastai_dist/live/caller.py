@@ -23,17 +23,18 @@ from ..compat.patching import patched_attributes
 from ..compat.pytorch import c10d_internals
 from ..compat.supported import check_can_start_ranks
 from ..errors import DistributedError
-from ..launchers.transfer.caller_settings import import_path, worker_environment
-from ..launchers.transfer.caller_state import Packed, pack
+from ..launchers.transfer.caller_settings import worker_environment
+from ..launchers.transfer.caller_state import PickledCall, pack
 from ..launchers.transfer.unsendable import paths_to
 from ..process.rank_info import LOOPBACK, RankInfo
 from ..process.state import backend
 from ..process.temporary import TemporaryJob
 from ..watchdog.runs import is_lost_connection
 from ..watchdog.stacks import shorten_traceback
-from .call import Call, backend_for, using, wait_for_device
-from .callbacks import kept_in_the_caller, only_watching
-from .channel import READY, Request
+from .call import Call, backend_for, device_and_threads, wait_for_device
+from .callbacks import caller_only_callbacks, forbid_training_changes
+from .channel import READY, CallRequest
+from .output import forwarding_warnings
 from .pool import Pool
 from .supervisor import Supervisor
 
@@ -51,20 +52,20 @@ class _NcclDidNotStart(Exception):
 class _Payload:
     """A pickled call, with its large buffers apart."""
 
-    packed: Packed
+    pickled: PickledCall
     order: list[tuple[bytes, int]]  # the digest and the size of each buffer
     buffers: dict[bytes, memoryview]
 
 
-def call_with_workers(ranks: int, learn: Learner, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def call_with_workers(ranks: int, learn: Learner, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call a method of the Learner as rank 0 of `ranks`, while workers call it on copies."""
     check_can_start_ranks()
     if threading.current_thread() is not threading.main_thread():
         raise DistributedError("nprocs works on the main thread only. From another thread, call launch(function).")
     call = Call.of(learn, method, args, kwargs)
-    kept = kept_in_the_caller(learn, list(L(kwargs.get("cbs"))))
+    caller_only = caller_only_callbacks(learn, list(L(kwargs.get("cbs"))))
     try:
-        return _attempt(ranks, call, kept)
+        return _attempt(ranks, call, caller_only)
     except _NcclDidNotStart as error:
         warnings.warn(
             f"NCCL cannot start again after the call that lost its workers ({error}), so the ranks now talk over "
@@ -72,15 +73,15 @@ def call_with_workers(ranks: int, learn: Learner, method: str, args: Any, kwargs
             stacklevel=1,
         )
     pool.over_gloo = True
-    return _attempt(ranks, call, kept)
+    return _attempt(ranks, call, caller_only)
 
 
-def _pack(call: Call, kept: dict[Callback, str]) -> _Payload:
+def _pack(call: Call, caller_only: dict[Callback, str]) -> _Payload:
     """Pickle the call, or raise an error that names what cannot be sent."""
     order = []
     buffers = {}
 
-    def set_aside(buffer: pickle.PickleBuffer) -> bool:
+    def keep_out_of_band(buffer: pickle.PickleBuffer) -> bool:
         view = buffer.raw()
         if len(view) >= _SMALLEST_BUFFER:
             key = digest_bytes(view)
@@ -89,7 +90,7 @@ def _pack(call: Call, kept: dict[Callback, str]) -> _Payload:
         return len(view) < _SMALLEST_BUFFER
 
     learn = call.learn
-    stand_ins = {id(cb): f"{type(cb).__name__}, which runs in the calling process alone" for cb in kept}
+    placeholders = {id(cb): f"{type(cb).__name__}, which runs in the calling process alone" for cb in caller_only}
     unneeded = dict.fromkeys(name for name in _OF_THE_LAST_BATCH if name in vars(learn))
     with (
         keeping_history(),
@@ -100,9 +101,9 @@ def _pack(call: Call, kept: dict[Callback, str]) -> _Payload:
         for callback in learn.cbs:  # fastai's progress bar remembers the logger, which may be anything
             if "old_logger" in vars(callback):
                 stack.enter_context(patched_attributes(callback, old_logger=print))
-        packed = pack((call,), stand_ins, set_aside)
-        roots = {"learn": learn, "args": call.args, **call.kwargs, "hooks": call.unpickled}
-        paths = paths_to(packed.left_out, roots, skip=stand_ins)
+        packed = pack((call,), placeholders, keep_out_of_band)
+        roots = {"learn": learn, "args": call.args, **call.kwargs, "hooks": call.extras}
+        paths = paths_to(packed.left_out, roots, skip=placeholders)
     unsent = {path: part.reason for path, part in zip(paths, packed.left_out)}
     unsent |= {f"your {change.owner.__name__}.{change.name}": reason for change, reason in packed.unsent_changes}
     if unsent:
@@ -111,11 +112,11 @@ def _pack(call: Call, kept: dict[Callback, str]) -> _Payload:
             f"{'; '.join(f'{path} ({reason})' for path, reason in list(unsent.items())[:5])}. Make that where it is "
             "first used and leave it out in __getstate__, or build the Learner in a function for launch(function)."
         )
-    return _Payload(packed, order, buffers)
+    return _Payload(packed.pickled, order, buffers)
 
 
-def _cards(learn: Learner, ranks: int) -> list[int | None]:
-    """The GPU of each rank. The caller stays on the one that its Learner uses."""
+def _gpus(learn: Learner, ranks: int) -> list[int | None]:
+    """Return the GPU of each rank, or None on the CPU. The caller stays on the one that its Learner uses."""
     named = getattr(learn.dls, "device", None)
     device = torch.device("cpu" if named is None else named)
     kind = backend().device.type
@@ -126,16 +127,15 @@ def _cards(learn: Learner, ranks: int) -> list[int | None]:
     if kind != "cuda":
         return [None] * ranks
     own = torch.cuda.current_device() if device.index is None else device.index
-    others = [card for card in range(torch.cuda.device_count()) if card != own]
+    others = [gpu for gpu in range(torch.cuda.device_count()) if gpu != own]
     return [own, *others[: ranks - 1]]
 
 
-def _send(payload: _Payload, info: RankInfo, cards: list[int | None], threads: int) -> None:
+def _send(payload: _Payload, info: RankInfo, gpus: list[int | None], threads: int) -> None:
     """Have the workers load the call. Those that cannot are replaced once: they may have imported an older file."""
-    packed = payload.packed
-    common = worker_environment(), os.getcwd(), import_path(), packed.imports, packed.data, payload.order
+    common = worker_environment(), os.getcwd(), payload.pickled, payload.order
     requests = [
-        Request(*common, replace(info, rank=rank), card, pool.over_gloo, threads) for rank, card in enumerate(cards)
+        CallRequest(*common, replace(info, rank=rank), gpu, pool.over_gloo, threads) for rank, gpu in enumerate(gpus)
     ]
     while True:
         try:
@@ -155,19 +155,24 @@ def _load(data: bytes) -> Any:
     return pickling.loads(data, backend().device)
 
 
-def _attempt(ranks: int, call: Call, kept: dict[Callback, str]) -> Any:
-    cards = _cards(call.learn, ranks)
+def _attempt(ranks: int, call: Call, caller_only: dict[Callback, str]) -> Any:
+    """Send the call, make it on all ranks, and return rank 0's result or raise the first real error."""
+    gpus = _gpus(call.learn, ranks)
     threads = max(1, torch.get_num_threads() // ranks)
-    own = backend_for(cards[0], pool.over_gloo)
-    with settings.patched_environ(**{settings.SECRET: secrets.token_hex()}), using(own, threads):
-        payload = _pack(call, kept)
+    own = backend_for(gpus[0], pool.over_gloo)
+    with settings.patched_environ(**{settings.SECRET: secrets.token_hex()}), device_and_threads(own, threads):
+        payload = _pack(call, caller_only)
         supervisor = Supervisor(pool, own)
         info = RankInfo("nprocs", 0, ranks, LOOPBACK, supervisor.port, launcher_hosts_store=True, one_machine=True)
-        _send(payload, info, cards, threads)
+        _send(payload, info, gpus, threads)
         del payload
         job = TemporaryJob(info, own, supervisor.fail)
         try:
-            with supervisor.passing_on_warnings(), supervisor.watching(), only_watching(call.learn, kept):
+            with (
+                forwarding_warnings(supervisor.outcomes, pool.warnings_seen),
+                supervisor.watching(),
+                forbid_training_changes(call.learn, caller_only),
+            ):
                 result, error = _run(call, job, supervisor)
         except BaseException:
             pool.close()
@@ -191,7 +196,8 @@ def _attempt(ranks: int, call: Call, kept: dict[Callback, str]) -> Any:
 
 def _run(call: Call, job: TemporaryJob, supervisor: Supervisor) -> tuple[Any, BaseException | None]:
     """Make the call as rank 0, and leave the job with the workers. Returns the result and the exception."""
-    result = error = None
+    result = None
+    error = None
     try:
         with supervisor.armed():
             joined = job.join()
@@ -211,7 +217,7 @@ def _run(call: Call, job: TemporaryJob, supervisor: Supervisor) -> tuple[Any, Ba
 
 
 def _cause(own: BaseException | None, supervisor: Supervisor) -> BaseException | None:
-    """The exception to raise, of those that the ranks have met. Most only follow from another."""
+    """Return the exception to raise, or None. An error that only follows from another rank's comes last."""
     if supervisor.was_interrupted:
         return own if isinstance(own, KeyboardInterrupt) else KeyboardInterrupt()
     if own is not None and not isinstance(own, KeyboardInterrupt) and not is_lost_connection(own):

@@ -1,4 +1,8 @@
-"""The socket between the caller and one worker, and the messages that pass over it, in their order."""
+"""The socket between the caller and one worker, and the messages that pass over it.
+
+In each call, the caller sends a `CallRequest` and the buffers that the worker asks for. The worker answers `READY`, and
+later its `CallOutcome`; meanwhile it may be sent a `Position` to stop at. Last, each sends `LEAVE`.
+"""
 
 import pickle
 import select
@@ -9,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import PackedError
+from ..launchers.transfer.caller_state import PickledCall
 from ..process.rank_info import RankInfo
 
 _LENGTH = struct.Struct("!Q")
@@ -16,22 +21,20 @@ READY = "ready"  # from a worker that has loaded the call
 LEAVE = "leave"  # from the caller, once all ranks have ended the call; and in reply
 
 
-class Request(NamedTuple):
+class CallRequest(NamedTuple):
     """A call. The worker replies with the digests of the buffers that it lacks, and is sent those."""
 
     environment: dict[str, str]
     folder: str
-    import_path: list[str]
-    imports: list[str]
-    data: bytes  # a pickled `CallerState`
-    buffers: list[tuple[bytes, int]]  # the digest and the size of each that `data` refers to
+    pickled: PickledCall
+    buffers: list[tuple[bytes, int]]  # the digest and the size of each that `pickled` refers to
     info: RankInfo
-    card: int | None
+    gpu: int | None
     over_gloo: bool
     threads: int
 
 
-class Outcome(NamedTuple):
+class CallOutcome(NamedTuple):
     """How a worker's call has ended. It takes the place of READY if the call cannot be loaded."""
 
     raised: PackedError | None = None
@@ -47,7 +50,7 @@ class Channel:
         self._poller.register(connected, select.POLLIN)
 
     def has_message(self) -> bool:
-        """Whether `receive` would find a message, or the end. It is quick enough to ask in every batch."""
+        """Return whether `receive` would not block. It is quick enough to call in every batch."""
         return bool(self._poller.poll(0))
 
     def send(self, message: Any) -> None:
@@ -61,7 +64,7 @@ class Channel:
         return pickle.loads(self.receive_buffer(size).data)
 
     def receive_buffer(self, size: int) -> np.ndarray:
-        """Wait for `size` bare bytes."""
+        """Wait for `size` raw bytes, and return them."""
         buffer = np.empty(size, np.uint8)
         rest = buffer.data
         while len(rest):

@@ -13,13 +13,16 @@ from ..training.entry_points import is_one_batch, options_of
 from ..training.session import session_of
 from . import stopping
 from .caller import call_with_workers
-from .ranks import mention_idle_cards, ranks_to_start
+from .ranks import log_idle_gpus, ranks_to_start
 
 Method = Callable[..., Any]
 
 
 def _call(name: str, options: Options | None, original: Method, learn: Learner, args: Any, kwargs: Any) -> Any:
-    """With workers, every rank calls the method again, and comes through here inside the job."""
+    """Call a method with workers if `nprocs` asks for some, or else as it is.
+
+    With workers, every rank calls the method again. It is then inside a job, and so takes the second way.
+    """
     if options and not session_of(learn) and (ranks := ranks_to_start(options)) > 1:
         return call_with_workers(ranks, learn, name, args, kwargs)
     return original(learn, *args, **kwargs)
@@ -27,11 +30,14 @@ def _call(name: str, options: Options | None, original: Method, learn: Learner, 
 
 @hook("_with_events")
 def _with_events(original: Method, learn: Learner, body: Method, stage: str, *args: Any, **kwargs: Any) -> Any:
-    """Every kind of fit comes here, with its callbacks added and its optimizer set up."""
+    """Start a fit with workers, and run the stages inside it through the `Stopper`.
+
+    Every kind of fit comes here, with its callbacks added and its optimizer set up.
+    """
     if stage == "fit":
         options = options_of(learn)
         if options and options.nprocs is None:
-            mention_idle_cards(learn)
+            log_idle_gpus(learn)
         return _call("_with_events", options, original, learn, (body, stage, *args), kwargs)
     if stopper := stopping.current:
         return stopper.run_stage(lambda inner: original(learn, inner, stage, *args, **kwargs), body, stage, learn)
@@ -51,7 +57,7 @@ for _name in ("validate", "get_preds", "tta"):
 
 @hook("lr_find")
 def _lr_find(original: Method, learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
-    """It reads the length of the loader, which depends on the number of ranks, before its fit begins."""
+    """Run all of `lr_find` with workers: before its fit it reads the loader's length, which depends on the ranks."""
     return _call("lr_find", options_of(learn), original, learn, args, kwargs)
 
 

@@ -1,4 +1,4 @@
-"""The caller's handles on its workers: starting them, sending them a call, showing their output, and ending them."""
+"""The caller's handles on its workers: starting them, sending them a call, and ending them."""
 
 import atexit
 import os
@@ -7,16 +7,16 @@ import socket
 import subprocess
 import sys
 import time
-from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import wait
-from typing import IO, Any
+from typing import Any
 
 from .. import settings
 from ..errors import DistributedError
+from ..launchers.ranks.exits import signal_name
 from ..launchers.transfer.caller_settings import import_path, worker_environment
-from .channel import Channel, Request
+from .channel import CallRequest, Channel
+from .output import WorkerOutput
 
 _START_UP_SECONDS = 120.0  # on top of the timeout, for a worker to import fastai
 # The thread ends a worker whose caller dies during the import: nothing is ever written to that pipe.
@@ -38,7 +38,6 @@ class Worker:
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
-        self.show: Callable[[int, str, str], None] | None = None  # is given the rank, the stream's name and a line
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         with theirs, open(lifeline, "rb"):
@@ -52,32 +51,13 @@ class Worker:
                 start_new_session=True,
             )
         self.channel = Channel(ours)
-        self._streams: dict[Any, str] = {self.process.stdout: "stdout", self.process.stderr: "stderr"}
-        self._unfinished = {"stdout": b"", "stderr": b""}
-        self._last_lines: deque[str] = deque(maxlen=15)  # that were not shown
+        assert self.process.stdout and self.process.stderr
+        self.output = WorkerOutput(rank, self.process.stdout.fileno(), self.process.stderr.fileno())
 
     @property
-    def sources(self) -> list[Any]:
+    def sources(self) -> list[socket.socket | int]:
         """What to wait on for a message or for output."""
-        return [self.channel.socket, *self._streams]
-
-    def read_output(self) -> None:
-        """Take in what the worker has printed so far."""
-        streams: list[Any] = wait(list(self._streams), 0)
-        for stream in streams:
-            self._read(stream, self._streams[stream])
-
-    def _read(self, stream: IO[bytes], name: str) -> None:
-        if not (data := os.read(stream.fileno(), 1 << 16)):
-            del self._streams[stream]
-        *lines, rest = (self._unfinished[name] + data).split(b"\n")
-        self._unfinished[name] = rest.rpartition(b"\r")[2]
-        for line in lines:
-            text = line.decode(errors="replace")
-            if self.show:
-                self.show(self.rank, name, text)
-            else:
-                self._last_lines.append(text)
+        return [self.channel.socket, *self.output.pipes]
 
     def send(self, message: Any) -> None:
         """Send a message. If that fails, `receive` says why."""
@@ -85,7 +65,7 @@ class Worker:
             self.channel.send(message)
 
     def receive(self, seconds: float) -> Any:
-        """Wait for a message."""
+        """Wait for a message, showing output meanwhile. Raises `WorkerLost` after `seconds`, or if the worker dies."""
         deadline = time.monotonic() + seconds
         while not self.channel.has_message() and self.process.poll() is None:
             if time.monotonic() > deadline:
@@ -94,26 +74,26 @@ class Worker:
                     f"raise {settings.TIMEOUT}."
                 )
             wait(self.sources, 0.2)
-            self.read_output()
+            self.output.read()
         with suppress(EOFError, OSError):
             if self.channel.has_message():
                 message = self.channel.receive()
-                self.read_output()
-                self._last_lines.clear()
+                self.output.read()
+                self.output.hidden_lines.clear()
                 return message
         raise WorkerLost(self.describe_death())
 
     def describe_death(self) -> str:
-        """Say how the process has ended."""
+        """Return a message that says how the process has ended, with its last lines that were not shown."""
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(2)
-        self.read_output()
+        self.output.read()
         code = self.process.returncode
         how = "has closed its connection" if code is None else f"exited with code {code}"
         if code is not None and code < 0:
             hint = " (is the machine out of memory?)" if code == -signal.SIGKILL else ""
-            how = f"was killed by {signal.Signals(-code).name}{hint}"
-        return "\n".join([f"The worker of rank {self.rank} {how}.", *self._last_lines])
+            how = f"was killed by {signal_name(-code)}{hint}"
+        return "\n".join([f"The worker of rank {self.rank} {how}.", *self.output.hidden_lines])
 
     def kill(self) -> None:
         """Kill the process and its loaders' workers, which hold its sockets open."""
@@ -121,7 +101,7 @@ class Worker:
             os.killpg(self.process.pid, signal.SIGKILL)
 
     def close(self) -> None:
-        """Kill the process, and free what it took in this one."""
+        """Kill the process, and close its socket and pipes."""
         self.kill()
         with suppress(subprocess.TimeoutExpired):  # one that is stuck in a driver cannot be killed
             self.process.wait(5)
@@ -146,9 +126,9 @@ class Pool:
         atexit.register(self.close)
 
     def ensure(self, ranks: int) -> bool:
-        """Have a worker for each rank above 0. Returns whether they are new."""
-        cards = {name: value for name, value in os.environ.items() if name.endswith("_VISIBLE_DEVICES")}
-        wanted = ranks, cards, os.getpid()
+        """Start a worker for each rank above 0, unless the present ones will do. Return whether they are new."""
+        gpus = {name: value for name, value in os.environ.items() if name.endswith("_VISIBLE_DEVICES")}
+        wanted = ranks, gpus, os.getpid()
         if wanted == self._started_with and all(worker.process.poll() is None for worker in self.workers):
             return False
         self.close()
@@ -160,7 +140,7 @@ class Pool:
         self.is_announced = False
         return True
 
-    def load(self, requests: list[Request], buffers: dict[bytes, memoryview]) -> list[Any]:
+    def load(self, requests: list[CallRequest], buffers: dict[bytes, memoryview]) -> list[Any]:
         """Send each worker its request, and the buffers that it lacks. Returns their replies."""
         seconds = settings.timeout()
         for worker, request in zip(self.workers, requests):
@@ -170,7 +150,7 @@ class Pool:
             with suppress(OSError):
                 for key in missing:
                     worker.channel.socket.sendall(buffers[key])
-            self.bytes_sent += len(request.data) + sum(len(buffers[key]) for key in missing)
+            self.bytes_sent += len(request.pickled.data) + sum(len(buffers[key]) for key in missing)
         return [worker.receive(seconds + _START_UP_SECONDS) for worker in self.workers]
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""What `nprocs` means in this process: workers to start, a launcher's ranks, or nothing."""
+"""Working out from `nprocs` how many ranks to start, if a launcher has not started them already."""
 
 import os
 
@@ -14,11 +14,14 @@ from ..process.rank_info import find_rank_info
 from ..process.state import backend, current_job, is_alone
 from ..training.announcement import log
 
-_has_mentioned_cards = False
+_has_logged_idle_gpus = False
 
 
 def _launched_ranks() -> int | None:
-    """The number of ranks that this process is one of. A lone task of srun or mpirun may well be a notebook."""
+    """Return the size of the job that a launcher has put this process in, or None.
+
+    A lone task of srun or mpirun does not count, since it may well be a notebook.
+    """
     if job := current_job():
         return job.world_size
     info = find_rank_info(os.environ)
@@ -26,7 +29,7 @@ def _launched_ranks() -> int | None:
 
 
 def ranks_to_start(options: Options) -> int:
-    """How many ranks this process must make up with workers; 1 if none. Raises if `nprocs` cannot be met."""
+    """Return how many ranks this process and its workers are to be; 1 for none. Raises if `nprocs` cannot be met."""
     nprocs = options.nprocs
     if nprocs is None or is_alone():
         return 1
@@ -38,25 +41,25 @@ def ranks_to_start(options: Options) -> int:
             )
         return 1
     kind = backend().device.type
-    cards = torch.cuda.device_count()
-    ranks = nprocs if isinstance(nprocs, int) else cards if kind == "cuda" else CPU_RANKS
+    gpus = torch.cuda.device_count()
+    ranks = nprocs if isinstance(nprocs, int) else gpus if kind == "cuda" else CPU_RANKS
     if ranks == 1:
         return 1
     if options.shard or kind == "xla":
         what = f"shard={options.shard!r}" if options.shard else "XLA"
         raise DistributedError(f"{what} does not work with nprocs: train in a function, and call launch(function).")
-    if kind == "cuda" and ranks > cards:
-        raise DistributedError(f"nprocs={ranks} needs a GPU for each rank, and torch sees {cards}. Use nprocs='all'.")
+    if kind == "cuda" and ranks > gpus:
+        raise DistributedError(f"nprocs={ranks} needs a GPU for each rank, and torch sees {gpus}. Use nprocs='all'.")
     if dist.is_initialized():
         raise DistributedError("nprocs makes a process group of its own. Call destroy_process_group() on yours first.")
     return ranks
 
 
-def mention_idle_cards(learn: Learner) -> None:
+def log_idle_gpus(learn: Learner) -> None:
     """In the first fit that logs anything, say if this process trains alone on one of several GPUs."""
-    global _has_mentioned_cards
-    if _has_mentioned_cards or learn.logger is noop or is_alone() or _launched_ranks():
+    global _has_logged_idle_gpus
+    if _has_logged_idle_gpus or learn.logger is noop or is_alone() or _launched_ranks():
         return
-    if backend().device.type == "cuda" and (cards := torch.cuda.device_count()) > 1:
-        _has_mentioned_cards = True
-        log(learn, f"fastai_dist: training on 1 of {cards} GPUs. To use them all: learn.distrib_ctx(nprocs='all')")
+    if backend().device.type == "cuda" and (gpus := torch.cuda.device_count()) > 1:
+        _has_logged_idle_gpus = True
+        log(learn, f"fastai_dist: training on 1 of {gpus} GPUs. To use them all: learn.distrib_ctx(nprocs='all')")

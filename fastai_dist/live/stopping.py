@@ -13,8 +13,8 @@ from fastai.learner import Learner
 
 from ..backends.base import Backend
 
-Call = Callable[[], object]
-current: "Stopper | None" = None  # that of the call which this process is in
+Body = Callable[[], object]  # what `Learner._with_events` runs between two events
+current: "Stopper | None" = None  # during a call
 
 
 class Position(NamedTuple):
@@ -43,13 +43,13 @@ class Stopper:
         self._outer_error = sys.exc_info()[1]
 
     def before_batch(self, training: bool) -> None:
-        """The caller chooses `stop_at` here."""
+        """Do nothing. The caller's subclass chooses `stop_at` here."""
 
     def after_batch(self) -> None:
-        """A worker hears of `stop_at` here."""
+        """Do nothing. A worker's subclass receives `stop_at` here."""
 
-    def run_stage(self, with_events: Callable[[Call], None], body: Call, stage: str, learn: Learner) -> None:
-        """Around `Learner._with_events`."""
+    def run_stage(self, with_events: Callable[[Body], None], body: Body, stage: str, learn: Learner) -> None:
+        """Run a stage of the training loop, count it if it is a batch or a step, and raise at `stop_at`."""
         if stage == "step":
             with_events(partial(self._step, body))
         elif stage == "batch":
@@ -62,7 +62,7 @@ class Stopper:
         else:
             with_events(body)
 
-    def _step(self, step_optimizer: Call) -> None:
+    def _step(self, step_optimizer: Body) -> None:
         if not self.may_step:
             raise KeyboardInterrupt
         self._is_stepping = True
@@ -87,7 +87,7 @@ class Stopper:
 
     @contextmanager
     def armed(self) -> Iterator[None]:
-        """SIGINT may raise in this block only, so that what follows it always runs."""
+        """Let SIGINT raise in this block only, so that the clean-up after it always runs."""
         self._is_armed = True
         try:
             yield
@@ -100,5 +100,5 @@ class Stopper:
             raise KeyboardInterrupt
 
     def must_raise(self, frame: FrameType | None) -> bool:
-        """Called for each SIGINT. One that comes while another exception unwinds would cut its clean-up short."""
+        """Return whether a SIGINT raises now. It does not while another exception unwinds, whose clean-up must run."""
         return sys.exc_info()[1] is self._outer_error

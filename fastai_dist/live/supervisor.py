@@ -1,6 +1,6 @@
-"""`Supervisor`: a thread in the caller that hears from the workers in a call, and frees the caller if one fails.
+"""Watching the workers during a call, from a thread in the caller, and ending the call if one fails.
 
-It takes the gentlest way that works:
+The supervisor escalates in three steps:
 
 1. After an interrupt, all ranks stop at the end of one step.
 2. A rank that has not ended some time later, or after another's exception, is sent SIGINT, and raises where it is.
@@ -10,10 +10,8 @@ It takes the gentlest way that works:
 
 import math
 import signal
-import sys
 import threading
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
@@ -26,7 +24,7 @@ from ..backends.base import Backend
 from ..launchers.ranks.console import other_ranks
 from ..network.addresses import host_store
 from ..process.rank_info import LOOPBACK
-from .channel import LEAVE, Outcome
+from .channel import LEAVE, CallOutcome
 from .pool import Pool, Worker, WorkerLost
 from .stopping import Position, Stopper
 
@@ -44,14 +42,14 @@ class Supervisor(Stopper):
         super().__init__(backend)
         self.store: dist.TCPStore | None = host_store(LOOPBACK, 0)
         self.port = self.store.port
-        self.outcomes: dict[int, Outcome] = {}  # by rank, in the order of their arrival
+        self.outcomes: dict[int, CallOutcome] = {}  # by rank, in the order of their arrival
         self.failure = ""  # a worker has died, or the watchdog has given up
         self.was_interrupted = False
         self.has_killed = False
         self.step_is_in_doubt = False
         self._pool = pool
         self._scripts_handler = signal.getsignal(signal.SIGINT)
-        self._output = other_ranks()
+        self._output_mode = other_ranks()
         self._left: set[int] = set()
         self._has_ended = False  # the caller's own call
         self._is_done = False
@@ -62,14 +60,17 @@ class Supervisor(Stopper):
     # On the main thread
 
     def before_batch(self, training: bool) -> None:
-        """No worker can get past the end of this step, or of this batch in lockstep, before it has the message."""
+        """After an interrupt, tell all ranks to stop at the end of this step, or of this batch in validation.
+
+        The message is in time, since no worker can get further without this rank.
+        """
         if self.was_interrupted and self.stop_at is None:
             steps, batches = self.position
             self.stop_at = Position(steps + 1, 0) if training else Position(steps, batches + 1)
             self._send_to_all(self.stop_at)
 
     def must_raise(self, frame: FrameType | None) -> bool:
-        """The user's first interrupt waits for the end of the step, and a second does not."""
+        """Return whether this SIGINT raises now. The user's first waits for the end of the step; a second does not."""
         if self._own_signals:
             self._own_signals = 0
             return super().must_raise(frame)
@@ -81,7 +82,7 @@ class Supervisor(Stopper):
         return is_second
 
     def _is_interrupt(self, frame: FrameType | None) -> bool:
-        """Ask the script's own handler, which may ignore the signal, or only note it for a callback."""
+        """Call the script's own SIGINT handler, and return whether it wants a KeyboardInterrupt."""
         if not callable(self._scripts_handler):
             return self._scripts_handler != signal.SIG_IGN
         try:
@@ -92,10 +93,10 @@ class Supervisor(Stopper):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Run the thread."""
+        """Run the supervisor's thread, handle SIGINT and show the workers' output, during the block."""
         thread = threading.Thread(target=self._watch, name="fastai_dist supervisor", daemon=True)
         for worker in self._pool.workers:
-            worker.show = None if self._output == "hide" else self._show
+            worker.output.mode = self._output_mode
         with self.installed():
             thread.start()
             try:
@@ -105,10 +106,10 @@ class Supervisor(Stopper):
                 thread.join()
                 self.store = None
                 for worker in self._pool.workers:
-                    worker.show = None
+                    worker.output.mode = "hide"
 
     def end_call(self, has_failed: bool) -> None:
-        """Note that the caller's own call has ended, and wait until the workers' have."""
+        """Record that the caller's own call has ended, and wait until the workers' have."""
         self._has_ended = True
         self._kill_at = min(self._kill_at, time.monotonic() + settings.timeout())
         if has_failed:
@@ -117,14 +118,14 @@ class Supervisor(Stopper):
 
     @contextmanager
     def leaving(self) -> Iterator[None]:
-        """The workers leave the job while the caller does, in this block."""
+        """Tell the workers to leave the job, which the caller does in the block. Then wait until they have."""
         is_orderly = self._signal_at == math.inf
         self._kill_at = time.monotonic() + (_LEAVE_SECONDS if is_orderly else 2 * _UNWIND_SECONDS)
         self._send_to_all(LEAVE)
         yield
         self._wait_for_all(self._left)
 
-    def _wait_for_all(self, ranks: set[int] | dict[int, Outcome]) -> None:
+    def _wait_for_all(self, ranks: set[int] | dict[int, CallOutcome]) -> None:
         while len(ranks) < len(self._pool.workers) and not self.has_killed:
             time.sleep(0.002)
 
@@ -135,12 +136,17 @@ class Supervisor(Stopper):
     # On any thread
 
     def fail(self, text: str) -> None:
-        """The watchdog has found that the job cannot go on."""
+        """End the call at once, because the watchdog has found that the job cannot go on."""
         if not self._has_ended or len(self.outcomes) < len(self._pool.workers):  # else the ranks are only leaving it
             self.failure = self.failure or text
-            self._signal_at = self._kill_at = 0
+            self._kill_now()
+
+    def _kill_now(self) -> None:
+        self._signal_at = 0
+        self._kill_at = 0
 
     def _stop_within(self, seconds: float) -> None:
+        """Schedule SIGINT for the ranks that have not ended after `seconds`, and the kill for soon after that."""
         self._signal_at = min(self._signal_at, time.monotonic() + seconds)
         self._kill_at = min(self._kill_at, self._signal_at + _UNWIND_SECONDS)
 
@@ -154,21 +160,21 @@ class Supervisor(Stopper):
             else:
                 wait([source for worker in workers for source in worker.sources], 0.1)
                 for worker in workers:
-                    self._hear(worker)
+                    self._poll_worker(worker)
             self._escalate(time.monotonic())
         while not self._is_done:  # the caller may yet be blocked as it leaves
             time.sleep(0.002)
             self._escalate(time.monotonic())
 
-    def _hear(self, worker: Worker) -> None:
-        worker.read_output()
+    def _poll_worker(self, worker: Worker) -> None:
+        worker.output.read()
         if not worker.channel.has_message() and worker.process.poll() is None:
             return
         try:
             message = worker.receive(0)
         except WorkerLost as error:
             self.failure = str(error)  # it says more than the watchdog can
-            self._signal_at = self._kill_at = 0
+            self._kill_now()
             return
         if message == LEAVE:
             self._left.add(worker.rank)
@@ -178,6 +184,7 @@ class Supervisor(Stopper):
             self._stop_within(_SAME_ERROR_SECONDS)
 
     def _escalate(self, now: float) -> None:
+        """Send SIGINT, or kill the workers, if the time for that has come."""
         if now > self._kill_at:
             self._kill_at = now + _UNWIND_SECONDS
             if self.has_killed:
@@ -194,6 +201,7 @@ class Supervisor(Stopper):
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def _kill(self) -> None:
+        """Kill the workers and abort NCCL, which frees the caller from a collective."""
         self.may_step = False
         if self.failure:
             time.sleep(0.1)  # a dead process closes its sockets a moment before its exit code can be read
@@ -210,38 +218,10 @@ class Supervisor(Stopper):
         self.has_killed = True
 
     def _has_finished_step(self) -> bool:
-        """Whether the device has taken the latest step. One that is still queued would use an aborted all-reduce."""
+        """Return whether the GPU has run the latest step. One still queued would use an aborted all-reduce."""
         deadline = time.monotonic() + 1
         while self.is_step_done and not self.is_step_done():
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.01)
         return True
-
-    def _show(self, rank: int, stream: str, line: str) -> None:
-        label = f"[rank {rank}] " if self._output == "label" else ""
-        with suppress(Exception):  # a closed stream must not end this thread
-            getattr(sys, stream).write(f"{label}{line}\n")
-
-    # After the call
-
-    @contextmanager
-    def passing_on_warnings(self) -> Iterator[None]:
-        """After this block, give the workers' warnings that the caller has not given itself."""
-        seen = self._pool.warnings_seen
-        show = warnings.showwarning
-
-        def note(message: Warning | str, *args: object, **kwargs: object) -> None:
-            seen.add(str(message))
-            show(message, *args, **kwargs)  # type: ignore[arg-type]
-
-        warnings.showwarning = note
-        try:
-            yield
-        finally:
-            warnings.showwarning = show
-        for rank, outcome in self.outcomes.items():
-            for text in outcome.warnings if self._output != "hide" else ():
-                if text not in seen:
-                    seen.add(text)
-                    warnings.warn(f"rank {rank}: {text}", stacklevel=1)

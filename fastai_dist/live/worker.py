@@ -1,7 +1,6 @@
-"""A worker's life: it takes one call after another from the process that started it, and sleeps in between."""
+"""A worker's main loop: it takes one call after another from the process that started it, and sleeps in between."""
 
 import gc
-import importlib
 import os
 import signal
 import socket
@@ -9,46 +8,43 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
 
 from ..backends.base import Backend
-from ..common import pickling
 from ..common.digest import digest_bytes
-from ..errors import DistributedError, PackedError
+from ..errors import DistributedError
 from ..launchers.local.fork_server import die_with_parent
 from ..launchers.transfer import drift
-from ..launchers.transfer.caller_state import CallerState
+from ..launchers.transfer.caller_state import pack_error
 from ..process.temporary import TemporaryJob
-from ..watchdog.stacks import format_error
-from .call import Call, backend_for, using, wait_for_device
-from .channel import LEAVE, READY, Channel, Outcome, Request
+from .call import Call, backend_for, device_and_threads, wait_for_device
+from .channel import LEAVE, READY, CallOutcome, CallRequest, Channel
 from .stopping import Stopper
 
 
-class _Buffers:
+class _BufferCache:
     """The tensors, arrays and long strings of the last call, by digest. The next call's copy is built on them."""
 
     def __init__(self) -> None:
-        self._held: dict[bytes, np.ndarray] = {}
+        self._cached: dict[bytes, np.ndarray] = {}
 
     def fetch(self, channel: Channel, wanted: list[tuple[bytes, int]]) -> Iterator[np.ndarray]:
-        """Get those that are missing from the caller, and drop those that are not `wanted`."""
+        """Return the `wanted` buffers in order, receiving the missing ones from the caller. Drop all others."""
         sizes = dict(wanted)
-        self._held = {key: buffer for key, buffer in self._held.items() if key in sizes}
-        missing = [key for key in sizes if key not in self._held]
+        self._cached = {key: buffer for key, buffer in self._cached.items() if key in sizes}
+        missing = [key for key in sizes if key not in self._cached]
         channel.send(missing)
-        self._held.update((key, channel.receive_buffer(sizes[key])) for key in missing)
+        self._cached.update((key, channel.receive_buffer(sizes[key])) for key in missing)
         # Two tensors that are equal now may not share their memory.
         last = {key: index for index, (key, _) in enumerate(wanted)}
-        return (self._held[key] if last[key] == i else self._held[key].copy() for i, (key, _) in enumerate(wanted))
+        return (self._cached[key] if last[key] == i else self._cached[key].copy() for i, (key, _) in enumerate(wanted))
 
     def refresh(self) -> None:
-        """Work out the digests again: the call may have written to the buffers."""
-        self._held = {digest_bytes(buffer): buffer for buffer in self._held.values()}
+        """Compute the digests again, since the call may have written to the buffers."""
+        self._cached = {digest_bytes(buffer): buffer for buffer in self._cached.values()}
 
 
 class _WorkerStopper(Stopper):
@@ -67,7 +63,7 @@ def serve(descriptor: int) -> None:
     signal.signal(signal.SIGINT, lambda *_: None)  # one that was meant to end a call may come after it
     os.set_inheritable(descriptor, False)
     channel = Channel(socket.socket(fileno=descriptor))
-    buffers = _Buffers()
+    buffers = _BufferCache()
     gc.collect()
     gc.freeze()  # which makes the collection after each call quick
     with suppress(EOFError, ConnectionError):
@@ -78,20 +74,19 @@ def serve(descriptor: int) -> None:
             buffers.refresh()
 
 
-def _serve_call(channel: Channel, request: Request, buffers: _Buffers) -> None:
+def _serve_call(channel: Channel, request: CallRequest, buffers: _BufferCache) -> None:
     os.environ.clear()
     os.environ.update(request.environment)
     os.chdir(request.folder)
-    sys.path[:] = request.import_path
     fetched = buffers.fetch(channel, request.buffers)
     with ExitStack() as stack:
         shown = stack.enter_context(warnings.catch_warnings(record=True))
         try:
-            backend = backend_for(request.card, request.over_gloo)
-            stack.enter_context(using(backend, request.threads))
+            backend = backend_for(request.gpu, request.over_gloo)
+            stack.enter_context(device_and_threads(backend, request.threads))
             call = _load(request, fetched, backend.device, stack)
         except Exception as error:
-            channel.send(Outcome(_packed(error, request.info.rank)))
+            channel.send(CallOutcome(pack_error(error, request.info.rank)))
             return
         shown.clear()  # the caller has had those of the imports
         stopper = _WorkerStopper(backend, channel)
@@ -108,12 +103,9 @@ def _serve_call(channel: Channel, request: Request, buffers: _Buffers) -> None:
         channel.send(LEAVE)
 
 
-def _load(request: Request, buffers: Iterator[np.ndarray], device: torch.device, undo: ExitStack) -> Call:
-    importlib.invalidate_caches()
-    for name in request.imports:
-        importlib.import_module(name)
-    state: CallerState = pickling.loads(request.data, device, buffers)
-    state.apply(device, undo)
+def _load(request: CallRequest, buffers: Iterator[np.ndarray], device: torch.device, undo: ExitStack) -> Call:
+    """Unpickle the call, and make this process like the caller until `undo` closes."""
+    state = request.pickled.load(device, undo, buffers)
     if names := drift.differences(state.modules, adopt_constants=True):
         raise DistributedError(
             f"{', '.join(names)} in the calling process is not what its file now holds, so the workers would run "
@@ -123,11 +115,11 @@ def _load(request: Request, buffers: Iterator[np.ndarray], device: torch.device,
     # torch gives these once in a process, and the caller has had its turn, perhaps before the call.
     warnings.filterwarnings("ignore", ".*will be suppressed for the rest of this program")
     call: Call = state.call[0]
-    undo.enter_context(call.as_in_the_caller())
+    undo.enter_context(call.worker_context())
     return call
 
 
-def _run(call: Call, job: TemporaryJob, stopper: Stopper) -> Outcome:
+def _run(call: Call, job: TemporaryJob, stopper: Stopper) -> CallOutcome:
     try:
         with stopper.armed():
             job.join()
@@ -136,13 +128,9 @@ def _run(call: Call, job: TemporaryJob, stopper: Stopper) -> Outcome:
         pass  # the caller has stopped it
     except BaseException as error:
         # It cannot wait for its GPU first: that may be waiting for the ranks that this message is to stop.
-        return Outcome(_packed(error, job.info.rank))
+        return CallOutcome(pack_error(error, job.info.rank))
     wait_for_device(stopper.backend)
-    return Outcome()
-
-
-def _packed(error: BaseException, rank: int) -> PackedError:
-    return replace(PackedError.pack(error, rank, pickling.dumps), text=format_error(error))
+    return CallOutcome()
 
 
 def _free_memory() -> None:

@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import warnings
+from contextlib import ExitStack
 from datetime import timedelta
 
 import pytest
@@ -69,16 +70,14 @@ def no_bar(self: Learner): return self._orig_no_bar.__name__
         from fastai_dist.launchers.transfer.caller_state import pack
 
         exec(cell, {"__name__": "__main__"})
-        return pack((print, ()))[1]
+        return pickle.dumps(pack((print, ())).pickled)
 
     [data] = ranks(caller, 1)
 
     def worker(w):
         from fastai.test_utils import synth_learner
 
-        from fastai_dist.launchers.transfer.caller_state import unpack
-
-        unpack(data, torch.device("cpu"), warn=False)
+        pickle.loads(data).load(torch.device("cpu"), ExitStack())
         learn = synth_learner()
         return learn.kind(), learn.no_bar()
 

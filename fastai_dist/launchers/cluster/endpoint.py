@@ -60,9 +60,7 @@ class Endpoint:
     """
 
     store: dist.Store
-    monitor_socket: (
-        socket.socket
-    )  # for machine 0's `PeerMonitor`. It accepts nothing: the kernel completes the connection.
+    monitor_socket: socket.socket  # for machine 0's `PeerMonitor`; the kernel completes that connection by itself
 
     def __init__(self, machines: Machines) -> None:
         self.machines = machines

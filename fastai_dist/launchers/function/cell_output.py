@@ -34,7 +34,7 @@ class Frontend:
 
 
 def find_frontend() -> Frontend | None:
-    """Describe the IPython that this process runs in, if any."""
+    """Describe the IPython that this process runs in, or return None if there is none."""
     shell = _shell()
     if shell is None:
         return None
@@ -52,7 +52,7 @@ def _shell() -> Any:
 
 
 def encode(kind: str, content: Any) -> bytes:
-    """A message for `CellOutput`. It has a line to itself, so one that an interrupt cuts short spoils no other."""
+    """Encode a message for `CellOutput` as one line, so that one cut short by an interrupt spoils no other."""
     return b"\n" + base64.b64encode(pickle.dumps((kind, content))) + b"\n"
 
 

@@ -28,15 +28,15 @@ from ...errors import DistributedError
 from ...process.state import current_job
 from ..ranks.console import other_ranks
 from ..ranks.output import open_terminal, read_some, write_all
-from ..transfer.caller_settings import import_path, set_random_state, worker_environment
+from ..transfer.caller_settings import set_random_state, worker_environment
 from ..transfer.caller_state import pack
 from ..transfer.unsendable import paths_to
 from .cell_output import CellOutput, find_frontend
-from .worker import RESULT, Result, pack_result
+from .worker import CALL, RESULT, LaunchResult, pack_result
 
 T = TypeVar("T")
 _STOP_SECONDS = 5.0  # seconds that interrupted workers get
-_MEMORY_WORTH_A_WARNING = 0.1  # the share of a card that the caller holds
+_MEMORY_WORTH_A_WARNING = 0.1  # the share of a GPU that the caller holds
 # Reads the launcher's process id, and then a line when the call is over. If the input ends first, the caller is dead.
 # A rank may add a file while the folder is being removed, hence the second try.
 _GUARD = 'read -r launcher && { read -r ended || kill -KILL "$launcher"; }; rm -rf -- "$0" || rm -rf -- "$0"'
@@ -53,6 +53,8 @@ def launch(
 
     In a notebook, rank 0's progress bars, tables, `display` calls and figures appear in the cell. The workers get
     copies of `fn`, of its arguments and of what those use, so return whatever is to be kept.
+
+    Returns what `fn` returns on rank 0. Where a launcher has started the ranks already, each runs `fn` itself.
 
     Example:
         from fastai.test_utils import synth_learner
@@ -89,7 +91,7 @@ def launch(
             code = _run_cli(arguments, folder, guard, received.extend)
         if code or not received:
             raise _failure(folder, code)
-    result: Result = pickle.loads(received)
+    result: LaunchResult = pickle.loads(received)
     del received
     value = _load(result.data)
     set_random_state(result.random_state)  # or each call would repeat the last one's splits, weights and batches
@@ -100,7 +102,7 @@ def launch(
 
 
 def _write_call(folder: Path, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Leave the call and the workers' script in `folder`."""
+    """Write the pickled call and the workers' script to `folder`."""
     packed = pack((fn, args, kwargs, find_frontend()))
     if packed.left_out:
         paths = dict.fromkeys(paths_to(packed.left_out, {"fn": fn, "args": args, **kwargs}))
@@ -113,8 +115,8 @@ def _write_call(folder: Path, fn: Callable[..., Any], args: tuple[Any, ...], kwa
         text = f"launch: the workers will not have your {name} ({reason}). Define it inside the function."
         warnings.warn(text, stacklevel=3)
     try:
-        (folder / "call").write_bytes(pickle.dumps((import_path(), packed.imports, packed.data)))
-        (folder / "launch.py").write_text(_script(packed.imports, folder), encoding="utf-8")
+        (folder / CALL).write_bytes(pickle.dumps(packed.pickled))
+        (folder / "launch.py").write_text(_script(packed.pickled.imports, folder), encoding="utf-8")
     except OSError as error:
         raise DistributedError(
             f"launch: cannot write the function and its data to {folder.parent}: {error.strerror}. Make room there, "
@@ -124,7 +126,7 @@ def _write_call(folder: Path, fn: Callable[..., Any], args: tuple[Any, ...], kwa
 
 @contextmanager
 def _guarded_folder() -> Iterator[tuple[Path, IO[bytes]]]:
-    """A temporary folder, and the input of a process that removes it and ends the job, however this process ends."""
+    """Yield a temporary folder, and the input of a `_GUARD` process, which cleans up even if this one is killed."""
     folder = tempfile.mkdtemp(prefix="fastai_dist-")
     command = ["/bin/sh", "-c", _GUARD, folder]
     quiet = subprocess.DEVNULL
@@ -142,18 +144,18 @@ def _release_gpu_memory() -> None:
         return
     gc.collect()
     torch.cuda.empty_cache()
-    for card in range(torch.cuda.device_count()):
-        held = torch.cuda.memory_reserved(card)
-        if held and held > _MEMORY_WORTH_A_WARNING * torch.cuda.get_device_properties(card).total_memory:
+    for gpu in range(torch.cuda.device_count()):
+        held = torch.cuda.memory_reserved(gpu)
+        if held and held > _MEMORY_WORTH_A_WARNING * torch.cuda.get_device_properties(gpu).total_memory:
             warnings.warn(
-                f"launch: this process holds {held / 2**30:.1f} GiB of GPU {card}, which the rank on that card cannot "
+                f"launch: this process holds {held / 2**30:.1f} GiB of GPU {gpu}, which the rank on that card cannot "
                 "use. If it runs out of memory, delete the Learners and tensors that you no longer need.",
                 stacklevel=3,
             )
 
 
 def _script(imports: list[str], folder: Path) -> str:
-    """The workers' script. It begins with plain imports, which the launcher does once for all ranks."""
+    """Return the workers' script. It begins with plain imports, which the launcher does once for all ranks."""
     lines = [f"import {name}" for name in imports if name.startswith("fastai.") and name != "fastai.distributed"]
     lines += ["import pathlib", "import fastai_dist.launchers.function.worker"]
     lines += ['if __name__ == "__main__":']  # a loader's worker imports this script, unless it is forked
@@ -166,7 +168,7 @@ def _load(data: bytes) -> Any:
 
 
 def _failure(folder: Path, code: int) -> BaseException:
-    """The exception to raise for a failed job: the worker's own if there is one."""
+    """Return the exception to raise for a failed job: the worker's own if there is one."""
     path = folder / "report"
     report = path.read_text(encoding="utf-8").replace("fastai_dist: ", "").strip() if path.exists() else ""
     blamed = re.match(r"rank (\d+) failed", report)
@@ -211,7 +213,7 @@ def _run_cli(arguments: list[str], folder: Path, guard: IO[bytes], on_result: Ca
 
 
 def _is_running(selector: selectors.BaseSelector) -> bool:
-    """Whether the CLI's stdout or stderr is open. The pipes for displays and for the result always are."""
+    """Return whether the CLI's stdout or stderr is still open. The pipes for displays and the result always are."""
     return len(selector.get_map()) > 2
 
 

@@ -32,7 +32,7 @@ class _Pipe:
         self._lock = threading.RLock()
 
     def send(self, kind: str, content: Any) -> bool:
-        """Send a message. False in a forked child."""
+        """Send a message, and return True. In a forked child, send nothing and return False."""
         if os.getpid() != self._pid:
             return False
         with self._lock:
@@ -41,7 +41,7 @@ class _Pipe:
 
 
 class _Stream(io.RawIOBase):
-    """The bytes under rank 0's `sys.stdout` or `sys.stderr`."""
+    """The raw stream under rank 0's `sys.stdout` or `sys.stderr`, which writes to the pipe."""
 
     def __init__(self, pipe: _Pipe, kind: str, descriptor: int) -> None:
         self.name = f"<{kind}>"
@@ -99,7 +99,7 @@ class _Shell(InteractiveShell):
 
 
 @contextmanager
-def like_a_cell(frontend: Frontend, folder: Path, rank: int) -> Iterator[None]:
+def cell_context(frontend: Frontend, folder: Path, rank: int) -> Iterator[None]:
     """Run the body as the caller's IPython runs a cell. At its end, the figures that are still open are shown."""
     home = folder / f"ipython-{rank}"
     home.mkdir()

@@ -1,4 +1,4 @@
-"""What every launcher gives a rank: its program, console, output, debugger and temporary folder.
+"""What the launchers share: their options, a rank's program, output and debugger, and the job's temporary folder.
 
 May import `process` and all below it.
 """

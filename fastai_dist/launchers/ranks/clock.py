@@ -13,7 +13,7 @@ class AwakeClock:
         self._last_reading = time.monotonic()
 
     def now(self) -> float:
-        """The seconds since the clock was made."""
+        """Return the seconds since the clock was made, without the time spent suspended."""
         reading = time.monotonic()
         self._seconds += min(reading - self._last_reading, _LONGEST_GAP)
         self._last_reading = reading

@@ -14,7 +14,7 @@ OTHER_RANKS_MODES = ("show", "label", "hide")
 
 
 def other_ranks() -> str:
-    """What is done with the output of the ranks above 0."""
+    """Return what is to be done with the output of ranks above 0: one of `OTHER_RANKS_MODES`."""
     mode = os.environ.get(OTHER_RANKS, "").strip().lower() or "show"
     if mode not in OTHER_RANKS_MODES:
         raise DistributedError(f"{OTHER_RANKS}={mode!r} is not known. Set it to one of {', '.join(OTHER_RANKS_MODES)}.")
@@ -22,7 +22,7 @@ def other_ranks() -> str:
 
 
 def set_up_launcher(mode: str | None, log_dir: Path | None) -> None:
-    """Check where the output is to go, and offer the terminal to the ranks. Call it before any file is kept open."""
+    """Check that the output can be written, and share the terminal. Call it before any file is kept open."""
     _fill_closed_streams()
     os.environ[OTHER_RANKS] = mode or other_ranks()
     if log_dir:
@@ -37,7 +37,7 @@ def set_up_rank() -> None:
 
 
 def warnings_folder() -> str | None:
-    """Where this machine's ranks note the warnings that they have shown. None for a rank whose output is hidden."""
+    """Return where this machine's ranks record the warnings they have shown; None if this rank is hidden."""
     if os.environ["RANK"] != "0" and other_ranks() == "hide":
         return None
     return os.path.dirname(os.environ[settings.REPORT_FILE])

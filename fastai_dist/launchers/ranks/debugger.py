@@ -45,7 +45,7 @@ def share_terminal() -> None:
 
 
 def shared_descriptors() -> list[int]:
-    """The launcher's terminal and the lock file. Empty if it has no terminal."""
+    """Return the descriptors of the launcher's terminal and of the lock file. Empty if it has no terminal."""
     return [int(number) for number in os.environ.get(_DESCRIPTORS, "").split()]
 
 
@@ -81,7 +81,7 @@ def _prompt_on_terminal(rank: str, terminal: int, lock: int) -> None:
         if not self.use_rawinput:  # a debugger with streams of its own
             return interaction(self, *args)
         before = {name: getattr(self, name) for name in ("prompt", "stdin", "stdout", "use_rawinput")}
-        with _turn(lock), _standard_streams_on(terminal):
+        with _prompt_lock(lock), _standard_streams_on(terminal):
             self.prompt = f"[rank {rank}] {self.prompt}"
             self.stdin = sys.stdin
             self.stdout = sys.stdout
@@ -96,8 +96,8 @@ def _prompt_on_terminal(rank: str, terminal: int, lock: int) -> None:
 
 
 @contextmanager
-def _turn(lock: int) -> Iterator[None]:
-    """Wait until no other rank is at a prompt. The file names the last process that was, and its time says when."""
+def _prompt_lock(lock: int) -> Iterator[None]:
+    """Hold the lock on the terminal. The file has the last holder's process id, who may take it again first."""
     import fcntl
 
     own = b"%10d" % os.getpid()

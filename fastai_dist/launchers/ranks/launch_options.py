@@ -1,4 +1,4 @@
-"""What the user has asked of the launcher."""
+"""The launcher's options, as `cli.py` hands them to the rest."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Machines:
-    """How many machines the job has, and where they meet."""
+    """How many machines the job has, and its rendezvous endpoint."""
 
     least: int = 1
     most: int = 1
@@ -27,7 +27,7 @@ class Machines:
 
     @property
     def endpoint(self) -> str:
-        """HOST:PORT."""
+        """The rendezvous endpoint, as HOST:PORT."""
         return f"{self.host}:{self.port}"
 
 

@@ -27,7 +27,7 @@ stopping = threading.Event()  # the launcher has had a signal
 
 
 def open_terminal() -> tuple[int, int]:
-    """The reading and writing ends of a pseudo-terminal that is as wide as ours, and changes no byte."""
+    """Return the reading and writing ends of a raw pseudo-terminal that is as wide as ours."""
     import fcntl  # Windows has none of these, and imports this module too
     import termios
     import tty
@@ -48,7 +48,7 @@ def read_some(descriptor: int) -> bytes:
 
 
 def write_all(descriptor: int, data: bytes) -> OSError | None:
-    """Write all of `data`, to a non-blocking descriptor too. An error is returned: it is no reason to end a job."""
+    """Write all of `data`, to a non-blocking descriptor too. An error is returned, since it must not end a job."""
     rest = memoryview(data)
     while rest:
         try:
@@ -82,8 +82,15 @@ class LineBuffer:
         return lines
 
 
+def format_lines(lines: bytes, rank: int, mode: str) -> bytes:
+    """Return a rank's whole lines as `--other-ranks MODE` shows them: as they are, labelled, or not at all."""
+    if mode == "label":
+        return b"".join(b"[rank %d] %s" % (rank, line) for line in _LINE.findall(lines))
+    return b"" if mode == "hide" else lines
+
+
 class _Destination:
-    """The launcher's stdout or stderr, or a log file. When a write fails it says so, and takes no more.
+    """The launcher's stdout or stderr, or a log file. After a failed write it says so once, and drops the rest.
 
     A write waits for the reader, and so holds the ranks up. Once the launcher is `stopping`, what nobody reads is
     dropped, so that the ranks can save and the launcher can end. A blocked write cannot be cancelled, hence the thread.
@@ -116,7 +123,7 @@ _stderr = _Destination("standard error", 2)
 
 
 def say(text: str) -> None:
-    """Write to the launcher's stderr, without outlasting a signal if nobody reads that."""
+    """Write to the launcher's stderr. After a signal, this does not wait for a reader that is stuck."""
     _stderr.write(text.encode(errors="replace"))
 
 
@@ -131,8 +138,8 @@ class _RankOutput:
     target: _Destination
     log: _Destination | None
     live: bool  # its unfinished line is shown
-    hidden: bool
-    label: bytes
+    rank: int
+    mode: str  # of `format_lines`
     buffer: LineBuffer = field(default_factory=LineBuffer)
     erased: bool = False  # its unfinished line has been taken off the screen
     tail: bytes = b""  # its last lines
@@ -154,15 +161,14 @@ class OutputForwarder:
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     def connect(self, rank: int) -> list[int]:
-        """The descriptors for this rank's stdout and stderr. The caller closes them."""
+        """Return the descriptors for this rank's stdout and stderr. The caller closes them."""
         log = self._open_log(rank)
         mode = other_ranks() if rank else "show"
-        label = f"[rank {rank}] ".encode() if mode == "label" else b""
         ends = []
         for target in self._targets:
             live = rank == 0 and os.isatty(target.descriptor)
             reader, writer = open_terminal() if live else os.pipe()
-            stream = _RankOutput(target, log, live, mode == "hide", label)
+            stream = _RankOutput(target, log, live, rank, mode)
             self._selector.register(reader, selectors.EVENT_READ, stream)
             ends.append(writer)
         self._stderr_of[rank] = stream
@@ -173,7 +179,7 @@ class OutputForwarder:
         self._thread.start()
 
     def last_error(self, rank: int) -> str:
-        """The last line on a dead rank's stderr that reads as an error, if there is one."""
+        """Return the last line on a dead rank's stderr that reads as an error, or ""."""
         stream = self._stderr_of[rank]
         stream.closed.wait(2)
         lines = [line.strip() for line in stream.tail.decode(errors="replace").splitlines()]
@@ -235,16 +241,14 @@ class OutputForwarder:
             stream.log.write(lines)
         if stream.live:
             self._on_screen = stream if stream.buffer.unfinished else None
-        elif lines and not stream.hidden:
-            if stream.label:
-                lines = b"".join(stream.label + line for line in _LINE.findall(lines))
+        elif lines := format_lines(lines, stream.rank, stream.mode):
             covered = self._erase() if os.isatty(stream.target.descriptor) else None
             stream.target.write(lines)
             if covered:
                 self._redraw(covered)
 
     def _erase(self) -> _RankOutput | None:
-        """Move the cursor out of the unfinished line, and return whose it was."""
+        """Take the unfinished line off the screen, and return the stream that it belongs to."""
         stream = self._on_screen
         if stream is None:
             return None

@@ -1,4 +1,4 @@
-"""What a rank runs, and running it as `python` would."""
+"""Running a script or a module in a rank, with the `__main__`, `sys.argv` and exit that `python` would give it."""
 
 import atexit
 import builtins
@@ -37,7 +37,7 @@ class Program:
         return os.path.dirname(os.path.realpath(self.target)) if self.kind == "script" else os.getcwd()
 
     def source(self) -> bytes:
-        """The code that runs first; nothing where finding it would mean importing a package."""
+        """Return the code that runs first. It is empty where finding it would mean importing a package."""
         if self.kind == "code":
             return self.target.encode()
         path = Path(self.target) if self.kind == "script" else Path(self.home, f"{self.target}.py")
@@ -85,7 +85,7 @@ class Program:
 
 
 def _keep_sockets_in_scratch() -> None:
-    """Have multiprocessing, in loader workers too, use a folder that the launcher deletes. A killed process cannot."""
+    """Put multiprocessing's temporary folder inside the job's, which is deleted even if this rank is killed."""
     before = tempfile.tempdir
     tempfile.tempdir = os.path.dirname(os.path.dirname(os.environ[settings.REPORT_FILE]))
     folder = Path(multiprocessing.util.get_temp_dir())
@@ -101,7 +101,7 @@ def _keep_sockets_in_scratch() -> None:
 
 
 def _report(error: BaseException) -> None:
-    """Do as the interpreter does with an uncaught exception, except that all ranks together print one traceback."""
+    """Handle an uncaught exception as the interpreter does, except that all ranks together print one traceback."""
     trace = error.__traceback__
     while trace and trace.tb_frame.f_code.co_filename in (__file__, runpy.run_path.__code__.co_filename):
         trace = trace.tb_next

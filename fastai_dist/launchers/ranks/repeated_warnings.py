@@ -7,7 +7,7 @@ from typing import Any
 
 
 def install(folder: str | None) -> None:
-    """Show a warning only if this rank is the first to note it in `folder`. With no folder, show them all."""
+    """Show a warning only if this rank is the first to record it in `folder`. With no folder, show them all."""
     if folder is None:
         return
     rank = os.environ["RANK"]
@@ -17,19 +17,19 @@ def install(folder: str | None) -> None:
         message: Warning | str, category: type[Warning], filename: str, lineno: int, file: Any = None, line: Any = None
     ) -> None:
         identity = ascii((category.__name__, str(message), lineno))  # each kernel has its own file name for a cell
-        note = os.path.join(folder, f"warning-{hashlib.sha256(identity.encode()).hexdigest()}")
-        if file is not None or _first_rank(note, rank) == rank:
+        marker = os.path.join(folder, f"warning-{hashlib.sha256(identity.encode()).hexdigest()}")
+        if file is not None or _first_rank(marker, rank) == rank:
             show(message, category, filename, lineno, file, line)
 
     warnings.showwarning = show_if_first
 
 
-def _first_rank(note: str, rank: str) -> str:
-    """The rank that came first. A link is made together with its content, so exactly one rank wins."""
+def _first_rank(marker: str, rank: str) -> str:
+    """Return the rank that has made `marker` first. A symlink is created with its content, so exactly one wins."""
     try:
-        os.symlink(rank, note)
+        os.symlink(rank, marker)
     except FileExistsError:
-        return os.readlink(note)
+        return os.readlink(marker)
     except OSError:
         pass  # a full disk must not hide a warning
     return rank

@@ -24,7 +24,7 @@ class Scratch:
         inner.mkdir(mode=0o700, exist_ok=True)
 
     def is_full(self) -> bool:
-        """Whether the folder's disk has next to no room."""
+        """Return whether the folder's disk has next to no room."""
         with suppress(OSError):
             return shutil.disk_usage(self.path).free < _NEARLY_FULL
         return False

@@ -1,4 +1,4 @@
-"""The calling session's random state and settings, which the workers of `launch(fn)` and of `nprocs` take over."""
+"""Reading the calling session's random state and library settings, and applying them in a worker."""
 
 import multiprocessing
 import os
@@ -32,12 +32,12 @@ _PRECISION_HOLDERS = (
 
 
 def import_path() -> list[str]:
-    """`sys.path`, for a worker."""
+    """Return `sys.path` with absolute entries."""
     return [os.path.abspath(str(entry)) for entry in sys.path]
 
 
 def worker_environment() -> dict[str, str]:
-    """This process's variables, for a worker. PYTHONPATH cannot hold every folder, so send `import_path` too."""
+    """Return the environment for a worker. PYTHONPATH cannot hold every folder, so send `import_path` too."""
     folders = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     folders += [entry for entry in import_path() if os.pathsep not in entry]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(dict.fromkeys(folders))}
@@ -48,7 +48,7 @@ def worker_environment() -> dict[str, str]:
 
 
 def get_random_state() -> tuple[Any, ...]:
-    """The state of the host's generators. Reading a device's would make this process take the device."""
+    """Return the state of the host's generators. Reading a device's would initialise that device."""
     return random.getstate(), np.random.get_state(), torch.get_rng_state()
 
 
@@ -61,7 +61,7 @@ def set_random_state(state: tuple[Any, ...]) -> None:
 
 
 def get_settings() -> dict[str, Any]:
-    """The session's random state, its warning filters, and its settings of the libraries."""
+    """Return the session's random state, its warning filters, and its settings of the libraries."""
     return {
         "seed": torch.initial_seed(),
         "random": get_random_state(),
@@ -73,7 +73,9 @@ def get_settings() -> dict[str, Any]:
         "start method": multiprocessing.get_start_method(allow_none=True),
         "style": {name: matplotlib.rcParams[name] for name in matplotlib.rcParams if name not in _NOT_STYLE},
         "defaults": {
-            name: value for name, value in vars(defaults).items() if is_small_constant(value) or _is_code(value)
+            name: value
+            for name, value in vars(defaults).items()
+            if is_small_constant(value) or _is_class_or_list_of_classes(value)
         },
     }
 
@@ -83,7 +85,7 @@ def _determinism() -> tuple[bool, bool]:
 
 
 def _warning_filters() -> list[tuple[Any, ...]]:
-    """The filters, with each category by name: to unpickle the class would import a library that may not be needed."""
+    """Return the filters with each category by name: unpickling the class might import an unneeded library."""
 
     def text(pattern: Any) -> str:
         return getattr(pattern, "pattern", pattern) or ""
@@ -102,7 +104,7 @@ def _set_warning_filters(filters: list[tuple[Any, ...]]) -> None:
 
 
 def _float32_precision() -> dict[str, Any]:
-    """torch's TF32 switches, old and new. It refuses to read an old one once a new one disagrees with it."""
+    """Return torch's TF32 switches, old and new. An old one that a new one contradicts cannot be read."""
     switches = {name: attrgetter(name)(torch).fp32_precision for name in _PRECISION_HOLDERS}
     with suppress(RuntimeError):
         switches["matmul_precision"] = torch.get_float32_matmul_precision()
@@ -124,7 +126,7 @@ def _set_float32_precision(switches: dict[str, Any]) -> None:
             holder.fp32_precision = switches[name]
 
 
-def _is_code(value: Any) -> bool:
+def _is_class_or_list_of_classes(value: Any) -> bool:
     return isinstance(value, type) or (isinstance(value, list) and all(isinstance(item, type) for item in value))
 
 

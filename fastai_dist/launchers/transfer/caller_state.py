@@ -5,17 +5,18 @@ Pickling takes along what the function refers to. It misses what cells have done
 """
 
 import functools
+import importlib
 import io
 import linecache
 import pickle
 import sys
 import types
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from fastai.learner import Learner
 from plum import Function
@@ -23,8 +24,10 @@ from plum import Function
 from ...common import pickling
 from ...compat import launch_internals
 from ...compat.pickling_internals import send_to_spawned_children
+from ...errors import PackedError
+from ...watchdog.stacks import format_error
 from . import drift, unsendable
-from .caller_settings import get_settings, set_settings
+from .caller_settings import get_settings, import_path, set_settings
 
 _PATCHED_BY_IMPORTS = ("fastai", "fastcore", "fasttransform", "torch")
 _NOT_FOR_WORKERS = ("__main__", "__mp_main__", "IPython", "ipykernel", "sys", "builtins")
@@ -34,7 +37,7 @@ _HOLD_NO_FUNCTION |= {types.BuiltinFunctionType, types.GetSetDescriptorType, typ
 
 
 @dataclass
-class Change:
+class SessionPatch:
     """An attribute that a cell has set on a class or a module, or a function that it has added to a dispatcher."""
 
     owner: Any
@@ -67,7 +70,7 @@ def _assign(owner: Any, name: str, value: Any, undo: ExitStack) -> None:
 class CallerState(NamedTuple):
     """A call, and all that a worker needs of the caller's session to make it."""
 
-    changes: list[Change]
+    changes: list[SessionPatch]
     call: tuple[Any, ...]
     settings: dict[str, Any]
     modules: drift.ModuleDescriptions
@@ -76,44 +79,60 @@ class CallerState(NamedTuple):
     defined: list[Any]  # the functions and classes of `__main__`
     learners: list[tuple[str, Learner]]  # with what a message calls each
 
-    def apply(self, device: torch.device, undo: ExitStack) -> None:
-        """Make this process like the caller's. `undo` takes the definitions and the changes back."""
-        linecache.cache.update(self.sources)
-        _define(self.changes, self.defined, undo)
-        send_to_spawned_children(_ForLoaderWorkers(self, device))
-        undo.callback(send_to_spawned_children, None)
-        set_settings(self.settings)
 
-
-def _define(changes: list[Change], defined: list[Any], undo: ExitStack) -> None:
+def _define(changes: list[SessionPatch], defined: list[Any], undo: ExitStack) -> None:
     for obj in defined:
         _assign(sys.modules["__main__"], obj.__qualname__, obj, undo)
     for change in changes:
         change.apply(undo)
 
 
-class Packed(NamedTuple):
-    """A pickled `CallerState`, and what could not be put in it."""
+class PickledCall(NamedTuple):
+    """A pickled `CallerState`, with what a worker needs to unpickle it."""
 
-    imports: list[str]  # the modules that a worker must import first
+    import_path: list[str]
+    imports: list[str]  # the modules whose import patches a library
     data: bytes
-    left_out: list[unsendable.Part]  # of the call
-    unsent_changes: list[tuple[Change, str]]  # each with the reason
+
+    def load(self, device: torch.device, undo: ExitStack, buffers: Iterable[np.ndarray] = ()) -> CallerState:
+        """In a worker: unpickle the call onto `device`, and apply the caller's imports, patches and settings.
+
+        `undo` takes the definitions and the patches back. `buffers` are those that were pickled out of band.
+        """
+        sys.path[:] = self.import_path
+        importlib.invalidate_caches()
+        for name in self.imports:
+            importlib.import_module(name)
+        state: CallerState = pickling.loads(self.data, device, buffers)
+        linecache.cache.update(state.sources)
+        _define(state.changes, state.defined, undo)
+        send_to_spawned_children(_ForLoaderWorkers(state, device))
+        undo.callback(send_to_spawned_children, None)
+        set_settings(state.settings)
+        return state
+
+
+class PackResult(NamedTuple):
+    """A pickled call, and what could not be put in it."""
+
+    pickled: PickledCall
+    left_out: list[unsendable.UnsendablePart]  # of the call
+    unsent_changes: list[tuple[SessionPatch, str]]  # each with the reason
 
 
 def pack(
     call: tuple[Any, ...],
-    stand_ins: Mapping[int, str] | None = None,
+    placeholders: Mapping[int, str] | None = None,
     buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None,
-) -> Packed:
-    """Pickle a call with all else that it needs. The other arguments are those of `unsendable.Pickler`."""
+) -> PackResult:
+    """Pickle a call with the session's state. The other arguments are those of `unsendable.PartialPickler`."""
     imports, changes = _find_changes()
-    unsent = [(change, parts[0].reason) for change in changes if (parts := unsendable.parts_of(change, stand_ins))]
+    unsent = [(change, parts[0].reason) for change in changes if (parts := unsendable.parts_of(change, placeholders))]
     changes = [change for change in changes if all(change is not other for other, _ in unsent)]
     state = CallerState(changes, call, get_settings(), drift.snapshot(), _cell_sources(), [], [])
     variables = vars(sys.modules["__main__"])
 
-    def note(obj: Any) -> None:
+    def record(obj: Any) -> None:
         if isinstance(obj, Learner):
             names = [name for name, value in variables.items() if value is obj and not name.startswith("_")]
             state.learners.append((f"`{names[0]}`" if names else "one of your Learners", obj))
@@ -122,28 +141,22 @@ def pack(
             state.defined.append(obj)
 
     file = io.BytesIO()
-    pickler = unsendable.Pickler(file, stand_ins, note, receiver_has=lambda _: False, buffer_callback=buffer_callback)
+    pickler = unsendable.PartialPickler(
+        file, placeholders, record, receiver_has=lambda _: False, buffer_callback=buffer_callback
+    )
     pickler.dump(state)
-    return Packed(imports, file.getvalue(), pickler.left_out, unsent)
+    return PackResult(PickledCall(import_path(), imports, file.getvalue()), pickler.left_out, unsent)
 
 
-def unpack(data: bytes, device: torch.device, warn: bool) -> CallerState:
-    """Make this process like the caller's for good. With `warn`, say what differs in the user's own modules."""
-    state: CallerState = pickling.loads(data, device)
-    state.apply(device, ExitStack())
-    if warn and (names := drift.differences(state.modules)):
-        text = (
-            f"launch: {', '.join(names)} changed in the calling session (or on disk) after the import, so the "
-            "workers have another value. Make the change inside the function, or restart the kernel."
-        )
-        warnings.warn_explicit(text, UserWarning, "fastai_dist", 0)
-    return state
+def pack_error(error: BaseException, rank: int) -> PackedError:
+    """In a worker: pack an exception for the caller, with a traceback that leaves this package's frames out."""
+    return replace(PackedError.pack(error, rank, pickling.dumps), text=format_error(error))
 
 
-def _find_changes() -> tuple[list[str], list[Change]]:
+def _find_changes() -> tuple[list[str], list[SessionPatch]]:
     """Find the modules whose import patches a library, and the changes that cells have made."""
     patchers: set[str] = set()
-    changes: list[Change] = []
+    changes: list[SessionPatch] = []
     dispatchers: dict[int, Any] = {}
     for owner, home in _owners():
         for name, value in list(vars(owner).items()):
@@ -155,13 +168,14 @@ def _find_changes() -> tuple[list[str], list[Change]]:
             for function in [m.implementation for m in value.methods] if dispatcher else _functions_in(value):
                 source = getattr(function, "__globals__", {}).get("__name__") or ""
                 if source == "__main__" and not launch_internals.is_kept_original(name):
-                    changes.append(Change(owner, name, function if dispatcher else value, dispatcher))
+                    changes.append(SessionPatch(owner, name, function if dispatcher else value, dispatcher))
                 elif source != home and _patches_on_import(source, home, isinstance(owner, type) or dispatcher):
                     patchers.add(source)
     return [name for name in list(sys.modules) if name in patchers], changes
 
 
 def _patches_on_import(source: str, home: str, is_method: bool) -> bool:
+    """Return whether a function from the module `source`, found in a library's module `home`, is a patch."""
     if not is_method or home.partition(".")[0] not in _PATCHED_BY_IMPORTS:
         return False
     package = source.partition(".")[0]
@@ -171,7 +185,7 @@ def _patches_on_import(source: str, home: str, is_method: bool) -> bool:
 
 
 def _owners() -> Iterator[tuple[Any, str]]:
-    """Each loaded module and each class that one defines, with the module's name."""
+    """Yield each loaded module and each class that one defines, with the module's name."""
     for name, module in list(sys.modules.items()):
         if type(module) is not types.ModuleType or name.partition(".")[0] in _NOT_FOR_WORKERS:
             continue
@@ -182,7 +196,7 @@ def _owners() -> Iterator[tuple[Any, str]]:
 
 
 def _functions_in(value: Any, depth: int = 3) -> list[types.FunctionType]:
-    """The function that an attribute is or wraps. It asks only types: lazy objects load when they are touched."""
+    """Return the functions that an attribute is or wraps. Only types are examined: lazy objects load if touched."""
     kind = type(value)
     if kind is types.FunctionType:
         inner = vars(value).get("__wrapped__")
@@ -200,7 +214,7 @@ def _functions_in(value: Any, depth: int = 3) -> list[types.FunctionType]:
 
 
 def _cell_sources() -> dict[str, Any]:
-    """The source of the session's cells, which are on no disk, so that a worker's traceback shows their lines."""
+    """Return linecache's entries for the session's cells, so that a worker's traceback shows their lines."""
     return {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None}
 
 

@@ -20,7 +20,7 @@ _TIED_TO_THEIR_PROCESS = {("wandb.sdk.wandb_run", "Run"): "a wandb run belongs t
 
 
 class Unsent:
-    """Stands in for an object that stayed in another process. Pickled again, it becomes None."""
+    """The placeholder for an object that stayed in another process. Pickled again, it becomes None."""
 
     def __init__(self, what: str) -> None:
         self.__what = what
@@ -41,36 +41,36 @@ class Unsent:
         """Ignore the state of the object that could not be rebuilt."""
 
 
-class Part(NamedTuple):
+class UnsendablePart(NamedTuple):
     """An object that cannot be pickled."""
 
     obj: Any
     reason: str
 
 
-class Pickler(pickling.Pickler):
-    """Puts an `Unsent` in the place of each object that cannot be pickled, and lists those in `left_out`.
+class PartialPickler(pickling.Pickler):
+    """A pickler that replaces each object that cannot be pickled by an `Unsent`, and lists it in `left_out`.
 
-    `stand_ins` has the ids of other objects that are to stay here, each with what its `Unsent` is to say.
-    `on_object` is called with each object that is not a plain value or container.
+    `placeholders` maps the ids of other objects that are not to be sent to the text of their `Unsent`. `on_object` is
+    called with each object that is not a plain value or container.
     """
 
     def __init__(
         self,
         file: IO[bytes],
-        stand_ins: Mapping[int, str] | None = None,
+        placeholders: Mapping[int, str] | None = None,
         on_object: Callable[[Any], object] = id,
         **options: Any,
     ) -> None:
         super().__init__(file, **options)
-        self.left_out: list[Part] = []
-        self._stand_ins = stand_ins or {}
+        self.left_out: list[UnsendablePart] = []
+        self._placeholders = placeholders or {}
         self._on_object = on_object
-        self._leftovers: set[int] = set()  # nobody misses these
+        self._leftovers: set[int] = set()  # the next pass makes these anew, so they become None unreported
 
     def reducer_override(self, obj: Any) -> Any:
-        if id(obj) in self._stand_ins:
-            return Unsent, (self._stand_ins[id(obj)],)
+        if id(obj) in self._placeholders:
+            return Unsent, (self._placeholders[id(obj)],)
         self._on_object(obj)
         self._leftovers.update(map(id, leftovers_of(obj)))
         try:
@@ -80,11 +80,11 @@ class Pickler(pickling.Pickler):
         except Exception as error:
             if id(obj) in self._leftovers:
                 return type(None), ()
-            self.left_out.append(Part(obj, f"{type(error).__name__}: {error}"))
+            self.left_out.append(UnsendablePart(obj, f"{type(error).__name__}: {error}"))
             return Unsent, (type(obj).__name__,)
 
     def _reduce(self, obj: Any) -> Any:
-        """What pickle would call for the object, so that an error can be put down to it."""
+        """Reduce the object as pickle would, but here, so that an error can be traced to it."""
         kind = type(obj)
         if reason := _TIED_TO_THEIR_PROCESS.get((kind.__module__, kind.__name__)):
             raise TypeError(reason)
@@ -98,8 +98,8 @@ class Pickler(pickling.Pickler):
         return reduced
 
 
-class ForgivingPickler(Pickler):
-    """Also has an `Unsent` take the place of an object that cannot be rebuilt, as from a part that was left out."""
+class ForgivingPickler(PartialPickler):
+    """Also replaces an object that fails to unpickle, as one may that needs a part that was left out."""
 
     def _reduce(self, obj: Any) -> Any:
         reduced = super()._reduce(obj)
@@ -108,10 +108,10 @@ class ForgivingPickler(Pickler):
         rebuild, args, *rest = reduced
         if getattr(rebuild, "__module__", None) == copyreg.__name__:  # which only makes an empty object
             return reduced
-        return (_rebuild_or_stand_in, (rebuild, *args), *rest)
+        return (_rebuild_or_placeholder, (rebuild, *args), *rest)
 
 
-def _rebuild_or_stand_in(rebuild: Callable[..., Any], *args: Any) -> Any:
+def _rebuild_or_placeholder(rebuild: Callable[..., Any], *args: Any) -> Any:
     try:
         return rebuild(*args)
     except MemoryError:
@@ -124,17 +124,17 @@ def _rebuild_or_stand_in(rebuild: Callable[..., Any], *args: Any) -> Any:
         return Unsent(what)
 
 
-def parts_of(obj: Any, stand_ins: Mapping[int, str] | None = None) -> list[Part]:
-    """The parts that would be left out if `obj` were sent, with all its code, to another process."""
-    pickler = Pickler(io.BytesIO(), stand_ins, receiver_has=lambda _: False, buffer_callback=lambda _: None)
+def parts_of(obj: Any, placeholders: Mapping[int, str] | None = None) -> list[UnsendablePart]:
+    """Return the parts that would be left out if `obj` were sent, with all its code, to another process."""
+    pickler = PartialPickler(io.BytesIO(), placeholders, receiver_has=lambda _: False, buffer_callback=lambda _: None)
     pickler.dump(obj)
     return pickler.left_out
 
 
-def paths_to(parts: list[Part], roots: Mapping[str, Any], skip: Iterable[int] = ()) -> list[str]:
-    """For each part, the shortest way to it from one of the named `roots`, such as "learn.csv_logger.file".
+def paths_to(parts: list[UnsendablePart], roots: Mapping[str, Any], skip: Iterable[int] = ()) -> list[str]:
+    """Return the shortest path to each part from one of the named `roots`, such as "learn.csv_logger.file".
 
-    No way leads through an object whose id is in `skip`.
+    No path leads through an object whose id is in `skip`.
     """
     wanted = {id(part.obj) for part in parts}
     found: dict[int, str] = {}
@@ -151,6 +151,7 @@ def paths_to(parts: list[Part], roots: Mapping[str, Any], skip: Iterable[int] = 
 
 
 def _children(path: str, obj: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the objects that are pickled with `obj`, each with its path."""
     if isinstance(obj, types.FunctionType):
         yield from _variables(obj)
     elif isinstance(obj, types.MethodType):
@@ -172,7 +173,7 @@ def _children(path: str, obj: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    """The global and enclosing variables that travel with a function."""
+    """Yield the global and enclosing variables that are pickled with a function."""
     code = function.__code__
     if function.__globals__.get("__name__") == "__main__":
         yield from ((name, function.__globals__[name]) for name in code.co_names if name in function.__globals__)

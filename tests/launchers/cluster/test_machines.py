@@ -1,4 +1,4 @@
-"""Several launchers make one job. Here they meet on loopback; test_namespaces.py gives each a network of its own."""
+"""Several launchers make one job. Here they share loopback; test_namespaces.py gives each a network of its own."""
 
 import pickle
 import signal

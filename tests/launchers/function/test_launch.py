@@ -112,7 +112,7 @@ def test_a_learner_comes_back_trained_as_in_one_process_with_the_cells_definitio
     assert "Warning" not in shown
 
 
-def outline(outputs):
+def visible(outputs):
     """What a reader sees of each output, without the numbers in it. Neighbouring texts are joined."""
     seen = []
     for output in outputs:
@@ -154,9 +154,9 @@ def test_the_cell_shows_what_it_would_show_without_launch(kernel):
         plt.rcParams["figure.figsize"] = (2, 1)
     """)
     kernel("value = explore('a', fn=1, epochs=2)")
-    local = outline(kernel.outputs)
+    local = visible(kernel.outputs)
     shown = kernel("value = launch(explore, 'a', fn=1, epochs=2, nprocs=3)")
-    launched = outline(kernel.outputs)
+    launched = visible(kernel.outputs)
     launched.remove(("stdout", "fastai_dist: 3 ranks on 1 machine, cpu; batch size 16 per rank, 48 global\n"))
 
     def without_stderr(seen):  # a warning comes from whichever rank is first
@@ -289,7 +289,7 @@ def test_with_nprocs_the_kernel_trains_its_own_learner_and_outlives_an_interrupt
         with own.distrib_ctx(nprocs=2):
             own.fit(2, cbs=ShowGraphCallback())
     """)
-    seen = outline(kernel.outputs)
+    seen = visible(kernel.outputs)
     assert sum("train_loss" in str(what) for _, what in seen) == 1 and [kind for kind, _ in seen].count("image") == 1
     assert "stderr" not in [kind for kind, _ in seen]
     workers = kernel.process.children()

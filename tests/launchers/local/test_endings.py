@@ -139,13 +139,15 @@ def test_a_failed_job_is_started_again_as_often_as_allowed(jobs, tmp_path, resta
 def test_ctrl_z_holds_up_no_rank(jobs, tmp_path):
     source = """
         import os, time
-        from fastai_dist import *
+        import torch.distributed
+        store, rank, _ = next(torch.distributed.rendezvous("env://"))  # the launcher's
         print("ready 1")
         while not os.path.exists("stopped"):
             time.sleep(0.05)
         print("more than a pipe holds\\n" * 10000)
-        process_state().barrier()  # through the launcher's store
-        open(f"done-{process_state().rank}", "w").close()
+        store.set(f"came-{rank}", "1")
+        store.wait(["came-0", "came-1"])
+        open(f"done-{rank}", "w").close()
     """
     job = jobs.launch(write(tmp_path / "a.py", source))
     job.wait_until_said("ready", 2)

@@ -121,7 +121,7 @@ def test_capture_and_run_work_as_usual_without_an_error(tour):
 @pytest.mark.parametrize("cell", ["%%capture\nraise ValueError('boom')", "%run bad.py\nprint('went on')"])
 def test_an_error_under_a_magic_fails_the_job(jobs, tmp_path, cell):
     write(tmp_path / "bad.py", "raise ValueError('boom')")
-    job = jobs.launch(write_notebook(tmp_path / "a.ipynb", cell, "print('went on')").name).ends(1)
+    job = jobs.launch("-n", 1, write_notebook(tmp_path / "a.ipynb", cell, "print('went on')").name).ends(1)
     assert "failed in cell 1 of a.ipynb" in job.err and job.err.endswith("ValueError: boom\n")
     assert "went on" not in job.out
 

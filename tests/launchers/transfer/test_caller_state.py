@@ -1,6 +1,8 @@
 """What `launch(fn)` does about the calling session's TF32 switches and GPU memory."""
 
+import pickle
 import warnings
+from contextlib import ExitStack
 from operator import attrgetter
 
 import pytest
@@ -37,14 +39,12 @@ def test_tf32_switches_reach_the_workers(setting):
 
         before = read_switches()
         exec(setting, {"torch": torch})
-        return before, read_switches(), pack((print, ()))[1]
+        return before, read_switches(), pickle.dumps(pack((print, ())).pickled)
 
     [(before, expected, data)] = ranks(caller, 1)
 
     def worker(w):
-        from fastai_dist.launchers.transfer.caller_state import unpack
-
-        unpack(data, torch.device("cpu"), warn=False)
+        pickle.loads(data).load(torch.device("cpu"), ExitStack())
         return read_switches()
 
     assert ranks(worker, 1) == [expected] != [before]
@@ -52,11 +52,11 @@ def test_tf32_switches_reach_the_workers(setting):
 
 def test_a_function_that_sets_a_switch_itself_can_be_sent():
     def scenario(w):
-        from fastai_dist.launchers.transfer.caller_state import pack, unpack
+        from fastai_dist.launchers.transfer.caller_state import pack
 
         cell = {"__name__": "__main__"}
         exec("import torch\ndef train(): torch.backends.cudnn.benchmark = True", cell)
-        train, _ = unpack(pack((cell["train"], ()))[1], torch.device("cpu"), warn=False).call
+        train, _ = pack((cell["train"], ())).pickled.load(torch.device("cpu"), ExitStack()).call
         train()
         return attrgetter("backends.cudnn.benchmark")(torch)
 
