@@ -9,6 +9,7 @@ OLDEST := $(CACHE)/oldest/bin
 UV := $(CACHE)/uv/bin/uv
 LOCKED := LOCK=.ci/constraints.txt
 ROUNDS ?= 100
+REPORT := -q --durations=20
 
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
@@ -19,33 +20,33 @@ demo: core-env
 	@$(CORE)/fastai-dist launch -n 2 nbs/examples/digits.py $(CACHE)/digits
 
 test: core-env
-	$(CORE)/pytest -q -n 2
+	$(CORE)/pytest $(REPORT) -n 2
 
 test-slow: core-env
-	$(CORE)/pytest -q -n 2 -m 'slow and not system and not neighbours and not xla'
+	$(CORE)/pytest $(REPORT) -n 2 -m 'slow and not system and not neighbours and not xla'
 
 test-system: core-env
-	$(CORE)/pytest -q -m 'system and not neighbours and not soak'
+	$(CORE)/pytest $(REPORT) -m 'system and not neighbours and not soak'
 
 test-soak: core-env
-	$(CORE)/pytest -q -m soak
+	$(CORE)/pytest $(REPORT) -m soak
 
 # torch-xla needs torch 2.9, the oldest that we support. So what leans most on torch's internals runs here too.
 OLD_TORCH_TESTS := tests/compat tests/model tests/sharding tests/backends tests/training/test_same_answer.py
 
 test-xla: xla-env
-	$(XLA)/pytest -q -n 2 -m xla
-	$(XLA)/pytest -q -n 2 $(OLD_TORCH_TESTS)
+	$(XLA)/pytest $(REPORT) -n 2 -m xla
+	$(XLA)/pytest $(REPORT) -n 2 $(OLD_TORCH_TESTS)
 
 test-neighbours: neighbours-env
-	$(NEIGHBOURS)/python -m pytest -q -n 2 -m neighbours
+	$(NEIGHBOURS)/python -m pytest $(REPORT) -n 2 -m neighbours
 
 # These two test the package as installed, outside the checkout. The private names that it uses are tested too.
 test-newest: newest-env
-	$(NEWEST)/python -m pytest -q -n 2 tests/smoke/installed.py tests/compat
+	$(NEWEST)/python -m pytest $(REPORT) -n 2 tests/smoke/installed.py tests/compat
 
 test-oldest: oldest-env
-	$(OLDEST)/python -m pytest -q -n 2 tests/smoke/installed.py tests/compat
+	$(OLDEST)/python -m pytest $(REPORT) -n 2 tests/smoke/installed.py tests/compat
 
 lint: core-env
 	$(CORE)/ruff check .

@@ -2,7 +2,7 @@
 
 A scenario is a function of a `World`. The same one runs as N ranks and as the oracle: one plain fastai process.
 
-    same_as_one(scenario, 2)                  on the CPU, through shared memory and again over gloo
+    same_as_one(scenario, 2)                  on the CPU, through shared memory
     ranks(scenario, 2, machines=2)            as if on two machines, so over gloo
     same_as_one(scenario, 2, gpus=True)       a card for each rank: real if the machine has enough, else simulated
     ranks(scenario, 2, gpus=Gpus(cards=1))    see `Gpus` for this and other arrangements
@@ -13,7 +13,6 @@ import multiprocessing
 import os
 import pickle
 import random
-import shutil
 import signal
 import sys
 import tempfile
@@ -304,28 +303,20 @@ def same_as_one(scenario, n, tol=1e-5, machines=None, equal_nan=False, divides=T
     Ranks that divide nothing give that answer too. So each must also have run its layers on its share of the rows that
     the oracle ran them on, and hardly more. With `divides=False` the scenario is one in which little can be divided.
 
-    Unless `machines` is given, three ranks pass for two machines. Two CPU ranks run twice: as two machines, over gloo
-    and in a copy of the folder, and as one machine, through shared memory.
+    Unless `machines` is given, two ranks are on one machine, where CPU ranks talk through shared memory. Three pass for
+    two machines, and talk over gloo. So a test with the fixture `n` covers both.
     """
-    twice = n == 2 and machines is None and not options.get("gpus") and not options.get("env")
     scenario = _counting_rows(scenario, divides)
     plain_process = Processes(scenario, oracle_of=n, gpus=options.get("gpus"))
-    results = {}
     try:
-        if twice:
-            with tempfile.TemporaryDirectory() as copy:
-                if options.get("folder"):
-                    shutil.copytree(options["folder"], copy, dirs_exist_ok=True)
-                results[" over gloo"] = ranks(scenario, n, machines=2, **{**options, "folder": copy})
-        results[""] = ranks(scenario, n, machines=machines or (2 if n == 3 else 1), **options)
+        returned = ranks(scenario, n, machines=machines or (2 if n == 3 else 1), **options)
         expected, all_rows = values(plain_process.wait())[0]
     finally:
         plain_process.kill()
     assert expected is not None
-    for how, returned in results.items():
-        for rank, (got, rows) in enumerate(returned):
-            assert_close(got, expected, tol, f"rank {rank}{how}", equal_nan)
-            assert not divides or rows <= all_rows * (1 / n + 0.25), f"rank {rank}{how} ran {rows} rows of {all_rows}"
+    for rank, (got, rows) in enumerate(returned):
+        assert_close(got, expected, tol, f"rank {rank}", equal_nan)
+        assert not divides or rows <= all_rows * (1 / n + 0.25), f"rank {rank} ran {rows} rows of {all_rows}"
     return expected
 
 

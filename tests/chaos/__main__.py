@@ -1,8 +1,8 @@
 """A seeded chaos run: `python -m tests.chaos ROUNDS [SEED [FIRST]]`, where FIRST is the number of the first round.
 
 Each round strikes a random rank of a job at a random moment, and then runs the job again. It passes if the job ends
-in time, says why, leaves nothing behind, and ends up with the very bits of an unbroken run. A fault
-that comes too late to break the job proves nothing, so its round is played again with an earlier one.
+in time, says why, leaves nothing behind, and ends up with the very bits of an unbroken run. A fault that comes too
+late to break the job proves nothing: its round is played again with an earlier one, and fails if that is late too.
 """
 
 import os
@@ -33,18 +33,19 @@ def main(rounds=100, seed=0, first=1):
             return results(n, folder)
 
         for number in range(first, first + rounds):
-            dealt = Round.deal(number - 1, seed, has_namespaces)
-            print(f"round {number}: {dealt}: ", end="", flush=True)
-            took = dealt.play(new_folder(), unbroken(dealt.place, dealt.n))
+            drawn = Round.draw(number - 1, seed, has_namespaces)
+            print(f"round {number}: {drawn}: ", end="", flush=True)
+            took = drawn.play(new_folder(), unbroken(drawn.place, drawn.n))
             if took is None:
-                dealt = dealt.sooner()
-                print(f"came too late; again, at batch {dealt.batch}: ", end="", flush=True)
-                took = dealt.play(new_folder(), unbroken(dealt.place, dealt.n))
+                drawn = drawn.sooner()
+                tally["played again with an earlier fault"] += 1
+                print(f"came too late; again, at batch {drawn.batch}: ", end="", flush=True)
+                took = drawn.play(new_folder(), unbroken(drawn.place, drawn.n))
             assert took is not None, "the fault did not break the job"
             print(f"ended in {took:.1f} s", flush=True)
-            labels = dealt.launcher, dealt.place, dealt.nuisance, dealt.in_save and "in a save"
+            labels = drawn.launcher, drawn.place, drawn.nuisance, drawn.in_save and "in a save"
             tally.update(filter(None, labels))
-            slowest[dealt.fault] = max(slowest.get(dealt.fault, 0), took)
+            slowest[drawn.fault] = max(slowest.get(drawn.fault, 0), took)
     print(f"{rounds} of {rounds} rounds passed:", ", ".join(f"{label} {n}" for label, n in sorted(tally.items())))
     print("The slowest ends:", ", ".join(f"{fault} {seconds:.1f} s" for fault, seconds in slowest.items()))
 

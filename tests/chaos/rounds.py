@@ -63,7 +63,7 @@ class Round:
     in_save: bool  # wait for a checkpoint's write too
 
     @classmethod
-    def deal(cls, index, seed, has_namespaces):
+    def draw(cls, index, seed, has_namespaces):
         """The kinds come in turn, so that a short run has most of them. The rest is drawn."""
         dice = random.Random(f"{seed}/{index}")
         faults = [fault for fault in FAULTS if has_namespaces or fault != LOST_MACHINE]

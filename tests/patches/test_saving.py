@@ -26,7 +26,8 @@ def test_save_then_load_never_reads_a_missing_or_older_file(n, inside):
     assert ranks(scenario, n) == [list(range(12))] * n
 
 
-def test_ranks_without_a_shared_disk_load_what_rank_0_saved():
+@pytest.mark.parametrize("machines", [1, 2])
+def test_ranks_without_a_shared_disk_load_what_rank_0_saved(machines):
     def scenario(w):
         os.mkdir(f"disk{w.rank}")
         os.chdir(f"disk{w.rank}")
@@ -35,7 +36,7 @@ def test_ranks_without_a_shared_disk_load_what_rank_0_saved():
             learn.lr_find(num_it=30, show_plot=False, suggest_funcs=None)
         return fitted(w, learn, 4, cbs=SaveModelCallback())
 
-    same_as_one(scenario, 2, 1e-4)
+    same_as_one(scenario, 2, 1e-4, machines=machines)
 
 
 def exportable(w):
@@ -59,7 +60,8 @@ def test_rank_0_alone_can_save_load_and_load_a_learner():
     assert_close(*ranks(scenario), 0)
 
 
-def test_an_export_from_anywhere_predicts_without_us_and_the_fit_goes_on(tmp_path):
+@pytest.mark.parametrize("machines", [1, 2])
+def test_an_export_from_anywhere_predicts_without_us_and_the_fit_goes_on(tmp_path, machines):
     def scenario(w):
         learn = exportable(w)
         middle = at("after_step", lambda learn: learn.export("middle.pkl"), lambda learn: learn.train_iter == 2)
@@ -79,7 +81,7 @@ def test_an_export_from_anywhere_predicts_without_us_and_the_fit_goes_on(tmp_pat
         del sys.modules["fastai_dist"]
         return predictions
 
-    expected = same_as_one(scenario, 2, folder=tmp_path)
+    expected = same_as_one(scenario, 2, folder=tmp_path, machines=machines)
     assert_close(oracle(elsewhere, folder=tmp_path)["after"], expected[1])
 
 

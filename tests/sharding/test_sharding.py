@@ -83,7 +83,8 @@ def test_any_optimizer(shard):
     same_as_one(scenario, 3)
 
 
-def test_lr_find_save_model_callback_unfreezing_and_cancels(shard):
+@pytest.mark.parametrize("machines", [1, 2])
+def test_lr_find_save_model_callback_unfreezing_and_cancels(shard, machines):
     def scenario(w):
         learn = sharded_learner(w, opt_func=partial(SGD, mom=0.9))
         learn.freeze()
@@ -101,10 +102,11 @@ def test_lr_find_save_model_callback_unfreezing_and_cancels(shard):
         del result["weights"]["6.0.num_batches_tracked"]
         return found.valley, result
 
-    same_as_one(scenario, 2)
+    same_as_one(scenario, 2, machines=machines)
 
 
-def test_files_are_ordinary_and_so_is_the_learner_afterwards(shard, tmp_path):
+@pytest.mark.parametrize("machines", [1, 2])
+def test_files_are_ordinary_and_so_is_the_learner_afterwards(shard, tmp_path, machines):
     def scenario(w):
         sets = lambda: Datasets(
             loaders(1, 50).train_ds, [ItemGetter(0), ItemGetter(1)], splits=[range(45), range(45, 50)]
@@ -130,7 +132,7 @@ def test_files_are_ordinary_and_so_is_the_learner_afterwards(shard, tmp_path):
         states = [dict(sorted(held.items())) for held in saved["opt"]["state"]]
         return saved["model"], states, load_learner("export.pkl").model.state_dict()
 
-    expected = same_as_one(scenario, 2, folder=tmp_path)
+    expected = same_as_one(scenario, 2, folder=tmp_path, machines=machines)
     assert_close(oracle(read, folder=tmp_path), expected[2])
 
 

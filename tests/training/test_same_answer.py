@@ -185,7 +185,8 @@ def test_activation_checkpointing_and_tied_weights():
     same_as_one(lambda w: fitted(w, learner(w, train=53, model=Tied, opt_func=partial(SGD, mom=0.9))), 2)
 
 
-def test_the_bucket_size_and_a_comm_hook_are_used_and_ddps_other_options_change_nothing():
+@pytest.mark.parametrize("machines", [1, 2])
+def test_the_bucket_size_and_a_comm_hook_are_used_and_ddps_other_options_change_nothing(machines):
     def scenario(w):
         buckets = []
 
@@ -205,7 +206,7 @@ def test_the_bucket_size_and_a_comm_hook_are_used_and_ddps_other_options_change_
         assert w.is_oracle or buckets == [(0, True, 4)] * 6 + [(0, False, 2), (1, True, 2)] * 6
         return results
 
-    same_as_one(scenario, 2)
+    same_as_one(scenario, 2, machines=machines)
 
 
 def test_dropout_augmentation_and_mixup_differ_between_ranks_even_with_a_seed():
@@ -279,7 +280,8 @@ def test_the_model_trains_on_the_ranks_device_whichever_the_loaders_name():
     same_as_one(scenario, 2)
 
 
-def test_sparse_gradients():
+@pytest.mark.parametrize("machines", [1, 2])
+def test_sparse_gradients(machines):
     class Lookup(Module):
         def __init__(self):
             self.table = nn.Embedding(5, 3, sparse=True)
@@ -288,4 +290,4 @@ def test_sparse_gradients():
             return self.table(x.argmax(1))
 
     sparse_sgd = partial(OptimWrapper, opt=torch.optim.SGD)
-    same_as_one(lambda w: fitted(w, learner(w, model=Lookup, opt_func=sparse_sgd)), 2)
+    same_as_one(lambda w: fitted(w, learner(w, model=Lookup, opt_func=sparse_sgd)), 2, machines=machines)
