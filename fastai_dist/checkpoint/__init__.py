@@ -1,26 +1,14 @@
-"""`CheckpointCallback` and `learn.load_checkpoint`.
+"""`CheckpointCallback` and `learn.load_checkpoint`: saving the state of a fit, and resuming from it.
 
-callback     the options
-loading      `learn.load_checkpoint`
-fit          when to save, and where to take a fit up again
-series       the checkpoints of one fit, from locking the folder to unlocking it
-signals      SIGTERM and SIGUSR1
-team         the ranks, or one process
+callback   the public callback, which only holds options
+loading    `learn.load_checkpoint`
+fit        when a fit saves, and where it resumes
+signals    SIGTERM and SIGUSR1, on which all ranks save and exit
+manager    locks the folder, finds the checkpoint to resume from, and loads and snapshots the weights
+matching   decides whether a stored fit is this one, and refuses the folder if not
+history    the fits that this script or notebook has run in a folder so far
+contents   a Learner's state as dicts, and back
+files/     the format, the lock, and the writing and reading of the files
 
-run          what this script or notebook has done in a folder so far
-identity     finds the stored fit that a new one is, or refuses the folder
-
-contents     takes a Learner's state, and puts it back
-plain        that state as data that loads without running code
-frozen       weights that are written once
-best_models  the files of SaveModelCallback
-
-writing      the background thread
-staging      the copy that it writes, if `free_memory` has room for one
-reading      verifies a checkpoint, and passes it to the ranks
-shards       torch.distributed.checkpoint
-folder       the files' names, and pruning
-lock         one job to a folder
-retrying     errors of the storage that may pass
-storage      a folder on a disk or at a URL
+May import `identity` and all below it.
 """

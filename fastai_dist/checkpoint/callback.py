@@ -1,4 +1,4 @@
-"""`CheckpointCallback`, which only holds options. `fit.py` does the work."""
+"""The public `CheckpointCallback`. It only holds options: `fit.py` does the work."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +13,7 @@ from ..identity import start
 from ..training.session import Session
 from .files.storage import Location, locate
 from .fit import FitCheckpoints
-from .series import Options
+from .manager import CheckpointOptions
 
 
 class CheckpointCallback(Callback):
@@ -41,11 +41,11 @@ class CheckpointCallback(Callback):
         location = locate(path)
         if isinstance(location, Path) and location.exists() and not location.is_dir():
             raise ValueError(f"CheckpointCallback: {path} is a file. Name a folder; it is made if need be.")
-        self.checkpoint_options = Options(location, every, keep, storage_options)
+        self.checkpoint_options = CheckpointOptions(location, every, keep, storage_options)
 
 
 def checkpoints_for(learn: Learner) -> Callable[[Session], FitCheckpoints] | None:
-    """What makes the checkpoint hooks of a fit, if the Learner has a CheckpointCallback and this is no `lr_find`."""
+    """Return a factory of the fit's checkpoint hooks; None without a CheckpointCallback, or in `lr_find`."""
     callbacks = [cb for cb in learn.cbs if isinstance(cb, CheckpointCallback)]
     if len(callbacks) > 1:
         raise ValueError("The Learner has two CheckpointCallbacks. Give it one, either to Learner or to fit.")

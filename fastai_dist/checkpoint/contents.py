@@ -1,12 +1,12 @@
-"""Taking a Learner's state for a checkpoint, and putting it back."""
+"""Converting a Learner's state to the dicts that a checkpoint stores, and restoring it from them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
 from fastai.callback.progress import CSVLogger
-from fastai.learner import Learner
+from fastai.learner import Learner, Metric
 from fastai.optimizer import Lookahead
 from torch import Tensor, nn
 
@@ -21,8 +21,8 @@ from .files.staging import is_dense, map_in_threads
 
 StateDict = dict[str, Any]
 
-# What fastai's callbacks remember, by class name, so that the vision package need not be imported.
-_MEMORY = {
+# The attributes in which fastai's callbacks keep state, by class name, so that fastai.vision need not be imported.
+_CALLBACK_STATE = {
     "Recorder": ("lrs", "iters", "losses", "values", "smooth_loss"),
     "ParamScheduler": ("hps",),
     "TrackerCallback": ("best", "new_best", "wait"),
@@ -32,8 +32,8 @@ _MEMORY = {
     "GANTrainer": ("gen_mode", "gen_loss", "crit_loss", "gen_losses", "crit_losses"),
     "FixedGANSwitcher": ("n_c", "n_g"),
 }
-_OF_LEARNER = ("train_iter", "pct_train", "smooth_loss", "final_record", "iter", "n_iter", "loss")
-_METRIC = ("total", "count", "val")
+_LEARNER_STATE = ("train_iter", "pct_train", "smooth_loss", "final_record", "iter", "n_iter", "loss")
+_METRIC_STATE = ("total", "count", "val")
 
 
 def _key(name: str) -> str:
@@ -41,7 +41,7 @@ def _key(name: str) -> str:
 
 
 def model_state(model: nn.Module) -> StateDict:
-    """The model's state dict, under the names that it has in a checkpoint. Tied weights are one object."""
+    """Return the model's state dict under its keys in a checkpoint. Tied weights are one object."""
     state = model.state_dict()
     first_names: dict[int, str] = {}
     for name, param in model.named_parameters(remove_duplicate=False):
@@ -50,25 +50,25 @@ def model_state(model: nn.Module) -> StateDict:
     return {_key(name): value for name, value in state.items()}
 
 
-def untrained(model: nn.Module, weights: StateDict) -> set[str]:
-    """The names of the model's frozen parameters and its buffers, and of what the loss and the callbacks own."""
+def untrained_names(model: nn.Module, weights: StateDict) -> set[str]:
+    """Return the keys of the frozen parameters, the buffers, and the tensors of the loss and the callbacks."""
     trained = {_key(name) for name, param in model.named_parameters(remove_duplicate=False) if param.requires_grad}
     tensors = (name for name, value in weights.items() if isinstance(value, Tensor) and is_dense(value))
     return {name for name in tensors if name.startswith(("model/", "owned/"))} - trained
 
 
 def has_dtensors(learn: Learner) -> bool:
-    """Whether the Learner's parameters are sharded."""
+    """Return whether the Learner's parameters are sharded."""
     return any(map(optimizers.is_sharded, learn.model.parameters()))
 
 
-def receiving(learn: Learner, placement: Placement | None) -> AbstractContextManager[None]:
-    """A context in which weights can be put into the Learner. DTensors take their parts as they are."""
+def loading_context(learn: Learner, placement: Placement | None) -> AbstractContextManager[None]:
+    """Return a context in which weights can be loaded: ZeRO and XLA state is gathered, DTensors stay sharded."""
     return nullcontext() if placement is None or has_dtensors(learn) else placement.whole()
 
 
-def layout(learn: Learner, owned: dict[str, Tensor] | None = None) -> Callable[[str], Tensor | None]:
-    """A function that gives the DTensor which a stored tensor belongs to, if there is one."""
+def dtensor_lookup(learn: Learner, owned: dict[str, Tensor] | None = None) -> Callable[[str], Tensor | None]:
+    """Return a function from a stored tensor's key to the DTensor that it must be sharded like, or None."""
     of_model = model_state(learn.model)
     params = optimizers.all_parameters(learn)
 
@@ -85,14 +85,16 @@ def layout(learn: Learner, owned: dict[str, Tensor] | None = None) -> Callable[[
     return like
 
 
-def take_weights(learn: Learner) -> StateDict:
-    """The model, the optimizer and the gradients, in one flat dict. Tensors stay where they are, sharded or not."""
+def get_weights(learn: Learner) -> StateDict:
+    """Return the state of the model and the optimizer as one flat dict. No tensor is copied or gathered."""
     state = model_state(learn.model)
-    own, held = {id(p) for p in learn.model.parameters()}, optimizers.innermost(learn.opt).state
+    in_model = {id(param) for param in learn.model.parameters()}
+    opt_state = optimizers.innermost(learn.opt).state
     for index, param in enumerate(optimizers.all_parameters(learn)):
-        state[f"trainable/{index}"], state[f"has grad/{index}"] = param.requires_grad, param.grad is not None
-        state.update({f"opt/{index}/{name}": value for name, value in held.get(param, {}).items()})
-        if id(param) not in own:
+        state[f"trainable/{index}"] = param.requires_grad
+        state[f"has grad/{index}"] = param.grad is not None
+        state.update({f"opt/{index}/{name}": value for name, value in opt_state.get(param, {}).items()})
+        if id(param) not in in_model:
             state[f"parameter/{index}"] = param.detach()
     if isinstance(learn.opt, Lookahead):
         state["lookahead"] = learn.opt.count
@@ -104,7 +106,7 @@ def take_weights(learn: Learner) -> StateDict:
 
 
 def has_gradients(learn: Learner) -> bool:
-    """Whether this rank has accumulated a gradient that no step has used yet."""
+    """Return whether this rank has accumulated a gradient that no step has used yet."""
     grads = [local_shard(p.grad) for p in optimizers.all_parameters(learn) if p.grad is not None]
     return any(map_in_threads(_has_nonzero, grads))
 
@@ -116,17 +118,17 @@ def _has_nonzero(tensor: Tensor) -> bool:
     return bool(tensor.any())
 
 
-def take_gradients(learn: Learner) -> StateDict:
-    """What GradientAccumulation carries over from one epoch to the next."""
+def get_gradients(learn: Learner) -> StateDict:
+    """Return the accumulated gradients, which GradientAccumulation carries over from one epoch to the next."""
     return {
         f"grad/{i}": p.grad.to_dense() for i, p in enumerate(optimizers.all_parameters(learn)) if p.grad is not None
     }
 
 
-def put_weights(learn: Learner, state: StateDict) -> None:
-    """Restore what `take_weights` and `take_gradients` gave."""
-    put_model(learn.model, state)
-    put_optimizer(learn, state)
+def set_weights(learn: Learner, state: StateDict) -> None:
+    """Restore what `get_weights` and `get_gradients` returned."""
+    set_model(learn.model, state)
+    set_optimizer(learn, state)
     for index, param in enumerate(optimizers.all_parameters(learn)):
         param.requires_grad_(state[f"trainable/{index}"])
         param.grad = torch.zeros_like(param) if state[f"has grad/{index}"] else None  # zeros still move Adam
@@ -134,7 +136,7 @@ def put_weights(learn: Learner, state: StateDict) -> None:
             param.grad.copy_(state[f"grad/{index}"])
 
 
-def put_model(model: nn.Module, state: StateDict) -> None:
+def set_model(model: nn.Module, state: StateDict) -> None:
     """Restore the model's state dict."""
     model.load_state_dict({name: state[_key(name)] for name in model.state_dict()})
 
@@ -147,20 +149,22 @@ def free_sharded_state(learn: Learner) -> None:
                 del state[name]
 
 
-def put_optimizer(learn: Learner, state: StateDict) -> None:
+def set_optimizer(learn: Learner, state: StateDict) -> None:
     """Restore the optimizer's state, and any parameters that it trains besides the model's."""
-    params, held = optimizers.all_parameters(learn), optimizers.innermost(learn.opt).state
+    params = optimizers.all_parameters(learn)
+    opt_state = optimizers.innermost(learn.opt).state
     for param in params:
-        held.get(param, {}).clear()
+        opt_state.get(param, {}).clear()
     for key, value in state.items():
         if key.startswith("opt/"):
             _, number, name = key.split("/", 2)
-            held.setdefault(params[int(number)], {})[name] = value
+            opt_state.setdefault(params[int(number)], {})[name] = value
     for index, param in enumerate(params):
         if f"parameter/{index}" in state:
             param.detach().copy_(state[f"parameter/{index}"])
     if isinstance(learn.opt, Lookahead):
-        learn.opt.count, learn.opt.slow_weights = state["lookahead"], None
+        learn.opt.count = state["lookahead"]
+        learn.opt.slow_weights = None
         if any(key.startswith("slow/") for key in state):
             make_slow_weights(learn.opt)
             optimizers.state_to_device(learn.opt)
@@ -170,13 +174,15 @@ def put_optimizer(learn: Learner, state: StateDict) -> None:
     optimizers.state_to_device(learn.opt)
 
 
-def _attributes(obj: Any, names: Any) -> StateDict:
-    """Those of `names` that it has. One that is a metric gives its own attributes in turn."""
+def _attributes(obj: object, names: Iterable[str]) -> StateDict:
+    """Return those of the attributes `names` that `obj` has, as plain data. A metric gives its running totals."""
     found = {name: vars(obj)[name] for name in names if name in vars(obj)}
-    return {name: _attributes(v, _METRIC) if hasattr(v, "accumulate") else to_plain(v) for name, v in found.items()}
+    return {
+        name: _attributes(v, _METRIC_STATE) if hasattr(v, "accumulate") else to_plain(v) for name, v in found.items()
+    }
 
 
-def _set_attributes(obj: Any, state: StateDict) -> None:
+def _set_attributes(obj: object, state: StateDict) -> None:
     for name, value in state.items():
         if hasattr(vars(obj).get(name), "accumulate"):
             _set_attributes(vars(obj)[name], value)
@@ -184,7 +190,7 @@ def _set_attributes(obj: Any, state: StateDict) -> None:
             vars(obj)[name] = from_plain(value)
 
 
-def _running_totals(metric: Any) -> StateDict:
+def _running_totals(metric: Metric) -> StateDict:
     state = {}
     for name, value in vars(metric).items():
         with suppress(TypeError):  # its function, say
@@ -192,11 +198,11 @@ def _running_totals(metric: Any) -> StateDict:
     return state
 
 
-def take_progress(learn: Learner) -> StateDict:
-    """The place in the schedule, and what the callbacks remember."""
+def get_progress(learn: Learner) -> StateDict:
+    """Return the position in the schedule, and the state of the loss scaler, the callbacks and the metrics."""
     callbacks: StateDict = {}
     for name, callback in named_callbacks(learn):
-        names = [name for kind in type(callback).__mro__ for name in _MEMORY.get(kind.__name__, ())]
+        names = [name for kind in type(callback).__mro__ for name in _CALLBACK_STATE.get(kind.__name__, ())]
         entry = callbacks[name] = {"attributes": _attributes(callback, names)}
         if hasattr(type(callback), "state_dict"):
             try:
@@ -207,9 +213,10 @@ def take_progress(learn: Learner) -> StateDict:
             if (file := vars(callback).get("file")) and not file.closed:
                 file.flush()  # the header waits in its buffer until the first epoch's end
             entry["text"] = {"log": (learn.path / callback.fname).read_text()}
-    scaler, recorder = vars(learn).get("scaler"), vars(learn).get("recorder")
+    scaler = vars(learn).get("scaler")
+    recorder = vars(learn).get("recorder")
     return {
-        "learner": _attributes(learn, _OF_LEARNER),
+        "learner": _attributes(learn, _LEARNER_STATE),
         "callbacks": callbacks,
         "hypers": [{k: float(v) for k, v in h.items() if isinstance(v, float | Tensor)} for h in learn.opt.hypers],
         "scaler": scaler.state_dict() if scaler else {},
@@ -217,8 +224,8 @@ def take_progress(learn: Learner) -> StateDict:
     }
 
 
-def put_progress(learn: Learner, state: StateDict) -> None:
-    """Restore what `take_progress` gave."""
+def set_progress(learn: Learner, state: StateDict) -> None:
+    """Restore what `get_progress` returned."""
     _set_attributes(learn, state["learner"])
     optimizers.set_hypers(learn.opt, state["hypers"])
     if state["scaler"] and vars(learn).get("scaler"):
@@ -239,8 +246,8 @@ def put_progress(learn: Learner, state: StateDict) -> None:
             file.flush()
 
 
-def take_own(model: nn.Module, with_buffers: bool) -> StateDict:
-    """What differs between ranks in mid-epoch: an RNN's hidden state and, without sync_bn, the buffers."""
+def get_rank_state(model: nn.Module, with_buffers: bool) -> StateDict:
+    """Return what differs between ranks in mid-epoch: RNN hidden states and, if asked for, the buffers."""
     hidden = {
         f"{prefix}/{name}": to_plain(value)
         for prefix, module in model.named_modules()
@@ -251,8 +258,8 @@ def take_own(model: nn.Module, with_buffers: bool) -> StateDict:
     return {"hidden": hidden, "buffers": [to_plain(buffer) for buffer in model.buffers()] if with_buffers else []}
 
 
-def put_own(model: nn.Module, state: StateDict) -> None:
-    """Restore what `take_own` gave."""
+def set_rank_state(model: nn.Module, state: StateDict) -> None:
+    """Restore what `get_rank_state` returned."""
     device = next(model.parameters()).device
     for key, value in state["hidden"].items():
         prefix, name = key.split("/")

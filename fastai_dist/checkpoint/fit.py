@@ -1,4 +1,4 @@
-"""`FitCheckpoints`: when to save, and where to take a fit up again."""
+"""The hooks through which a fit saves its checkpoints, resumes from one, and stops on a signal."""
 
 import sys
 import time
@@ -19,38 +19,43 @@ from ..process import rng
 from ..step.callbacks import is_fastai_handler
 from ..step.cancels import Call
 from ..step.record import CheckpointRequest
+from ..training.announcement import erase_progress_bar
 from ..training.session import Session
 from . import contents
+from .files.group import RankGroup
 from .files.plain import from_plain, to_plain
 from .files.reading import Checkpoint
-from .files.team import Team
-from .files.writing import Snapshot
-from .series import Options, Series
+from .files.writing import CheckpointSnapshot
+from .manager import SAMPLING, CheckpointManager, CheckpointOptions
+from .matching import FitMatcher
 from .signals import StopSignals, signal_name
 
-_SECONDS = 300
+_DEFAULT_INTERVAL_SECONDS = 300
 
 
 class FitCheckpoints:
-    """The `CheckpointHooks` of one fit. They are called between events, when no callback is half done."""
+    """The `CheckpointHooks` of one fit, which documents each hook.
 
-    def __init__(self, options: Options, session: Session) -> None:
+    The hooks are called between events, when no callback is half done.
+    """
+
+    def __init__(self, options: CheckpointOptions, session: Session) -> None:
         self.session = session
         self.learn = session.learn
         self.every = options.every
         self.steps = 0
-        self._team = Team(session.job)
-        self._series = Series(options, session, self._team)
-        self._signals = StopSignals(self._team)
+        self._group = RankGroup(session.job)
+        self._manager = CheckpointManager(options, session, self._group)
+        self._signals = StopSignals(self._group)
         self._saved_at = time.monotonic()
-        self._trains = False  # not so for a fit that an earlier run has finished
+        self._trains = False  # stays False for a fit that an earlier run has finished
         self._is_over = False
         self._has_stepped = False
         self._found: Checkpoint | None = None  # until it has been loaded
         self._skipped: tuple[str, dict[str, Any]] | None = None  # the name and the state of a finished checkpoint
         self._resumed: dict[str, Any] | None = None  # until the pass that it belongs to has begun
-        self._after_training: Snapshot | None = None  # written only if a signal comes during validation
-        self._has_saved_training = False  # there was no memory to hold that back
+        self._training_snapshot: CheckpointSnapshot | None = None  # written only if a signal comes during validation
+        self._has_saved_training = False  # there was no memory for its copy, so it was written at once
 
     # Beginning and resuming
 
@@ -61,24 +66,24 @@ class FitCheckpoints:
                 "it. Run one batch through it before the fit."
             )
         self._signals.install()
-        self._found = self._series.open()
+        self._found = self._manager.open()
 
     def before_epochs(self) -> int:
         self._trains = True
         checkpoint = self._found
         self._found = None
-        self._series.begin(checkpoint)
+        self._manager.begin(checkpoint)
         first_epoch = self._resume(checkpoint) if checkpoint else 0
         self._epoch_random = rng.get_state(self.session.backend)
         return first_epoch
 
     def _resume(self, checkpoint: Checkpoint) -> int:
-        """Put the Learner in the checkpoint's state, and return the epoch to go on with."""
+        """Restore the checkpoint's progress and random state, and return the epoch to go on with."""
         learn = self.learn
         state = checkpoint.state
         getattr(learn.dls, "n_inp", None)  # may load an item and so draw random numbers, the first time only
-        contents.put_progress(self.learn, state["progress"])
-        self._put_loaders(state)
+        contents.set_progress(self.learn, state["progress"])
+        self._restore_loaders(state)
         rng.set_state(state["random"], self.session.backend)
         self.steps = state["steps"]
         self._resumed = state if state["pass"] else None
@@ -90,12 +95,14 @@ class FitCheckpoints:
             self._skipped = checkpoint.name, state
             for tracker in (cb for cb in learn.cbs if isinstance(cb, TrackerCallback)):
                 vars(tracker)["run"] = False  # SaveModelCallback's file may be a later fit's by now
-            _say(f"skipping fit {self._series.fit}, which had finished; its result is from {source}")
+            _print_on_rank0(f"skipping fit {self._manager.fit}, which had finished; its result is from {source}")
             return int(learn.n_epoch)
-        _say(f"resuming fit {self._series.fit} in epoch {state['epoch']}, after step {self.steps}, from {source}")
+        _print_on_rank0(
+            f"resuming fit {self._manager.fit} in epoch {state['epoch']}, after step {self.steps}, from {source}"
+        )
         return int(state["epoch"])
 
-    def _put_loaders(self, state: dict[str, Any]) -> None:
+    def _restore_loaders(self, state: dict[str, Any]) -> None:
         for source, saved in zip(self._sources(), state["loaders"]):
             source.set_state(from_plain(saved))
 
@@ -112,99 +119,105 @@ class FitCheckpoints:
         return Plan(saved["random"], saved["loader"], Start(saved["position"], saved["size"]))
 
     def before_batches(self) -> None:
-        """before_epoch and before_train have fired again, and have reset some of what was restored."""
+        """Restore the state once more in a resumed epoch: before_epoch and before_train have reset some of it."""
         state = self._resumed
         self._resumed = None
         if state is not None:
-            contents.put_progress(self.learn, state["progress"])
-            self._series.put_owned(is_last=True)
+            contents.set_progress(self.learn, state["progress"])
+            self._manager.restore_owned(is_last=True)
             ranks = state["pass"]["ranks"]
-            if len(ranks) == self._team.size:
-                contents.put_own(self.learn.model, ranks[self._team.rank])
+            if len(ranks) == self._group.size:
+                contents.set_rank_state(self.learn.model, ranks[self._group.rank])
             rng.set_state(ranks[0]["random"], self.session.backend)
 
     # Training and validation
 
     def run_training(self, batches: Call) -> None:
-        self._forget_training()
+        self._drop_training_snapshot()
         state = self._resumed
         if state and "ended" in state["pass"]:
-            self._put_loaders(state)
+            self._restore_loaders(state)
             self.before_batches()
             is_cancelled = state["pass"]["ended"] == "cancelled"
-            self._note_end_of_training(is_cancelled)
+            self._snapshot_training(is_cancelled)
             if is_cancelled:
                 raise CancelTrainException
             return
         try:
             batches()
         except CancelTrainException:
-            self._note_end_of_training(is_cancelled=True)
+            self._snapshot_training(is_cancelled=True)
             raise
-        self._note_end_of_training(is_cancelled=False)
+        self._snapshot_training(is_cancelled=False)
 
-    def _note_end_of_training(self, is_cancelled: bool) -> None:
-        """Validation leaves the weights alone, so they are copied only if a callback may not: an EMA swaps them."""
+    def _snapshot_training(self, is_cancelled: bool) -> None:
+        """Prepare the checkpoint that is written if a signal arrives during validation.
+
+        The weights are copied now only if a user's callback, such as an EMA, might change them first. If there is no
+        memory for that copy, the checkpoint is written at once.
+        """
         snapshot = self._snapshot(self.learn.epoch, {"ended": "cancelled" if is_cancelled else "complete"})
-        self._after_training = snapshot
-        may_change = self._has_own_handler("after_train", "before_validate")
-        if any(self._team.all_gather("the end of training", may_change)):
-            self._series.writer.stage(snapshot)
-            if not all(self._team.all_gather("the end of training", snapshot.is_copied)):
-                self._after_training = None
+        self._training_snapshot = snapshot
+        may_change = self._has_user_handler("after_train", "before_validate")
+        if any(self._group.all_gather("the end of training", may_change)):
+            self._manager.writer.stage(snapshot)
+            if not all(self._group.all_gather("the end of training", snapshot.is_copied)):
+                self._training_snapshot = None
                 self._has_saved_training = True
                 self._write(snapshot)
 
-    def _has_own_handler(self, *events: str) -> bool:
+    def _has_user_handler(self, *events: str) -> bool:
         pairs = ((callback, event) for callback in self.learn.cbs for event in events)
         return any(handles(callback, event) and not is_fastai_handler(callback, event) for callback, event in pairs)
 
-    def _forget_training(self) -> None:
+    def _drop_training_snapshot(self) -> None:
         self._has_saved_training = False
-        if self._after_training:
-            self._after_training.close()
-        self._after_training = None
+        if self._training_snapshot:
+            self._training_snapshot.close()
+        self._training_snapshot = None
 
     def request(self) -> CheckpointRequest:
-        is_late = self.every is None and time.monotonic() - self._saved_at > _SECONDS
-        return CheckpointRequest(is_late or self._series.writer.error is not None, self._signals.number)
+        is_late = self.every is None and time.monotonic() - self._saved_at > _DEFAULT_INTERVAL_SECONDS
+        return CheckpointRequest(is_late or self._manager.writer.error is not None, self._signals.number)
 
     def after_step(self, feed: Feed, request: CheckpointRequest, settle: Call) -> None:
         self.steps += 1
         if request.is_due or request.signal or (self.every and self.steps % self.every == 0):
             settle()
             plan = feed.plan
-            place = {"random": plan.random, "loader": plan.loader, "position": feed.position, "size": plan.start.size}
-            self._write(self._snapshot(self.learn.epoch, place))
+            position = {
+                "random": plan.random,
+                "loader": plan.loader,
+                "position": feed.position,
+                "size": plan.start.size,
+            }
+            self._write(self._snapshot(self.learn.epoch, position))
             self._stop(request.signal)
         elif not self._has_stepped:  # the optimizer has its state by now
-            weights, _ = self._series.take_weights()
-            untrained = contents.untrained(self.learn.model, weights)
-            tensors = self._series.own_tensors(weights)
-            self._series.writer.reserve({name: tensor for name, tensor in tensors.items() if name not in untrained})
+            self._manager.writer.reserve(self._manager.select_tensors(trained=True))
         self._has_stepped = True
 
     @property
     def can_stop_evaluation(self) -> bool:
-        return self._after_training is not None or self._has_saved_training
+        return self._training_snapshot is not None or self._has_saved_training
 
     def has_signal(self) -> bool:
-        return self._signals.is_heard_of()
+        return self._signals.poll()
 
     def after_evaluation(self) -> None:
-        snapshot = self._after_training
-        if number := self._signals.agreed():
-            self._after_training = None
+        snapshot = self._training_snapshot
+        if number := self._signals.all_gather():
+            self._training_snapshot = None
             if snapshot:
                 self._write(snapshot)
             self._stop(number)
         if snapshot and not snapshot.is_copied:  # the callbacks that come next may change the weights
-            self._forget_training()
+            self._drop_training_snapshot()
 
     def after_epoch(self) -> None:
-        self._forget_training()
+        self._drop_training_snapshot()
         self._epoch_random = rng.get_state(self.session.backend)
-        number = self._signals.agreed()
+        number = self._signals.all_gather()
         if number or self.every is None:
             self._write(self._snapshot(self.learn.epoch + 1))
             self._stop(number)
@@ -212,77 +225,86 @@ class FitCheckpoints:
     # Ending
 
     def after_fit(self) -> None:
-        self._forget_training()
+        self._drop_training_snapshot()
         if self._trains:
-            record = self._series.record_of_end()
+            record = self._manager.run_matcher(SAMPLING, FitMatcher.record_of_end)
             self._epoch_random = rng.get_state(self.session.backend)
             self._write(self._snapshot(self.learn.n_epoch, record_of_end=record or {}))
-            self._series.writer.wait()
+            self._manager.writer.wait()
         elif self._skipped:
             name, state = self._skipped
-            if any(self._team.all_gather("the end of a fit", self._has_own_handler("after_fit"))):
-                self._series.load_again(name)  # the checkpoint is from after that handler, which may swap weights
-                contents.put_progress(self.learn, {**state["progress"], "learner": {}})
-            self._series.note_skipped(state.get("fit_at_end"))
-        self._series.note_finished()
+            if any(self._group.all_gather("the end of a fit", self._has_user_handler("after_fit"))):
+                # The checkpoint is from after that handler, which may have swapped the weights once more.
+                self._manager.load(self._manager.reopen(name))
+                contents.set_progress(self.learn, {**state["progress"], "learner": {}})
+            self._manager.run_matcher(SAMPLING, lambda matcher: matcher.record_skipped(state.get("fit_at_end")))
+        self._manager.record_finished()
         self._is_over = True
-        self._stop(self._signals.agreed())
+        self._stop(self._signals.all_gather())
 
     def _stop(self, number: int) -> None:
+        """If `number` is that of a signal, wait for the last checkpoint and exit."""
         if number:
-            self._series.writer.wait()
-            place = f"after step {self.steps} of fit {self._series.fit}"
-            _say(f"stopped by {signal_name(number)} {place}; run the script again to resume")
+            self._manager.writer.wait()
+            where = f"after step {self.steps} of fit {self._manager.fit}"
+            if not rank_distrib():
+                erase_progress_bar(self.learn)
+            _print_on_rank0(f"stopped by {signal_name(number)} {where}; run the script again to resume")
             self._signals.exit(number)
 
     def close(self) -> None:
         with ExitStack() as stack:
             stack.callback(self._signals.close)
-            stack.callback(self._series.close)
-            self._forget_training()
+            stack.callback(self._manager.close)
+            self._drop_training_snapshot()
             ends_the_job = isinstance(sys.exc_info()[1], DistributedError | SystemExit)
             if self._trains and not (self._is_over or ends_the_job):
                 with suppress(Exception):  # the Learner is as some exception has left it
-                    self._series.note_interrupted()
+                    self._manager.record_interrupted()
 
     # Saving
 
     def _snapshot(
-        self, epoch: int, place: dict[str, Any] | None = None, record_of_end: dict[str, Any] | None = None
-    ) -> Snapshot:
-        """`place` is where the training pass stands, in mid-epoch. `record_of_end` is given when the fit is over."""
+        self, epoch: int, position: dict[str, Any] | None = None, record_of_end: dict[str, Any] | None = None
+    ) -> CheckpointSnapshot:
+        """Collect a checkpoint that resumes in `epoch`. Every rank must call this.
+
+        `position` is given in mid-epoch, and says where the training pass stands. `record_of_end` is given when the fit
+        is over.
+        """
         learn = self.learn
-        team = self._team
+        group = self._group
         self.session.backend.flush()
-        own = None
-        if place:
-            own = contents.take_own(learn.model, team.size > 1 and not self.session.options.sync_bn)
-            own["random"] = rng.get_state(self.session.backend)
-        has_gradients = self._series.writes_tensors and contents.has_gradients(learn)
-        ranks, pending, per_rank = zip(
-            *team.all_gather("a checkpoint", (own, has_gradients, self._series.take_per_rank()))
+        rank_state = None
+        if position:
+            rank_state = contents.get_rank_state(learn.model, group.size > 1 and not self.session.options.sync_bn)
+            rank_state["random"] = rng.get_state(self.session.backend)
+        has_gradients = self._manager.writes_tensors and contents.has_gradients(learn)
+        ranks, have_gradients, per_rank = zip(
+            *group.all_gather("a checkpoint", (rank_state, has_gradients, self._manager.get_per_rank()))
         )
-        weights, owned = self._series.take_weights()
-        weights.update(contents.take_gradients(learn) if any(pending) else {})
+        weights, owned = self._manager.get_weights()
+        if any(have_gradients):
+            weights.update(contents.get_gradients(learn))
         state: dict[str, Any] = {"epoch": int(epoch), "steps": self.steps, "finished": record_of_end is not None}
 
-        def take_state() -> None:
-            if self._series.is_first:
+        def add_shared_state() -> None:
+            if self._manager.is_writer:
                 state.update(
                     random=self._epoch_random, owned=owned, owned_by_rank=list(per_rank), fit_at_end=record_of_end
                 )
                 state["loaders"] = to_plain([source.get_state() for source in self._sources()])
-                state["pass"] = place and {**to_plain(place), "ranks": list(ranks)}
-                state["progress"] = contents.take_progress(learn)
+                state["pass"] = position and {**to_plain(position), "ranks": list(ranks)}
+                state["progress"] = contents.get_progress(learn)
 
-        team.on_first("rank 0 to take a checkpoint", take_state)
-        return self._series.snapshot(state, weights)
+        group.run_on_rank0("rank 0 to take a checkpoint", add_shared_state)
+        return self._manager.snapshot(state, weights)
 
-    def _write(self, snapshot: Snapshot) -> None:
-        self._series.writer.write(snapshot)
+    def _write(self, snapshot: CheckpointSnapshot) -> None:
+        self._manager.writer.write(snapshot)
         self._saved_at = time.monotonic()
 
 
-def _say(text: str) -> None:
+def _print_on_rank0(text: str) -> None:
     if not rank_distrib():
         print(f"fastai_dist: {text}", flush=True)

@@ -1,4 +1,4 @@
-"""`learn.load_checkpoint`: a checkpoint's weights in any Learner."""
+"""`learn.load_checkpoint`, which loads a checkpoint's weights into any Learner with the same layers."""
 
 import warnings
 from pathlib import Path
@@ -15,9 +15,9 @@ from ..training.entry_points import options_of
 from ..training.session import session_of
 from . import contents
 from .files import folder
+from .files.group import RankGroup
 from .files.reading import Checkpoint, open_newest
-from .files.storage import Damaged, Location, Storage, locate
-from .files.team import Team
+from .files.storage import DamagedFileError, Location, Storage, locate
 
 
 def load_checkpoint(
@@ -30,6 +30,7 @@ def load_checkpoint(
     """Load the weights of a checkpoint that `CheckpointCallback` wrote, to predict with them or to train on.
 
     The data, the hyperparameters and the number of ranks may be any. Inside `distrib_ctx`, call it on every rank.
+    Returns the Learner.
 
     Example:
         with learn.distrib_ctx():
@@ -42,49 +43,52 @@ def load_checkpoint(
             "distrib_ctx(shard='model'), or build an ordinary model."
         )
     session = session_of(self)
-    team = Team(session.job if session else current_job() if options_of(self) else None)
-    checkpoint = _open(locate(path), storage_options, team, contents.has_dtensors(self))
+    group = RankGroup(session.job if session else current_job() if options_of(self) else None)
+    checkpoint = _open(locate(path), storage_options, group, contents.has_dtensors(self))
     _check_layers(self, checkpoint)
-    with_opt = with_opt and "progress" in checkpoint.state and _optimizer_fits(self, checkpoint, warn=team.rank == 0)
+    with_opt = with_opt and "progress" in checkpoint.state and _optimizer_fits(self, checkpoint, warn=group.rank == 0)
     kinds = ("model", "opt", "parameter", "slow", "lookahead") if with_opt else ("model",)
-    with contents.receiving(self, session.placement if session else None):
+    with contents.loading_context(self, session.placement if session else None):
         if with_opt:
             contents.free_sharded_state(self)
-        weights = checkpoint.weights(contents.layout(self), lambda name: name.partition("/")[0] in kinds)
-        contents.put_model(self.model, weights)
+        weights = checkpoint.weights(contents.dtensor_lookup(self), lambda name: name.partition("/")[0] in kinds)
+        contents.set_model(self.model, weights)
         if with_opt:
-            _put_optimizer(self, weights)
+            _set_optimizer(self, weights)
     return self
 
 
-def _open(location: Path | str, options: dict[str, Any] | None, team: Team, in_parts: bool) -> Checkpoint:
+def _open(location: Path | str, options: dict[str, Any] | None, group: RankGroup, has_dtensors: bool) -> Checkpoint:
+    """Open the checkpoint that `location` names, or the newest undamaged one if it is a folder."""
     parent, _, name = str(location).rpartition("/")
     if name.endswith(".pt") and not (isinstance(location, Path) and location.is_dir()):
         storage = Storage(location.parent if isinstance(location, Path) else parent, options)
-        if not team.on_first("rank 0 to find a checkpoint", lambda: storage.exists(name)):
+        if not group.run_on_rank0("rank 0 to find a checkpoint", lambda: storage.exists(name)):
             raise FileNotFoundError(f"There is no checkpoint {storage}/{name}.")
         try:
-            return Checkpoint(storage, name, team, in_parts)
-        except Damaged as reason:
+            return Checkpoint(storage, name, group, has_dtensors)
+        except DamagedFileError as reason:
             raise DistributedError(f"The checkpoint {storage}/{name} cannot be read: {reason}.") from None
     storage = Storage(location, options)
-    entries = team.on_first("rank 0 to find a checkpoint", lambda: folder.entries(storage))
+    entries = group.run_on_rank0("rank 0 to find a checkpoint", lambda: folder.entries(storage))
     names = [entry.name for entry in entries if entry.is_checkpoint]
     if not names:
         raise FileNotFoundError(
             f"There is no checkpoint in {storage}. Name the folder that CheckpointCallback was given, or a "
             "fit*.fastai_dist.pt in it. For a file of learn.save, use learn.load."
         )
-    checkpoint = open_newest(storage, names, team, in_parts)
+    checkpoint = open_newest(storage, names, group, has_dtensors)
     if checkpoint is None:
         raise DistributedError(f"Every checkpoint in {storage} is damaged. Restore one.")
     return checkpoint
 
 
 def _check_layers(learn: Learner, checkpoint: Checkpoint) -> None:
-    saved, now = checkpoint.state["layers"], facts.layers(learn.model)
-    if set(saved) != set(now):
-        only_saved, only_now = sorted(set(saved) - set(now)), sorted(set(now) - set(saved))
+    saved = set(checkpoint.state["layers"])
+    now = set(facts.layers(learn.model))
+    if saved != now:
+        only_saved = sorted(saved - now)
+        only_now = sorted(now - saved)
         raise DistributedError(
             f"The checkpoint {checkpoint} is of another model. Only it has: {_some(only_saved)}. Only this Learner's "
             f"has: {_some(only_now)}. Build the model as the run that wrote it did."
@@ -96,11 +100,13 @@ def _some(layers: list[str]) -> str:
 
 
 def _optimizer_fits(learn: Learner, checkpoint: Checkpoint, warn: bool) -> bool:
+    """Return whether the stored optimizer is of this Learner's kind. Creates the optimizer if there is none."""
     if not any(param.requires_grad for param in learn.model.parameters()) and learn.opt is None:
         return False
     if learn.opt is None:
         learn.create_opt()
-    state, now = checkpoint.state, facts.of_optimizer(learn.opt)
+    state = checkpoint.state
+    now = facts.of_optimizer(learn.opt)
     if "fit" in state:
         saved = state["fit"]["facts"]
     else:
@@ -118,11 +124,11 @@ def _optimizer_fits(learn: Learner, checkpoint: Checkpoint, warn: bool) -> bool:
     return not reasons
 
 
-def _put_optimizer(learn: Learner, weights: dict[str, Any]) -> None:
-    """Which parameters have weight decay, or train while frozen, stays as this Learner has it."""
-    held = optimizers.innermost(learn.opt).state
+def _set_optimizer(learn: Learner, weights: dict[str, Any]) -> None:
+    """Restore the optimizer's state, but keep this Learner's own `do_wd` and `force_train` flags."""
+    opt_state = optimizers.innermost(learn.opt).state
     weights = {name: v for name, v in weights.items() if name.rpartition("/")[2] not in optimizers.KEPT_ON_CLEAR}
     for index, param in enumerate(optimizers.all_parameters(learn)):
-        own = held.get(param, {})
+        own = opt_state.get(param, {})
         weights.update({f"opt/{index}/{name}": own[name] for name in optimizers.KEPT_ON_CLEAR if name in own})
-    contents.put_optimizer(learn, {"lookahead": 0, **weights})
+    contents.set_optimizer(learn, {"lookahead": 0, **weights})

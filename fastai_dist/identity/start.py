@@ -91,7 +91,7 @@ class Weights:
 def _offset(tensor: Any) -> int:
     if not is_sharded(tensor):
         return 0
-    from ..sharding.parts import own_rows  # DTensor is slow to import
+    from ..sharding.dtensors import own_rows  # DTensor is slow to import
 
     return own_rows(len(tensor), tensor.device_mesh).start * math.prod(tensor.shape[1:])
 

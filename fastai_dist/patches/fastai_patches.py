@@ -19,7 +19,7 @@ from fastai.text.models.core import SentenceEncoder
 from fastcore.imports import noop
 
 from .. import settings, sharding
-from ..checkpoint import identity
+from ..checkpoint import matching
 from ..checkpoint.callback import checkpoints_for
 from ..compat.loop_hooks import call_through, hook, restore_hooks, subclass_as_written
 from ..compat.patching import around, rebind
@@ -28,7 +28,7 @@ from ..global_batch import audited, fields, text
 from ..model import embeddings, fused_optimizers
 from ..model.optimizers import innermost
 from ..process.state import ProcessState, as_one_process, process_state
-from ..sharding import recording
+from ..sharding.meta import recording
 from ..step import metrics, predictions
 from ..step.cancels import CANCELS
 from ..step.train_step import TrainStep
@@ -89,7 +89,7 @@ def _add_cbs(original: Function, learn: Learner, cbs: Any) -> Any:
 for _name in ("validate", "get_preds", "tta"):
     around(Learner, _name)(entry_points.evaluate)
 around(Learner, "predict")(entry_points.on_this_rank)  # one item is not worth sharing out
-around(Learner, "lr_find")(identity.lr_find)  # a checkpoint is not refused because it suggests another rate
+around(Learner, "lr_find")(matching.lr_find)  # a checkpoint is not refused because it suggests another rate
 hook("lr_find")(entry_points.lr_find)  # it reads the loader's length before the fit begins
 
 

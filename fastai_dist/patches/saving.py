@@ -30,7 +30,7 @@ from ..process.files import reading, record_save
 from ..process.state import backend, current_job, is_alone
 from ..sharding import is_on_meta, placement_of, unsharded
 from ..sharding.allocator import releasing_freed_memory
-from ..sharding.weight_files import can_be_mapped
+from ..sharding.meta.weight_files import can_be_mapped
 from ..training.session import open_sessions, session_of
 
 if TYPE_CHECKING:
@@ -39,19 +39,19 @@ if TYPE_CHECKING:
 File = str | os.PathLike[str] | IO[bytes]
 
 
-def _gathered(model: nn.Module) -> AbstractContextManager[None]:
-    """A context in which `model` and its optimizer are ordinary on every rank: not sharded, and not on XLA."""
+def _unsharded_everywhere(model: nn.Module) -> AbstractContextManager[None]:
+    """Return a context in which `model` and its optimizer are ordinary on every rank: not sharded, not on XLA."""
     in_sessions = (session.placement for session in open_sessions() if session.learn.model is model)
     placement = placement_of(model) or next(in_sessions, None)
     return placement.whole() if placement else nullcontext()
 
 
 def _weights_on_rank0(model: nn.Module) -> AbstractContextManager[None]:
-    """A context in which rank 0 has an ordinary model to write. Its optimizer may stay sharded."""
+    """Return a context in which rank 0 has an ordinary model to write. Its optimizer may stay sharded."""
     placement = placement_of(model)
     # An optimizer that is given ready-made is exported too, and under `alone` every rank writes.
     if placement is None or isinstance(placement.learn.opt_func, OptimWrapper) or is_alone():
-        return _gathered(model)
+        return _unsharded_everywhere(model)
     return placement.unsharded_on_rank0()
 
 
@@ -77,23 +77,23 @@ def _with_uncompiled_names(model: nn.Module) -> nn.Module | _UncompiledNames:
 
 
 def _writing(file: File) -> AbstractContextManager[File]:
-    """A context that gives what to write to, so that a path is replaced atomically. An open file is used as it is."""
+    """Return a context that yields a temporary path, which then replaces `file`. An open file is used as it is."""
     if isinstance(file, str | os.PathLike):
         warn_if_shared(Path(file))
         return replacing(Path(file))
     return nullcontext(file)
 
 
-def _is_lr_finders(file: File, placement: "ShardedModel") -> bool:
-    """Whether it is the temporary file that `lr_find` keeps on each rank, which needs only that rank's shards."""
+def _is_lr_finder_file(file: File, placement: "ShardedModel") -> bool:
+    """Return whether `file` is the one that `lr_find` keeps on each rank, which needs only that rank's shards."""
     folders = [vars(callback).get("tmp_p") for callback in placement.learn.cbs if isinstance(callback, LRFinder)]
     return isinstance(file, str | os.PathLike) and Path(file).parent.name in folders
 
 
 def _sharded_for(file: File, model: nn.Module) -> "ShardedModel | None":
-    """The model's placement, if the file can be written or read while the model stays sharded."""
+    """Return the model's placement, if the file can be written or read while the model stays sharded."""
     placement = placement_of(model)
-    return placement if placement and (not is_alone() or _is_lr_finders(file, placement)) else None
+    return placement if placement and (not is_alone() or _is_lr_finder_file(file, placement)) else None
 
 
 def save_model(original: Callable[..., None], file: File, model: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -108,9 +108,9 @@ def save_model(original: Callable[..., None], file: File, model: nn.Module, *arg
             stack.enter_context(releasing_freed_memory())
             given["with_opt"] = given.get("with_opt", True) and given["opt"] is not None
             opt = given["opt"] if given["with_opt"] else None
-            given["model"], given["opt"] = for_saving(placement, given["model"], opt, own_part=is_alone())
+            given["model"], given["opt"] = for_saving(placement, given["model"], opt, local_shards=is_alone())
         else:
-            stack.enter_context(_gathered(model))
+            stack.enter_context(_unsharded_everywhere(model))
         if rank_distrib() == 0:
             given["file"] = stack.enter_context(_writing(file))
             original(*arguments.args, **arguments.kwargs)
@@ -125,12 +125,12 @@ def load_model(original: Callable[..., None], file: File, model: nn.Module, *arg
         )
     placement = _sharded_for(file, model)
     if placement is None:
-        with _gathered(model), reading(current_job(), file) as source:
+        with _unsharded_everywhere(model), reading(current_job(), file) as source:
             original(source, _with_uncompiled_names(model), *args, **kwargs)
         return
     from ..sharding.state_dicts import for_loading  # DTensor is slow to import
 
-    placement.meet("a load of sharded state")
+    placement.all_gather_object("a load of sharded state")
     with reading(current_job(), file) as source, releasing_freed_memory():
         arguments = signature(original).bind(source, _with_uncompiled_names(model), *args, **kwargs)
         given = arguments.arguments
@@ -200,7 +200,7 @@ def save_encoder(original: Callable[..., None], learn: Learner, file: File) -> N
 def load_encoder(original: Callable[..., Learner], learn: Learner, file: File, *args: Any, **kwargs: Any) -> Learner:
     """Load a text Learner's encoder from the file as rank 0 sees it."""
     path = _weights_path(learn, file)
-    with _gathered(learn.model), reading(current_job(), path) as source:
+    with _unsharded_everywhere(learn.model), reading(current_job(), path) as source:
         return original(learn, file if source is path else source, *args, **kwargs)
 
 
@@ -213,5 +213,5 @@ def load_pretrained(
 
 
 def _weights_path(learn: Learner, file: File) -> File:
-    """Where fastai keeps weights of this name. An open file stays as it is."""
+    """Return the path at which fastai keeps weights of this name. An open file is returned as it is."""
     return join_path_file(file, learn.path / learn.model_dir, ext=".pth")

@@ -1,4 +1,4 @@
-"""`Recomputation`: runs the training batches of one Learner with its blocks recomputed."""
+"""Applying activation checkpointing to a Learner's training batches, without changing its model."""
 
 import warnings
 from collections import Counter
@@ -20,12 +20,12 @@ from ..errors import DistributedError
 from ..global_batch import context
 from ..global_batch.audited import is_part_of_layer
 from ..global_batch.divider import Divider
-from .plan import Plan, Size, choose, guess_sizes
-from .replay import call_checkpointed, can_repeat
+from .plan import ActivationSize, RecomputePlan, choose_plan, guess_sizes
+from .replay import call_checkpointed, can_recompute
 
 
-class _Meter:
-    """Measures each module's `Size` in a forward pass. Its activations are the outputs of the layers in it."""
+class _ActivationMeter:
+    """Measures each module's inputs and activations, the outputs of the layers in it, in a forward pass."""
 
     def __init__(self) -> None:
         self.inputs: Counter[nn.Module] = Counter()
@@ -49,7 +49,11 @@ def _bytes_of(tensors: list[torch.Tensor]) -> int:
 
 
 class Recomputation:
-    """The first batch of a fit is planned by counting layers. The first of each epoch is measured, for the rest."""
+    """Checkpoints the blocks of one Learner's model, by intercepting the calls of its modules.
+
+    The plan for a fit's first batch comes from counting layers. The first batch of each epoch is measured, and the plan
+    for the rest comes from that.
+    """
 
     def __init__(self, learn: Learner, backend: Backend) -> None:
         if backend.lazy or is_compiled(learn.model):
@@ -59,11 +63,11 @@ class Recomputation:
             )
         self.is_running = False
         self._learn = learn
-        self._plan = Plan()
+        self._plan = RecomputePlan()
         self._planned_for: tuple[list[nn.Module], set[int]] | None = None
-        self._sizes: dict[nn.Module, Size] = {}
-        self._measured: list[Size] | None = None  # in the last batch, in the order of the model's modules
-        self._meter: _Meter | None = None
+        self._sizes: dict[nn.Module, ActivationSize] = {}
+        self._measured: list[ActivationSize] | None = None  # in the last batch, in the order of the model's modules
+        self._meter: _ActivationMeter | None = None
         self._divider: Divider | None = None
         self._epoch: int | None = None
         self._is_planned = False  # the plan is up to date with the model and its hooks
@@ -71,7 +75,7 @@ class Recomputation:
 
     @contextmanager
     def intercepting(self) -> Iterator[None]:
-        """The context of a whole training batch."""
+        """Intercept the calls of modules. Enter this around a whole training batch."""
         with patched_attributes(self, is_running=True), module_calls_intercepted(self._call, self._run_sequence):
             yield
 
@@ -81,17 +85,20 @@ class Recomputation:
         self._divider = divider
         self._update_plan(modules)
         epoch = vars(self._learn).get("epoch", 0)
-        meter = self._meter = None if epoch == self._epoch else _Meter()
+        meter = self._meter = None if epoch == self._epoch else _ActivationMeter()
         try:
             with patched_attributes(self, _is_planned=True):
                 body()
         finally:
             if meter is not None and self._learn.model in meter.inputs:
-                self._measured = [Size(meter.inputs[module], meter.activations[module]) for module in modules]
+                self._measured = [ActivationSize(meter.inputs[module], meter.activations[module]) for module in modules]
                 self._epoch = epoch
 
     def _update_plan(self, modules: list[nn.Module]) -> None:
-        """The ranks must repeat the same batch-norm layers, so all use rank 0's sizes, and respect any rank's hooks."""
+        """Plan anew if the model, its hooks or its measured sizes have changed.
+
+        The ranks must recompute the same batch-norm layers, so all use rank 0's sizes, and respect any rank's hooks.
+        """
         own = [index for index, module in enumerate(modules) if _has_hook(None) or _has_hook(module)], self._measured
         everyone = self._divider.exchange("recompute=True", own) if self._divider else [own]
         hooked = {index for indices, _ in everyone for index in indices}
@@ -106,7 +113,7 @@ class Recomputation:
         elif self._planned_for[1] == hooked:
             return
         self._planned_for = modules, hooked
-        self._plan = choose(self._learn.model, self._sizes, {modules[index] for index in hooked})
+        self._plan = choose_plan(self._learn.model, self._sizes, {modules[index] for index in hooked})
         if measured is not None and not (self._plan.blocks or self._plan.segments):
             warnings.warn(
                 "recompute=True has found nothing to recompute. It takes submodules, or consecutive layers of a "
@@ -124,7 +131,7 @@ class Recomputation:
         func: Callable[..., Any] = partial(original, module)
         if self._meter is not None and not in_backward_pass():
             func = partial(self._meter.call, module, func)
-        if module in self._plan.blocks and not self._in_block and can_repeat((args, kwargs)):
+        if module in self._plan.blocks and not self._in_block and can_recompute((args, kwargs)):
             return self._checkpointed(func, [module], args, kwargs)
         return func(*args, **kwargs)
 
@@ -133,7 +140,7 @@ class Recomputation:
         if segments is None or self._in_block or self._is_off():
             return original(sequential, input)
         for layers, is_recomputed in segments:
-            if is_recomputed and can_repeat(input):
+            if is_recomputed and can_recompute(input):
                 input = self._checkpointed(partial(_run_layers, layers), layers, (input,), {})
             else:
                 input = _run_layers(layers, input)
@@ -142,10 +149,10 @@ class Recomputation:
     def _checkpointed(self, func: Callable[..., Any], layers: Sequence[nn.Module], args: Any, kwargs: Any) -> Any:
         as_now = self._divider.as_now() if self._divider else nullcontext
         with patched_attributes(self, _in_block=True):
-            return call_checkpointed(func, layers, args, kwargs, partial(self._repeating, as_now))
+            return call_checkpointed(func, layers, args, kwargs, partial(self._recomputing, as_now))
 
     @contextmanager
-    def _repeating(self, as_then: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    def _recomputing(self, as_then: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
         with patched_attributes(self, _in_block=True), as_then():
             yield
 

@@ -1,8 +1,8 @@
-"""A checkpointed call whose repetition sees what the call saw, and changes nothing.
+"""Checkpointing a call so that its recomputation sees the state that the call saw, and has no side effects.
 
-torch repeats the call with its own random state and autocast. The rest is here: the arguments, which may have been
-changed in place; the modules' buffers and attributes, such as batch norm's running statistics and an RNN's hidden
-state; and the other random generators.
+torch restores its own random state and autocast. The rest is restored here: the arguments, which may have been changed
+in place; the modules' buffers and attributes, such as batch norm's running statistics and an RNN's hidden state; and
+the other random generators.
 """
 
 import random
@@ -28,8 +28,8 @@ _CONSTANTS = (bool, int, float, str, type(None), Enum, slice, torch.dtype, torch
 _DEPTH = 6  # of nested containers and objects
 
 
-def can_repeat(value: Any) -> bool:
-    """Whether a call's arguments are only tensors and constants. An object, such as a cache, may be changed by it."""
+def can_recompute(value: Any) -> bool:
+    """Return whether the arguments are only tensors and constants. The call might change an object, such as a cache."""
     found = leaves(value, is_leaf=lambda inner: not isinstance(inner, (dict, *SEQUENCES)))
     return all(isinstance(leaf, (Tensor, *_CONSTANTS)) for leaf in found)
 
@@ -39,7 +39,7 @@ def call_checkpointed(
     layers: Sequence[nn.Module],  # those that `func` calls
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    repeating: Callable[[], AbstractContextManager[Any]],  # gives a further context for the repetition
+    recompute_context: Callable[[], AbstractContextManager[Any]],  # gives a further context for the repetition
 ) -> Any:
     """Call `func`, and keep a copy of its arguments in place of its activations."""
     modules = list(dict.fromkeys(module for layer in layers for module in layer.modules()))
@@ -52,7 +52,7 @@ def call_checkpointed(
             args, kwargs = originals.pop()
             return func(*args, **kwargs)
         args, kwargs, *attributes = _copied(before, {})
-        with attributes_replaced(modules, attributes), _host_random_state(*host_random), repeating():
+        with attributes_replaced(modules, attributes), _host_random_state(*host_random), recompute_context():
             return func(*args, **kwargs)
 
     tensors = [*tensors_in((args, kwargs)), *(param for layer in layers for param in layer.parameters())]
@@ -73,7 +73,7 @@ def _host_random_state(of_python: Any, of_numpy: Any) -> Iterator[None]:
 
 
 def _copied(value: Any, memo: dict[int, Any], depth: int = _DEPTH) -> Any:
-    """A copy of all that a forward pass may change in `value`. What occurs twice in it is copied once."""
+    """Return a copy of all that a forward pass may change in `value`. What occurs twice in it is copied once."""
     if not depth or isinstance(value, (*_CONSTANTS, nn.Parameter, nn.Module, type)):
         return value
     if id(value) not in memo:
@@ -100,7 +100,7 @@ def _copy_of(value: Any, copied: Callable[[Any], Any]) -> Any:
 
 
 def _keeps_strides(tensor: Tensor) -> bool:
-    """A clone of a slice or of an expanded tensor has other strides, for which torch may take another path."""
+    """Return whether a clone would have the same strides. With others, torch may choose another kernel."""
     if tensor.layout is not torch.strided or tensor.is_nested or nn.parameter.is_lazy(tensor):
         return False
     return tensor.is_contiguous() or torch.empty_like(tensor, device="meta").stride() == tensor.stride()

@@ -1,4 +1,18 @@
-"""Placements in which each rank keeps only its part of the optimizer's state (ZeRO-1), or of the model too (FSDP2)."""
+"""Sharded training: each rank keeps only its part of the optimizer's state (ZeRO-1), or of the model too (FSDP2).
+
+This module chooses the placement, and refuses what cannot be sharded.
+
+sharded       the base class of the sharded placements
+zero          `shard="optimizer"`
+fsdp          `shard="model"`, with its `units`, and hooks for `outputs` and for `direct_use` of submodules
+persistent    a model that was built on the meta device, and stays sharded between runs
+meta/         gives such a model its values, and loads `weights=`
+dtensors      shards a tensor by rows, and gathers it
+state_dicts   `learn.save` and `learn.load` while the model is sharded
+allocator     returns freed host memory to the system
+
+May import `global_batch` and all below it.
+"""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,8 +25,8 @@ from ..backends.base import Backend
 from ..errors import DistributedError
 from ..model.placement import Placement
 from ..process.job import Job
-from .filling import is_on_meta
-from .preparing import PendingWeights, fill
+from .meta.materialize import PendingWeights, materialize
+from .meta.values import is_on_meta
 from .sharded import add_advice, sharded_models
 from .units import UnitChoice, choose_units
 from .zero import ShardedOptimizer
@@ -22,14 +36,14 @@ if TYPE_CHECKING:
 
 
 def placement_of(model: nn.Module) -> "ShardedModel | None":
-    """The placement that has the model's weights sharded now, if any. The model may have been wrapped since."""
+    """Return the placement that has the model's weights sharded now, if any. The model may have been wrapped since."""
     modules = model.modules() if sharded_models else ()
     found = (sharded_models[id(module)] for module in modules if id(module) in sharded_models)
     return cast("ShardedModel | None", next(found, None))
 
 
 def unsharded(model: nn.Module) -> AbstractContextManager[None]:
-    """A context in which the model is an ordinary one."""
+    """Return a context in which the model has its whole weights. Every rank must enter it."""
     placement = placement_of(model)
     return placement.unsharded() if placement else nullcontext()
 
@@ -37,20 +51,23 @@ def unsharded(model: nn.Module) -> AbstractContextManager[None]:
 def prepare(
     learn: Learner, job: Job | None, backend: Backend, what: str | None, units: UnitChoice, pending: PendingWeights
 ) -> None:
-    """Load the weights that are pending, and fill in what is on the meta device: in shards, if `what` is "model"."""
+    """Load the pending weights, and materialize meta tensors: as shards, if `what` is "model".
+
+    Every rank must call this.
+    """
     on_meta = is_on_meta(learn.model)
     if pending.weights is None and not on_meta:
         return
     chosen = _checked_units(learn, backend, what, units) if what and on_meta else None
     if job and chosen is not None:
         _refuse_non_contiguous(learn)
-    fill(learn, job, pending.weights, chosen)
+    materialize(learn, job, pending.weights, chosen)
     pending.weights = None
 
 
 @contextmanager
 def advising(model: nn.Module) -> Iterator[None]:
-    """A context on leaving which torch's errors about the model's sharded tensors say what to do."""
+    """Add a hint to any error of torch's about the model's DTensors that leaves the block."""
     try:
         yield
     except Exception as error:
@@ -72,7 +89,7 @@ def check_fit(learn: Learner, is_distributed: bool) -> None:
 
 
 def shard(learn: Learner, job: Job | None, backend: Backend, what: str | None, units: UnitChoice) -> Placement | None:
-    """The placement for `shard=what`, or the one in which the model has stayed. None if nothing is to be sharded."""
+    """Return the placement for `shard=what`, or the one in which the model has stayed. None if nothing is sharded."""
     if kept := placement_of(learn.model):
         if job is None or kept.is_unsharded:
             return None
@@ -93,7 +110,7 @@ def shard(learn: Learner, job: Job | None, backend: Backend, what: str | None, u
 
 
 def _checked_units(learn: Learner, backend: Backend, what: str, units: UnitChoice) -> list[nn.Module] | None:
-    """FSDP2's units; None if only the optimizer is sharded. Refuses what cannot work, before anything changes."""
+    """Return FSDP2's units, or None if only the optimizer is sharded. Raises for a model that cannot be."""
     if backend.lazy:
         raise DistributedError(f"shard={what!r} does not work on XLA, which FSDP2 does not run on. Leave it out.")
     module_classes = {kind.__name__ for module in learn.model.modules() for kind in type(module).__mro__}
@@ -113,7 +130,7 @@ def _checked_units(learn: Learner, backend: Backend, what: str, units: UnitChoic
 
 
 def _refuse_non_contiguous(learn: Learner) -> None:
-    """FSDP2 shards contiguous parameters only. fastai's ChannelsLast converts them later, when the fit starts."""
+    """Raise if a parameter is not contiguous, as FSDP2 needs, or if ChannelsLast is going to convert it."""
     model: nn.Module = learn.model
     converts = any(kind.__name__ == "ChannelsLast" for cb in learn.cbs for kind in type(cb).__mro__)
     for name, param in model.named_parameters():

@@ -19,10 +19,10 @@ _depth = 0
 
 @contextmanager
 def releasing_freed_memory() -> Iterator[None]:
-    """A context in which a freed block of 1 MiB or more goes back to the system, unless the user has set a threshold.
+    """Have glibc return freed blocks of 1 MiB or more to the system, unless the user has set a threshold.
 
-    glibc serves blocks of up to 32 MiB from its heap. FSDP2's short-lived buffers fragment that until a rank takes
-    more memory than it would without sharding.
+    glibc serves blocks of up to 32 MiB from its heap. FSDP2's short-lived buffers fragment that until a rank takes more
+    memory than it would without sharding.
     """
     global _depth
     is_set = "MALLOC_MMAP_THRESHOLD_" in os.environ or "mmap_threshold" in os.environ.get("GLIBC_TUNABLES", "")
@@ -46,7 +46,7 @@ def _set_threshold(nbytes: int) -> None:
 
 
 def release_pages(mapped: Tensor) -> None:
-    """Stop a tensor's pages from being resident. It must lie in a mapped file, from which they can be read again."""
+    """Drop a memory-mapped tensor's pages from resident memory. They are read from the file again if needed."""
     storage = mapped.untyped_storage()
     start = -(-storage.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
     length = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE

@@ -21,16 +21,16 @@ from ..compat.pytorch.sharding_internals import FsdpUndo, ParameterSlot, paramet
 from ..errors import DistributedError
 from ..model import optimizers, weights
 from ..process.job import Job
-from . import direct_use, parts
+from . import direct_use, dtensors
 from .allocator import releasing_freed_memory
 from .outputs import exposing_outputs
-from .sharded import Sharded, add_advice, sharded_models
+from .sharded import ShardedPlacement, add_advice, sharded_models
 
 _CANCELS = tuple(kind for name, kind in vars(fastai_events).items() if name.startswith("Cancel"))
 
 
 class _GlobalReductions(TorchFunctionMode):
-    """Completes a sharded parameter's norm or mean over the ranks at once, for Lamb and Larc.
+    """All-reduces a sharded parameter's norm or mean as soon as it is computed, for Lamb and Larc.
 
     torch 2.9 computes on with each rank's part of a norm, and takes the mean of uneven shards as that of their means.
     """
@@ -49,12 +49,12 @@ class _GlobalReductions(TorchFunctionMode):
 
 
 def mesh_of(job: Job) -> DeviceMesh:
-    """The mesh of all the job's ranks."""
+    """Return the device mesh of all the job's ranks."""
     assert dist.group.WORLD is not None
     return DeviceMesh.from_group(dist.group.WORLD, job.backend.device.type)
 
 
-class ShardedModel(Sharded):
+class ShardedModel(ShardedPlacement):
     """The placement for `shard="model"`, for the length of a run.
 
     The model gets new DTensor parameters. The user's Parameter objects are kept meanwhile, emptied, and are filled
@@ -69,7 +69,7 @@ class ShardedModel(Sharded):
         self._originals: dict[ParameterSlot, nn.Parameter] = {}
         self._shards: dict[nn.Parameter, nn.Parameter] = {}  # by the user's parameter
         self._undo = FsdpUndo(self.model)
-        self._run = ExitStack()
+        self._run_stack = ExitStack()
         self._group = dist.group.WORLD
 
     @property
@@ -80,19 +80,19 @@ class ShardedModel(Sharded):
 
     def enter(self) -> None:
         """Shard the model, its gradients and its optimizer's state, unless they still are."""
-        self._run.enter_context(releasing_freed_memory())
+        self._run_stack.enter_context(releasing_freed_memory())
         if not self._shards:
             self.shard()
 
     def leave(self, final: bool = True) -> None:
         """Gather everything on every rank: on the device if `final` and there is room, else on the host."""
-        with self._run:
+        with self._run_stack:
             self._unshard(final)
 
     @contextmanager
     def whole(self) -> Iterator[None]:
         """Gather the weights, the gradients and the optimizer's state on every rank's host for a moment."""
-        self.meet("a save or load of sharded state")
+        self.all_gather_object("a save or load of sharded state")
         self._unshard(final=False)
         try:
             yield
@@ -101,7 +101,7 @@ class ShardedModel(Sharded):
 
     def abandon(self) -> None:
         add_advice(sys.exc_info()[1])
-        with self._run:
+        with self._run_stack:
             super().abandon()
 
     def step(self, step: Callable[[], None]) -> None:
@@ -115,7 +115,7 @@ class ShardedModel(Sharded):
             raise DistributedError(f"A Learner cannot {action} inside learn.unsharded(). Leave that block first.")
 
     def shard(self) -> None:
-        """Cut up the model's parameters, but for those that are DTensors already, and hand them to FSDP2."""
+        """Shard the model's parameters, except those that are DTensors already, and apply FSDP2."""
         device = self.job.backend.device
         mesh = mesh_of(self.job)
         self._originals = {}
@@ -126,65 +126,65 @@ class ShardedModel(Sharded):
                 _set_data(param, param.detach().to(device), None if param.grad is None else param.grad.to(device))
                 continue
             if param not in original_of:
-                original_of[param] = self._take(param, mesh)
+                original_of[param] = self._shard_parameter(param, mesh)
             self._originals[slot] = original_of[param]
         self._apply_fsdp(mesh)
         self._shard_optimizer()
         sharded_models[id(self.model)] = self
 
-    def _take(self, param: nn.Parameter, mesh: DeviceMesh) -> nn.Parameter:
-        """Note this rank's part of a parameter, and return the empty Parameter that will hold the whole."""
+    def _shard_parameter(self, param: nn.Parameter, mesh: DeviceMesh) -> nn.Parameter:
+        """Store this rank's shard of a parameter, and return the emptied Parameter that will hold the whole."""
         if isinstance(param, DTensor):
             original = nn.Parameter(torch.empty(0, dtype=param.dtype), param.requires_grad)
             self._shards[original] = param
             return original
-        shard = nn.Parameter(parts.shard(param, mesh, self.job.backend.device), param.requires_grad)
+        shard = nn.Parameter(dtensors.shard(param, mesh, self.job.backend.device), param.requires_grad)
         if param.grad is not None:
-            shard.grad = parts.shard_like(shard, param.grad)
+            shard.grad = dtensors.shard_like(shard, param.grad)
         self._shards[param] = shard
         _set_data(param, param.new_empty(0), None)
         return param
 
     def _apply_fsdp(self, mesh: DeviceMesh) -> None:
-        """`fully_shard` is shown stand-ins on the meta device, and finds the shards at the first forward pass."""
-        stand_ins = {
+        """Call `fully_shard` on meta placeholders, then put the shards in. FSDP2 adopts them at the first forward."""
+        placeholders = {
             param: nn.Parameter(torch.empty(shard.shape, dtype=shard.dtype, device="meta"), shard.requires_grad)
             for param, shard in self._shards.items()
         }
-        self._put(stand_ins)
+        self._set_parameters(placeholders)
         scalars = {param for param in self.model.parameters() if param.ndim == 0}
         self._undo = FsdpUndo(self.model)
         for unit in (*self.units, self.model):
             with exposing_outputs(unit):
                 fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
-        self._put(self._shards)
+        self._set_parameters(self._shards)
         self._add_hooks()
         self._undo.note_changes()
 
     def _add_hooks(self) -> None:
-        direct_use.install(self.model, self.units, self.meet, self.unsharded)
+        direct_use.install(self.model, self.units, self.all_gather_object, self.unsharded)
 
-    def _put(self, replacements: dict[nn.Parameter, nn.Parameter]) -> None:
+    def _set_parameters(self, replacements: dict[nn.Parameter, nn.Parameter]) -> None:
         for slot, param in self._originals.items():
             slot.set(replacements.get(param, param))
 
     def _shard_optimizer(self) -> None:
         opt = self.learn.opt
         optimizers.replace_parameters(opt, {id(param): shard for param, shard in self._shards.items()})
-        optimizers.map_state(opt, lambda param, value: parts.shard_like(param, value).to(self.job.backend.device))
+        optimizers.map_state(opt, lambda param, value: dtensors.shard_like(param, value).to(self.job.backend.device))
 
     def _unshard(self, final: bool) -> None:
         self._refuse_if_unsharded("end a fit, or resume one,")
         on_device = final and self.fits_on_every_device(self._shard_bytes() * self.job.world_size)
         device = self.job.backend.device if on_device else torch.device("cpu")
         with self.job.waiting("the sharded model"):
-            optimizers.map_state(self.learn.opt, lambda _, tensor: parts.gather(tensor).to(device))
+            optimizers.map_state(self.learn.opt, lambda _, tensor: dtensors.gather(tensor).to(device))
             for param, shard in self._shards.items():
-                grad = None if shard.grad is None else parts.gather(shard.grad).to(device)
-                _set_data(param, parts.gather(shard).to(device), grad)
+                grad = None if shard.grad is None else dtensors.gather(shard.grad).to(device)
+                _set_data(param, dtensors.gather(shard).to(device), grad)
                 param.requires_grad_(shard.requires_grad)
         optimizers.replace_parameters(self.learn.opt, {id(shard): param for param, shard in self._shards.items()})
-        self._put({})
+        self._set_parameters({})
         self._undo.undo()
         self.model.to(device)
         self._shards = {}
@@ -192,56 +192,58 @@ class ShardedModel(Sharded):
         gc.collect()  # FSDP2's state holds the shards in reference cycles, and CUDA's allocator does not collect them
 
     def _shard_bytes(self) -> int:
-        """The size of this rank's parts of the weights, the gradients and the optimizer's state."""
+        """Return the size of this rank's shards of the weights, the gradients and the optimizer's state."""
         tensors = [*self._shards.values(), *(shard.grad for shard in self._shards.values())]
         if self.learn.opt is not None:
             for state in optimizers.innermost(self.learn.opt).state.values():
                 tensors.extend(state.values())
         return sum(tensor.to_local().nbytes for tensor in tensors if isinstance(tensor, DTensor))
 
-    # An ordinary model for a moment
+    # Unsharding temporarily
 
-    def meet(self, what: str, value: Any = None, no_timeout: bool = False) -> list[Any]:
-        """An exchange ahead of a collective, so that a rank that comes alone gets an error and not a hang."""
+    def all_gather_object(self, what: str, value: Any = None, no_timeout: bool = False) -> list[Any]:
+        """All-gather `value`. Called ahead of a collective, it gives a rank that comes alone an error, not a hang."""
         if dist.group.WORLD is not self._group:
             raise DistributedError("The model is sharded, and its process group is gone. Call teardown_distrib last.")
         return self.job.all_gather_object(what, value, no_timeout)
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:
-        """Give every rank the whole weights, on its device. Afterwards the shards take what rank 0 has made of them."""
+        """All-gather the weights onto every rank's device. On exit, the shards take rank 0's changes to them."""
         if self.is_unsharded:
             yield
             return
-        self.meet("learn.unsharded()")
+        self.all_gather_object("learn.unsharded()")
         trainable = {param: shard.requires_grad for param, shard in self._shards.items()}
-        with self._ordinary(parts.gather):
+        with self._with_plain_parameters(dtensors.gather):
             try:
                 yield
             except _CANCELS:  # the other ranks are told of it at the end of the event, so they must get there
-                self._keep_changes(trainable)
+                self._copy_back_to_shards(trainable)
                 raise
-            self._keep_changes(trainable)
+            self._copy_back_to_shards(trainable)
 
     @contextmanager
     def unsharded_on_rank0(self) -> Iterator[None]:
-        """Give rank 0 the whole weights, on the host and only to read. The other ranks have empty ones meanwhile."""
+        """Gather the weights onto rank 0's host, only to read. Every rank must enter; the others get empty ones."""
         if self.is_unsharded:
             yield
             return
-        self.meet("an export of the sharded model")
-        with self._ordinary(partial(parts.gather_on_rank0, rank=self.job.rank)):
+        self.all_gather_object("an export of the sharded model")
+        with self._with_plain_parameters(partial(dtensors.gather_on_rank0, rank=self.job.rank)):
             self.model.cpu()
             yield
 
     def hollow(self) -> AbstractContextManager[None]:
-        """An ordinary model whose parameters have their shapes and take no memory. A rank may enter this alone."""
+        """Return a context in which the parameters have their full shapes but no memory. A rank may enter it alone."""
         device = self.job.backend.device
-        return self._ordinary(lambda shard: torch.zeros((), dtype=shard.dtype, device=device).expand(shard.shape))
+        return self._with_plain_parameters(
+            lambda shard: torch.zeros((), dtype=shard.dtype, device=device).expand(shard.shape)
+        )
 
     @contextmanager
-    def _ordinary(self, gather: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        """Put the user's parameters back for a while, with what `gather` makes of the shards."""
+    def _with_plain_parameters(self, gather: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """Suspend FSDP2, and put the user's Parameters back with `gather(shard)` as their data."""
         in_place = {slot: slot.get() for slot in self._originals}  # within a forward pass, some are not the shards
         with releasing_freed_memory(), self._undo.suspended():
             try:
@@ -249,7 +251,7 @@ class ShardedModel(Sharded):
                     for param, shard in self._shards.items():
                         _set_data(param, gather(shard), None)
                         param.requires_grad_(shard.requires_grad)
-                self._put({})
+                self._set_parameters({})
                 self.is_unsharded = True
                 yield
             finally:
@@ -263,14 +265,14 @@ class ShardedModel(Sharded):
                 self._shard_optimizer()  # it may have been made just now
 
     @torch.no_grad()
-    def _keep_changes(self, was_trainable: dict[nn.Parameter, bool]) -> None:
-        """Copy the whole weights to the shards. Rank 0 may have been busy for long, and have changed them alone."""
+    def _copy_back_to_shards(self, was_trainable: dict[nn.Parameter, bool]) -> None:
+        """Copy the whole weights to the shards, after broadcasting rank 0's if the ranks' differ."""
         is_intact = all(
             slot.get() is param and param.shape == self._shards[param].shape for slot, param in self._originals.items()
         )
         wholes = list(self._shards)
         checksum = weights.checksum(wholes, self.job) if is_intact else None
-        checksums = self.meet("the end of learn.unsharded()", checksum, no_timeout=True)
+        checksums = self.all_gather_object("the end of learn.unsharded()", checksum, no_timeout=True)
         if None in checksums:
             raise DistributedError(
                 "A parameter was replaced or resized inside learn.unsharded(), which keeps only changes of values. "
@@ -280,7 +282,7 @@ class ShardedModel(Sharded):
             weights.broadcast(wholes, self.job)
         for param, shard in self._shards.items():
             assert isinstance(shard, DTensor)
-            shard.to_local().copy_(param[parts.own_rows(len(param), shard.device_mesh)])
+            shard.to_local().copy_(param[dtensors.own_rows(len(param), shard.device_mesh)])
             if param.requires_grad != was_trainable[param]:
                 shard.requires_grad_(param.requires_grad)
 

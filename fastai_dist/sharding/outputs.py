@@ -17,7 +17,7 @@ from ..compat.pytorch.sharding_internals import view_base
 
 @contextmanager
 def exposing_outputs(unit: nn.Module) -> Iterator[None]:
-    """The context in which to call `fully_shard(unit)`. It adds a hook before FSDP2's, and one after."""
+    """Add a forward hook before, and one after, those that `fully_shard(unit)` adds inside this block."""
     unit.register_forward_hook(_expose)
     yield
     unit.register_forward_hook(_restore)
@@ -25,6 +25,7 @@ def exposing_outputs(unit: nn.Module) -> Iterator[None]:
 
 @torch.compiler.disable
 def _expose(unit: nn.Module, args: Any, output: Any) -> tuple[Any, ...] | None:
+    """Return a tuple of the output's tensors for FSDP2's hook to see. The real output is hidden in a closure."""
     if output is None:  # a hook cannot give that back
         return None
     tensors = _tensors_within(output, set()) if torch.is_grad_enabled() else ()

@@ -1,4 +1,4 @@
-"""The base class of the sharded placements. Getting back to an ordinary Learner from either takes every rank."""
+"""What the two sharded placements share: gathering their state takes every rank, even after an exception."""
 
 import time
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from ..model.placement import Placement
 from ..process.job import Job
 
 # The models that FSDP2 has now, by their id. A model's hooks keep its placement alive.
-sharded_models: "WeakValueDictionary[int, Sharded]" = WeakValueDictionary()
+sharded_models: "WeakValueDictionary[int, ShardedPlacement]" = WeakValueDictionary()
 
 _WAIT_FOR_OTHER_FAILURES = 1.5  # seconds; short, because an exception on one rank has to end the job soon
 _MEMORY_MARGIN = 1.1
@@ -21,14 +21,14 @@ ADVICE = "With shard='model', `with learn.unsharded():` on every rank gives an o
 
 
 def add_advice(error: BaseException | None) -> None:
-    """If torch has raised `error` because a tensor is sharded, have it say what to do."""
+    """Append `ADVICE` to the message of `error`, if torch raised it because a tensor is sharded."""
     text = str(error)
     is_about_shards = any(word in text for word in ("DTensor", "tensor subclass", "sharding strategy"))
     if error is not None and is_about_shards and error.args == (text,) and ADVICE not in text:
         error.args = (f"{text} {ADVICE}",)
 
 
-class Sharded(Placement):
+class ShardedPlacement(Placement):
     """A placement in which some state is on one rank only."""
 
     sharded = True
@@ -39,7 +39,7 @@ class Sharded(Placement):
 
     @contextmanager
     def whole(self) -> Iterator[None]:
-        """Gather the state for a moment. A rank that calls this alone gets an error, and not a hang."""
+        """Gather the state for the length of the block. Every rank must enter it, or all get an error."""
         self.job.all_gather_object("a save or load of sharded state")
         with super().whole():
             yield
@@ -51,7 +51,7 @@ class Sharded(Placement):
                 self.leave()
 
     def _all_ranks_failed(self) -> bool:
-        """Wait briefly for the other ranks to come here too. The first to stop waiting decides for all."""
+        """Return whether all ranks come here within a short wait. The first to stop waiting decides for all."""
         store = self.job.store
         key = f"abandoned/{self.job.run_number}"
         deadline = time.monotonic() + _WAIT_FOR_OTHER_FAILURES
@@ -65,7 +65,7 @@ class Sharded(Placement):
         return decision == b"all"
 
     def fits_on_every_device(self, nbytes: int) -> bool:
-        """Whether every rank's device has room for this much more. If not, gathered state is left on the host."""
+        """Return whether every rank's device has room for `nbytes` more. Every rank must call this."""
         try:
             torch.empty(int(nbytes * _MEMORY_MARGIN), dtype=torch.uint8, device=self.job.backend.device)
             fits = True

@@ -1,4 +1,4 @@
-"""Stand-ins for a sharded model and its optimizer, to give to fastai's `save_model` and `load_model`."""
+"""Proxies of a sharded model and its optimizer, through which fastai's `save_model` and `load_model` work on them."""
 
 from collections.abc import Callable
 from copy import copy
@@ -12,15 +12,15 @@ from ..common.nested import map_tensors, tensors_in
 from ..compat.pytorch.torch_internals import local_shard
 from ..model import optimizers
 from ..model.optimizers import AnyOptimizer
-from . import parts
+from . import dtensors
 from .allocator import release_pages
 from .fsdp import ShardedModel
 
-Cut = Callable[[Tensor, Tensor], Tensor]  # is given a tensor of the model's, and a loaded one that belongs to it
+ShardFunction = Callable[[Tensor, Tensor], Tensor]  # shards a loaded tensor (second) like one of the model's (first)
 
 
-class Saved(NamedTuple):
-    """Has a state dict, and no more."""
+class SavingProxy(NamedTuple):
+    """Gives `save_model` a state dict that was gathered beforehand."""
 
     state: Any
 
@@ -28,44 +28,49 @@ class Saved(NamedTuple):
         return self.state
 
 
-def for_saving(placement: ShardedModel, model: Any, opt: AnyOptimizer | None, own_part: bool) -> tuple[Saved, Saved]:
-    """The model and the optimizer, whole on rank 0's host. With `own_part`, each rank's shards as plain tensors."""
+def for_saving(
+    placement: ShardedModel, model: Any, opt: AnyOptimizer | None, local_shards: bool
+) -> tuple[SavingProxy, SavingProxy]:
+    """Return proxies of the model and the optimizer, gathered on rank 0's host. Every rank must call this.
+
+    With `local_shards` nothing is gathered, and they hold this rank's shards as plain tensors.
+    """
     states = model.state_dict(keep_vars=True), None if opt is None else opt.state_dict()
-    if own_part:
+    if local_shards:
         states = map_tensors(lambda tensor: local_shard(tensor).detach(), states)
     else:
         if any(isinstance(tensor, DTensor) for tensor in tensors_in(states)):
-            placement.meet("a save of sharded state")
+            placement.all_gather_object("a save of sharded state")
         with placement.job.waiting("the sharded model"):
-            states = parts.gather_on_rank0(states, placement.job.rank)
-    return Saved(states[0]), Saved(states[1])
+            states = dtensors.gather_on_rank0(states, placement.job.rank)
+    return SavingProxy(states[0]), SavingProxy(states[1])
 
 
-def _from_own_part(like: Tensor, rows: Tensor) -> Tensor:
+def _from_local_shard(like: Tensor, rows: Tensor) -> Tensor:
     if not isinstance(like, DTensor) or rows.shape != local_shard(like).shape:
         return rows
-    return parts.from_rows(rows.to(local_shard(like).device, copy=True), like.shape, like.device_mesh)
+    return dtensors.from_rows(rows.to(local_shard(like).device, copy=True), like.shape, like.device_mesh)
 
 
-class LoadingModel(NamedTuple):
+class ModelLoadingProxy(NamedTuple):
     """Loads this rank's part of each tensor."""
 
     model: Any
-    cut: Cut
+    take_shard: ShardFunction
 
     def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> object:
         state = copy(state)  # so that the parts are freed before the optimizer's are made
         for name, own in self.model.state_dict().items():
             if isinstance(state.get(name), Tensor):
-                state[name] = self.cut(own, state[name])
+                state[name] = self.take_shard(own, state[name])
         return self.model.load_state_dict(state, strict)
 
 
-class LoadingOptimizer(NamedTuple):
+class OptimizerLoadingProxy(NamedTuple):
     """Loads this rank's part of each parameter's state."""
 
     opt: AnyOptimizer
-    cut: Cut
+    take_shard: ShardFunction
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         params = optimizers.parameters(self.opt)
@@ -81,19 +86,19 @@ class LoadingOptimizer(NamedTuple):
         optimizers.state_to_device(self.opt)
 
     def _copy(self, param: Tensor, loaded: Tensor) -> Tensor:
-        part = self.cut(param, loaded)
+        part = self.take_shard(param, loaded)
         return part.clone() if part is loaded else part  # the file is mapped, and may be written again
 
 
 def for_loading(
-    model: Any, opt: AnyOptimizer, own_part: bool, is_mapped: bool
-) -> tuple[LoadingModel, LoadingOptimizer]:
-    """The model and the optimizer, taking what `for_saving` gave. With `is_mapped`, that lies in a mapped file."""
+    model: Any, opt: AnyOptimizer, local_shards: bool, is_mapped: bool
+) -> tuple[ModelLoadingProxy, OptimizerLoadingProxy]:
+    """Return proxies that load what `for_saving` wrote. `is_mapped` says that the file is memory-mapped."""
 
-    def cut(like: Tensor, loaded: Tensor) -> Tensor:
-        part = _from_own_part(like, loaded) if own_part else parts.shard_like(like, loaded)
+    def take_shard(like: Tensor, loaded: Tensor) -> Tensor:
+        part = _from_local_shard(like, loaded) if local_shards else dtensors.shard_like(like, loaded)
         if is_mapped and part is not loaded:
             release_pages(loaded)
         return part
 
-    return LoadingModel(model, cut), LoadingOptimizer(opt, cut)
+    return ModelLoadingProxy(model, take_shard), OptimizerLoadingProxy(opt, take_shard)

@@ -16,7 +16,7 @@ _LARGE_UNIT = 1_000_000  # parameters
 
 
 def choose_units(model: nn.Module, choice: UnitChoice) -> list[nn.Module]:
-    """The units that the user's `shard_units` selects, or the default ones if that is None. Innermost first."""
+    """Return the units that the user's `shard_units` selects, or the default ones for None. Innermost first."""
     uses_in_model = _parameter_uses(model)
 
     def is_self_contained(module: nn.Module) -> bool:
@@ -46,7 +46,7 @@ def choose_units(model: nn.Module, choice: UnitChoice) -> list[nn.Module]:
 
 
 def _parameter_uses(module: nn.Module) -> Counter[int]:
-    """How many times each parameter, by its id, occurs in the module."""
+    """Count how often each parameter, by its id, occurs in the module."""
     return Counter(id(param) for _, param in module.named_parameters(remove_duplicate=False))
 
 
@@ -63,7 +63,7 @@ def _selects(selector: UnitSelector, name: str, module: nn.Module) -> bool:
 
 
 def _default_units(model: nn.Module, candidates: list[nn.Module]) -> list[nn.Module]:
-    """The large entries of Sequentials and ModuleLists. Unlike other submodules, these are sure to be called.
+    """Return the large entries of Sequentials and ModuleLists, which unlike other submodules are sure to be called.
 
     An entry that adds few weights to the units inside it is not worth its own collectives.
     """

@@ -19,13 +19,13 @@ from ..model import optimizers
 from ..model.buckets import group_by_size
 from ..process.collectives import OUT_OF_STEP
 from ..process.job import Job
-from .sharded import Sharded
+from .sharded import ShardedPlacement
 
 _BUCKET_BYTES = 32 << 20  # bounds the memory that the flat copy takes
-_ALONE_BYTES = 4 << 20  # a tensor of this size is worth a collective of its own, which needs no copy
+_UNBUCKETED_BYTES = 4 << 20  # a tensor of this size is worth a collective of its own, which needs no copy
 
 
-class ShardedOptimizer(Sharded):
+class ShardedOptimizer(ShardedPlacement):
     """The placement for `shard="optimizer"`. The rank that keeps a parameter's state is its owner."""
 
     def __init__(self, learn: Learner, job: Job) -> None:
@@ -50,14 +50,14 @@ class ShardedOptimizer(Sharded):
         return [param for param, owner in self._owners.items() if owner != self.job.rank]
 
     def _drop_slow_weights(self) -> None:
-        """Free Lookahead's copies of other ranks' parameters. With the parameter in that place, it does nothing."""
+        """Free Lookahead's copies of other ranks' parameters. Each becomes an alias, so its update is a no-op."""
         for params, weights in optimizers.slow_weights(self.learn.opt):
             for index, param in enumerate(params):
                 if self._owners.get(param, self.job.rank) != self.job.rank:
                     weights[index] = param.detach()
 
     def step(self, step: Callable[[], None]) -> None:
-        """Step this rank's parameters, and exchange the results."""
+        """Step this rank's parameters, and broadcast each from its owner. Every rank must call this."""
         opt = self.learn.opt
         optimizers.state_to_device(opt)  # it may have been gathered on the host
         changing = [param for param in self._owners if param.grad is not None or isinstance(opt, Lookahead)]
@@ -70,8 +70,8 @@ class ShardedOptimizer(Sharded):
             for param, grad in hidden_grads.items():
                 param.grad = grad
         self._drop_slow_weights()
-        large = [[param] for param in changing if param.nbytes >= _ALONE_BYTES]
-        small = [param for param in changing if param.nbytes < _ALONE_BYTES]
+        large = [[param] for param in changing if param.nbytes >= _UNBUCKETED_BYTES]
+        small = [param for param in changing if param.nbytes < _UNBUCKETED_BYTES]
         with self.job.waiting("the stepped weights"):
             for bucket in (*large, *group_by_size(small, _BUCKET_BYTES, self._owners)):
                 self._broadcast([param.detach() for param in bucket], self._owners[bucket[0]])
@@ -103,34 +103,34 @@ class ShardedOptimizer(Sharded):
         if opt is None:
             return
         states = optimizers.innermost(opt).state
-        outlines = self._exchange_outlines()
-        nbytes = sum(value.nbytes for outline in outlines for value in outline.values() if _is_placeholder(value))
+        specs = self._all_gather_specs()
+        nbytes = sum(value.nbytes for spec in specs for value in spec.values() if _is_spec(value))
         on_device = final and self.fits_on_every_device(nbytes)
         with self.job.waiting("the optimizer's state"):
-            for param, outline in zip(self._owners, outlines):
-                for name, value in outline.items():
+            for param, spec in zip(self._owners, specs):
+                for name, value in spec.items():
                     state = states.setdefault(param, {})
-                    if _is_placeholder(value):
-                        value = self._from_owner(param, state.get(name, value), value, on_device)
+                    if _is_spec(value):
+                        value = self._broadcast_state(param, state.get(name, value), value, on_device)
                     state[name] = value
             for params, weights in optimizers.slow_weights(opt):
                 for index, param in enumerate(params):
                     if param in self._owners:
-                        weights[index] = self._from_owner(param, weights[index], param, on_device)
+                        weights[index] = self._broadcast_state(param, weights[index], param, on_device)
 
-    def _exchange_outlines(self) -> list[dict[str, Any]]:
-        """Each parameter's state as its owner has it, with placeholders for the tensors that need a broadcast."""
+    def _all_gather_specs(self) -> list[dict[str, Any]]:
+        """Return each parameter's state as its owner has it, with meta tensors for those that need a broadcast."""
         states = optimizers.innermost(self.learn.opt).state
         own = {
-            index: {name: _value_or_placeholder(param, value) for name, value in states.get(param, {}).items()}
+            index: {name: _value_or_spec(param, value) for name, value in states.get(param, {}).items()}
             for index, (param, owner) in enumerate(self._owners.items())
             if owner == self.job.rank
         }
         by_rank = self.job.all_gather_object("the optimizer's state", own)
         return [by_rank[owner][index] for index, owner in enumerate(self._owners.values())]
 
-    def _from_owner(self, param: Tensor, own: Tensor, like: Tensor, on_device: bool) -> Tensor:
-        """Broadcast one tensor of a parameter's state. `own` counts on the owner, and `like` on the other ranks."""
+    def _broadcast_state(self, param: Tensor, own: Tensor, like: Tensor, on_device: bool) -> Tensor:
+        """Broadcast one tensor of a parameter's state. The owner sends `own`; the others allocate as `like`."""
         owner = self._owners[param]
         comm_device = self.job.backend.comm_device
         tensor = own.to(comm_device) if owner == self.job.rank else torch.empty_like(like, device=comm_device)
@@ -153,13 +153,13 @@ def _assign_owners(params: list[Tensor], world_size: int) -> dict[Tensor, int]:
     return owners
 
 
-def _value_or_placeholder(param: Tensor, value: Any) -> Any:
-    """A small value itself. For a tensor that is large or on the device, a meta tensor of its shape and type."""
+def _value_or_spec(param: Tensor, value: Any) -> Any:
+    """Return a meta tensor for a tensor that has dimensions or is on the device, and any other value as it is."""
     if not isinstance(value, Tensor):
         return value
     on_device = value.device == param.device and not value.is_cpu
     return value.to("meta") if value.ndim or on_device else value
 
 
-def _is_placeholder(value: Any) -> bool:
+def _is_spec(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_meta

@@ -90,19 +90,19 @@ def test_a_write_that_fails_on_one_rank_is_raised_on_all_and_the_last_checkpoint
             def write(self, data):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-        original = storage.CountingWriter
+        original = storage.ChecksumWriter
 
         def fill_disk(learn):
             while not list(Path("checkpoints").glob("fit*.pt")):
                 time.sleep(0.01)
             if w.on(1 if shard else 0):
-                storage.CountingWriter = lambda file, checksum: original(FullDisk(), checksum)
+                storage.ChecksumWriter = lambda file, checksum: original(FullDisk(), checksum)
 
         cbs = [w.fd.CheckpointCallback("checkpoints", 4, keep=1), at("before_epoch", fill_disk, lambda x: x.epoch)]
         with pytest.raises(OSError, match="written to .*checkpoints .its disk is full") as raised:
             fitted(w, learner(w), 3, {"shard": shard}, cbs=cbs)
         assert raised.value.errno == errno.ENOSPC
-        storage.CountingWriter = original
+        storage.ChecksumWriter = original
         return fitted(w, learner(w), 3, {"shard": shard}, cbs=cbs[:1])
 
     outcomes = job(scenario)

@@ -83,10 +83,10 @@ def test_on_s3_a_cut_off_upload_loses_nothing_and_shards_resume_on_other_ranks(s
         return layers
 
     def attempt(w, url="s3://bucket/run", shard=None, cut_off_at=None):
-        from fastai_dist.checkpoint.files.storage import CountingWriter
+        from fastai_dist.checkpoint.files.storage import ChecksumWriter
 
         def cut_off(learn):
-            write = CountingWriter.write
+            write = ChecksumWriter.write
 
             def write_some(self, data):
                 if self.tell() > 1000:
@@ -96,7 +96,7 @@ def test_on_s3_a_cut_off_upload_loses_nothing_and_shards_resume_on_other_ranks(s
 
             while not fsspec.filesystem("s3", use_listings_cache=False, **options).glob(f"{url}/fit1-000001.*.pt"):
                 time.sleep(0.05)
-            CountingWriter.write = write_some
+            ChecksumWriter.write = write_some
 
         cbs = [w.fd.CheckpointCallback(url, 4, storage_options=options), SaveModelCallback()]
         cbs.append(at("before_batch", cut_off, lambda learn: learn.train_iter == cut_off_at and w.on(0)))

@@ -76,9 +76,9 @@ def test_frozen_weights_are_written_once_unless_they_change(shard):
 
 
 def test_a_staged_copy_keeps_values_and_ties_when_its_buffers_are_used_again():
-    from fastai_dist.checkpoint.files.staging import Staging
+    from fastai_dist.checkpoint.files.staging import StagingBuffers
 
-    staging = Staging(1)
+    staging = StagingBuffers(1)
     for rows in (600, 600, 601):
         tensors = {f"large {index}": torch.randn(rows, 500) for index in range(9)}
         tensors.update(small=torch.randn(3), tied=tensors["large 0"], transposed=torch.randn(500, rows).T)

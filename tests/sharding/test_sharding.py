@@ -260,7 +260,7 @@ def test_a_stored_sharded_checkpoint_resumes_and_its_index_runs_no_code(tmp_path
     [folder] = (tmp_path / "checkpoints").glob("*.shards")
     (folder / ".metadata").write_bytes(pickle.dumps(Trap()))
     with pytest.raises(pickle.UnpicklingError, match="mkdir"):
-        shards.Reader(Storage(folder.parent), folder.name)
+        shards.ShardReader(Storage(folder.parent), folder.name)
     assert not (tmp_path / "sprung").exists()
 
 
@@ -276,7 +276,7 @@ def test_an_index_may_name_an_enums_member_as_python_3_11_2_does_but_no_other_at
                 return getattr, (owner, name)
 
         (tmp_path / ".metadata").write_bytes(pickle.dumps(Attribute()))
-        return shards.Reader(Storage(tmp_path.parent), tmp_path.name).read_metadata()
+        return shards.ShardReader(Storage(tmp_path.parent), tmp_path.name).read_metadata()
 
     assert read(_MEM_FORMAT_ENCODING, "TORCH_CHANNELS_LAST") is _MEM_FORMAT_ENCODING.TORCH_CHANNELS_LAST
     for owner in (_MEM_FORMAT_ENCODING, Metadata):

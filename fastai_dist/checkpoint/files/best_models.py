@@ -1,4 +1,4 @@
-"""The files of `SaveModelCallback`, kept beside the checkpoints: a new machine needs them at the end of the fit.
+"""Keeping copies of `SaveModelCallback`'s files beside the checkpoints: a fit resumed elsewhere needs them at its end.
 
 A copy leaves out the tensors that are in the file of frozen weights.
 """
@@ -10,23 +10,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
 import torch
 from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
-from fastcore.foundation import L
 from torch import Tensor
 
 from ...common.replacing import replacing
 from ...model.owned import named_callbacks
-from .frozen import FrozenUse
-from .storage import CHUNK, Storage
+from ...sharding.meta.weight_files import load_weights_only
+from .frozen import FrozenFile
+from .storage import CHUNK, ChecksumWriter, Storage
 
-Stored = dict[str, dict[str, Any]]  # by callback: the `file`, its `checksum`, and the names that it lacks, as `frozen`
+StoredCopies = dict[
+    str, dict[str, Any]
+]  # by callback: the `file`, its `checksum`, and the names that it lacks, as `frozen`
 
 
 def best_files(learn: Learner) -> Iterator[tuple[str, SaveModelCallback, Path]]:
-    """Each callback that keeps a best model, with its name in a checkpoint and its file."""
+    """Yield each callback that keeps a best model, with its name in a checkpoint and its file."""
     for name, callback in named_callbacks(learn):
         if isinstance(callback, SaveModelCallback) and not callback.every_epoch:
             yield name, callback, learn.path / learn.model_dir / f"{callback.fname}.pth"
@@ -38,31 +39,28 @@ def _version(file: Path | int) -> tuple[int, int, int]:
 
 
 def _load(file: Path | str) -> tuple[Any, dict[str, Any]]:
-    """What `learn.save` wrote, and the model's part of that. Its optimizer holds the types that are let through."""
-    kinds: list[Any] = [L, np.dtype, np.float64(0).__reduce__()[0], *(getattr(np.dtypes, n) for n in np.dtypes.__all__)]
-    # torch keeps one set for all threads. As pairs, ours are neither taken out by `learn.load`, nor take its own out.
-    with torch.serialization.safe_globals([(kind, f"{kind.__module__}.{kind.__qualname__}") for kind in kinds]):
-        saved = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    """Map a file of `learn.save`, and return its content and the model's state dict within that."""
+    saved = load_weights_only(file, mmap=True)
     return saved, saved["model"] if set(saved) == {"model", "opt"} else saved
 
 
-def _write_copy(file: IO[bytes], target: Any, frozen: FrozenUse | None) -> list[str]:
-    """Returns the names of the tensors that were left out."""
+def _write_copy(file: IO[bytes], target: ChecksumWriter, frozen: FrozenFile | None) -> list[str]:
+    """Copy `file` to `target` without the tensors that `frozen` has, and return the names of those."""
     names = []
     if frozen:
         with suppress(Exception):  # it holds objects of other kinds, or cannot be mapped, and so is copied whole
             saved, weights = _load(f"/dev/fd/{file.fileno()}")
-            names = [name for name, value in weights.items() if frozen.holds(f"model/{name}", value)]
+            names = [name for name, value in weights.items() if frozen.contains(f"model/{name}", value)]
     if names:
         weights.update(dict.fromkeys(names))
-        torch.save(saved, target)
+        torch.save(saved, target)  # type: ignore[arg-type]
     else:
         file.seek(0)
         shutil.copyfileobj(file, target, CHUNK)
     return names
 
 
-class BestModels:
+class BestModelCopies:
     """Copies each best model to the storage once, and back when a fit is resumed. Used on rank 0."""
 
     def __init__(self) -> None:
@@ -73,12 +71,14 @@ class BestModels:
         self._copies = {version: copy for version, copy in self._copies.items() if copy["file"] in present}
 
     def open(self, learn: Learner) -> dict[str, IO[bytes]]:
-        """The files as they are now. A better model replaces its file, and does not change the one that is open."""
+        """Open the callbacks' files. A better model replaces its file atomically, so an open one keeps its content."""
         files = best_files(learn)
         return {name: path.open("rb") for name, cb, path in files if cb.last_saved_path and path.exists()}
 
-    def store(self, storage: Storage, files: dict[str, IO[bytes]], stem: str, frozen: FrozenUse | None) -> Stored:
-        """Copy those files that have not been, under names that begin with `stem`."""
+    def store(
+        self, storage: Storage, files: dict[str, IO[bytes]], stem: str, frozen: FrozenFile | None
+    ) -> StoredCopies:
+        """Copy the files that are not stored yet, under names that begin with `stem`, and return all entries."""
         versions = {name: (*_version(file.fileno()), frozen and frozen.file) for name, file in files.items()}
         for number, (name, version) in enumerate(versions.items(), 1):
             if version not in self._copies:
@@ -96,12 +96,12 @@ class BestModels:
             if not (stored := state.get("best", {}).get(name)):
                 continue
             path.parent.mkdir(parents=True, exist_ok=True)
-            with storage.on_disk(stored["file"]) as source, replacing(path) as draft:
+            with storage.on_disk(stored["file"]) as source, replacing(path) as temporary:
                 if left_out := stored.get("frozen"):
                     saved, weights = _load(source)
                     tensors = read([f"model/{key}" for key in left_out])
                     weights.update({key: tensors[f"model/{key}"] for key in left_out})
-                    torch.save(saved, draft)
+                    torch.save(saved, temporary)
                 else:
-                    shutil.copyfile(source, draft)
+                    shutil.copyfile(source, temporary)
             self._copies[(*_version(path), state["frozen"] and state["frozen"]["file"])] = stored

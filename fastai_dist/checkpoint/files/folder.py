@@ -1,4 +1,4 @@
-"""The names of the files in a folder of checkpoints, and which of them to keep. docs/checkpoints.md has the format."""
+"""Naming and pruning the files in a folder of checkpoints. See docs/architecture.md#the-checkpoint-format."""
 
 import re
 from typing import NamedTuple
@@ -8,11 +8,11 @@ from .storage import Storage
 
 FORMAT = 3
 _FILE = r"fit(\d+)-(\d+)\.fastai_dist\.(pt|shards|frozen|frozen\.shards|best\d+)"
-_DRAFT = rf"\.{_FILE}\.\w+{re.escape(DRAFT_SUFFIX)}"
+_TEMPORARY_FILE = rf"\.{_FILE}\.\w+{re.escape(DRAFT_SUFFIX)}"
 
 
-class Entry(NamedTuple):
-    """A file of ours: a checkpoint, or a part that checkpoints refer to."""
+class FolderEntry(NamedTuple):
+    """A checkpoint in the folder, or a file that checkpoints refer to."""
 
     fit: int
     serial: int
@@ -20,23 +20,23 @@ class Entry(NamedTuple):
 
     @property
     def is_checkpoint(self) -> bool:
-        """Whether it is the file that makes a checkpoint count, which is written last."""
+        """Return whether this is the `.pt` file, which is written last and commits its checkpoint."""
         return self.name.endswith(".pt")
 
 
-def entries(storage: Storage) -> list[Entry]:
-    """The files of ours, drafts included, oldest first."""
-    matches = (re.fullmatch(_FILE, name) or re.fullmatch(_DRAFT, name) for name in storage.names())
-    return sorted(Entry(int(match[1]), int(match[2]), match[0]) for match in matches if match)
+def entries(storage: Storage) -> list[FolderEntry]:
+    """List the folder's checkpoint files, temporary ones included, oldest first."""
+    matches = (re.fullmatch(_FILE, name) or re.fullmatch(_TEMPORARY_FILE, name) for name in storage.names())
+    return sorted(FolderEntry(int(match[1]), int(match[2]), match[0]) for match in matches if match)
 
 
 def file_name(fit: int, serial: int, kind: str = "pt") -> str:
-    """The name of a checkpoint, or of one of its parts."""
+    """Return the name of a checkpoint, or of one of its parts."""
     return f"fit{fit}-{serial:06}.fastai_dist.{kind}"
 
 
 def shards_name(name: str) -> str:
-    """The folder that holds the sharded tensors of the file `name`."""
+    """Return the name of the folder that holds the sharded tensors of the file `name`."""
     return name.removesuffix(".pt") + ".shards"
 
 
@@ -60,6 +60,6 @@ class Pruner:
         self.needs = {name: self.needs.get(name, []) for name in kept}
         needed = {file for name in kept for file in (name, *self.needs[name])}
         needed.update(list(map(shards_name, needed)))
-        for entry in sorted(own, key=lambda entry: not entry.is_checkpoint):  # so none is ever without its parts
+        for entry in sorted(own, key=lambda entry: not entry.is_checkpoint):  # checkpoints go before their parts
             if entry.name not in needed:
                 self._storage.delete(entry.name)

@@ -1,4 +1,4 @@
-"""How much host memory this process can still take."""
+"""Finding how much host memory this process can still allocate."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,12 +10,12 @@ from ...common.cgroups import cgroup_folders
 
 
 def free_bytes(root: Path = Path("/")) -> int:
-    """What the machine has free, or less if a container or a SLURM job sets a limit, which psutil does not see."""
+    """Return the machine's free memory, or less under a container's or a SLURM job's limit, which psutil misses."""
     return min([psutil.virtual_memory().available, *_below_cgroup_limits(root), *_below_address_limit()])
 
 
 def _below_address_limit() -> Iterator[int]:
-    """The room under `ulimit -v`, which some schedulers set."""
+    """Yield the room under `ulimit -v`, which some schedulers set."""
     if psutil.LINUX:
         process = psutil.Process()
         limit, _ = process.rlimit(psutil.RLIMIT_AS)
@@ -24,7 +24,7 @@ def _below_address_limit() -> Iterator[int]:
 
 
 def _below_cgroup_limits(root: Path) -> Iterator[int]:
-    """The room in this process's memory cgroup and in those above it. The page cache counts as room."""
+    """Yield the room in this process's memory cgroup and in each above it. The page cache counts as room."""
     for folder, version in cgroup_folders("memory", root):
         with suppress(OSError, ValueError):  # it is not mounted here, or has no limit
             limit = int((folder / ("memory.max" if version == 2 else "memory.limit_in_bytes")).read_text())

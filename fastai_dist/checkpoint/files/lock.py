@@ -1,9 +1,9 @@
-"""`FolderLock`: one job at a time writes to a folder of checkpoints.
+"""A lock that lets one job at a time write to a folder of checkpoints.
 
 Object stores have no locks, and those of shared disks cannot be relied on, so this is a lease. A job writes a claim, an
-empty file of its own, and holds the lock if it then finds no other job's. While it lives, it counts up in that file's
-name: a mounted bucket may cache a file's content and size, but lists anew. A claim is dead if its count stands still,
-so no two clocks are ever compared.
+empty file of its own, and holds the lock if it then finds no other job's. As a heartbeat, it counts up in that file's
+name: a mounted bucket may cache a file's content and size, but not a listing. A claim is dead if its count stands
+still, so no two clocks are ever compared.
 """
 
 import itertools
@@ -31,7 +31,7 @@ _dead: set[str] = set()  # claims, whose files stay where deleting is not allowe
 
 
 def _machine() -> str:
-    """The same for processes that can see each other's ids. Containers on one host may not."""
+    """Return an id that is equal for processes that share a pid namespace. Containers on one host may not."""
     namespace = os.readlink("/proc/self/ns/pid") if os.path.exists("/proc/self/ns/pid") else ""
     return f"{zlib.crc32(f'{socket.gethostname()} {psutil.boot_time()} {namespace}'.encode()):08x}"
 
@@ -43,15 +43,15 @@ def _has_ended(pid: int) -> bool:
         return True
 
 
-class _Sighting(NamedTuple):
-    """How far another job has counted, and since when by this process's clock."""
+class _Heartbeat(NamedTuple):
+    """The count last seen in another job's claim, and when it was first seen, by this process's clock."""
 
     number: int
     since: float
 
 
 def _claims(storage: Storage) -> dict[str, list[re.Match[str]]]:
-    """The files of each claim."""
+    """Return the parsed file names of each claim in the folder."""
     found: dict[str, list[re.Match[str]]] = {}
     for file in filter(None, map(_FILE.fullmatch, storage.names())):
         if file["claim"] not in _dead:
@@ -60,7 +60,7 @@ def _claims(storage: Storage) -> dict[str, list[re.Match[str]]]:
 
 
 def is_claimed(storage: Storage, claim: str) -> bool:
-    """Whether the folder has a file of this claim."""
+    """Return whether the folder has a file of this claim."""
     return claim in _claims(storage)
 
 
@@ -71,7 +71,7 @@ class FolderLock:
         self.name = ""
         self._storage = storage
         self._machine = _machine()
-        self._sightings: dict[str, _Sighting] = {}
+        self._heartbeats: dict[str, _Heartbeat] = {}
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._renew, name="fastai_dist checkpoint lock", daemon=True)
 
@@ -104,11 +104,11 @@ class FolderLock:
                 _dead.add(claim)
 
     def _clear_if_dead(self, files: list[re.Match[str]], began: float, asked_at: float) -> bool:
-        """Whether the claim is gone now. Raises if its job is alive."""
+        """Delete another job's claim if that job is dead, and return whether it was. Raises if it is alive."""
         claim = files[0]
         is_local = claim["machine"] == self._machine
-        now = _Sighting(max(int(file["count"] or 0) for file in files), time.monotonic())
-        last = self._sightings.setdefault(claim["claim"], now)
+        now = _Heartbeat(max(int(file["count"] or 0) for file in files), time.monotonic())
+        last = self._heartbeats.setdefault(claim["claim"], now)
         if now.number != last.number:
             # A job on another machine may be this one's previous attempt, which is about to end.
             if is_local or last.since - began > EXPIRE_SECONDS:
@@ -116,7 +116,7 @@ class FolderLock:
                     f"The checkpoint folder {self._storage} is in use by another job: process {claim['pid']} on "
                     f"{claim['host']}. Give each job a folder of its own, or end that one."
                 )
-            self._sightings[claim["claim"]] = now
+            self._heartbeats[claim["claim"]] = now
             return False
         is_dead = asked_at - last.since > EXPIRE_SECONDS or (is_local and _has_ended(int(claim["pid"])))
         if is_dead:
@@ -124,7 +124,7 @@ class FolderLock:
         return is_dead
 
     def _renew(self) -> None:
-        """The last file stays for a round, so that a listing which is made meanwhile has one."""
+        """Renew the lease until it is released. The previous file stays for a round, so every listing shows one."""
         storage = None
         for count in itertools.count(1):
             if self._released.wait(RENEW_SECONDS):

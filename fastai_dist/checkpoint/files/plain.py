@@ -1,4 +1,4 @@
-"""Values in a form that `torch.load` reads without running pickled code."""
+"""Converting values to and from a form that `torch.load(weights_only=True)` reads."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _TAG = "fastai_dist type"
 
 
 def to_plain(value: Any) -> Any:
-    """A copy. Raises TypeError for what is not made of numbers, text, tensors, arrays and containers."""
+    """Return a plain copy. Raises TypeError for anything but numbers, text, tensors, arrays and their containers."""
     if isinstance(value, np.generic):
         return value.item()
     if value is None or type(value) in (bool, int, float, str, bytes):
@@ -40,14 +40,14 @@ def to_plain(value: Any) -> Any:
 
 
 def from_plain(value: Any) -> Any:
-    """The value that was given to `to_plain`. It shares no memory with `value`, which may be a mapped file's."""
+    """Invert `to_plain`. The result shares no memory with `value`, whose tensors may be memory-mapped."""
     if isinstance(value, Tensor):
         return value.clone()
     if isinstance(value, dict) and _TAG in value:
         inner = from_plain(value["value"])
-        return (
-            inner.numpy() if value[_TAG] == "array" else L(inner) if value[_TAG] == "L" else [*map(Tensor.clone, inner)]
-        )
+        if value[_TAG] == "array":
+            return inner.numpy()
+        return L(inner) if value[_TAG] == "L" else [scalar.clone() for scalar in inner]
     if isinstance(value, dict):
         return {key: from_plain(item) for key, item in value.items()}
     return type(value)(map(from_plain, value)) if isinstance(value, list | tuple) else value

@@ -1,4 +1,4 @@
-"""Reading a checkpoint. Rank 0 reads and passes it on, so machines need no shared disk.
+"""Verifying and reading a checkpoint. Rank 0 reads it and broadcasts it, so machines need no shared disk.
 
 Only if the Learner's parameters are DTensors does each rank read shards, and then just its own part of them.
 """
@@ -17,18 +17,20 @@ from torch import Tensor
 
 from ...errors import DistributedError
 from .folder import FORMAT, shards_name
+from .group import RankGroup
 from .plain import from_plain
 from .retrying import retrying
 from .staging import bytes_of, is_dense
-from .storage import Damaged, Storage
-from .team import Team
+from .storage import DamagedFileError, Storage
 
-Layout = Callable[[str], Tensor | None]  # by the name of a stored tensor, the DTensor that it is to be sharded like
-_NEEDED = ("epoch", "steps", "finished", "random", "loaders", "pass", "progress", "shards")  # to resume
+DTensorLookup = Callable[
+    [str], Tensor | None
+]  # by the name of a stored tensor, the DTensor that it is to be sharded like
+_KEYS_TO_RESUME = ("epoch", "steps", "finished", "random", "loaders", "pass", "progress", "shards")  # to resume
 _SMALL_BYTES = 1 << 16  # up to this size, tensors go to the other ranks in one message
 
 
-class _Shards(NamedTuple):
+class _ShardFolder(NamedTuple):
     """A folder of shards that a checkpoint takes tensors from."""
 
     folder: str
@@ -37,7 +39,7 @@ class _Shards(NamedTuple):
 
 
 def _verify_archive(file: Path) -> None:
-    """Raise `Damaged` if the bytes are not those that were written: torch.load would take a flipped bit."""
+    """Raise `DamagedFileError` if a CRC in the zip archive is wrong. `torch.load` does not check them."""
     try:
         with zipfile.ZipFile(file) as archive:
             if (member := archive.testzip()) is not None:
@@ -45,11 +47,11 @@ def _verify_archive(file: Path) -> None:
     except Exception as error:
         if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (None, errno.EINVAL):
             raise  # the disk or the machine is at fault, and a damaged file would be deleted
-        raise Damaged((str(error).splitlines() or [type(error).__name__])[0]) from error
+        raise DamagedFileError((str(error).splitlines() or [type(error).__name__])[0]) from error
 
 
 def _load_archive(storage: Storage, name: str) -> dict[str, Any]:
-    """The file's tensors are mapped if they can be, and then take no memory until they are copied."""
+    """Verify and load a file. Its tensors are memory-mapped if possible, and take no memory until they are copied."""
     storage.require(name)
     with storage.on_disk(name) as file:
         _verify_archive(file)
@@ -67,18 +69,18 @@ def _load_archive(storage: Storage, name: str) -> dict[str, Any]:
                 "such as `ulimit -v`."
             ) from None
     if not isinstance(state, dict) or not isinstance(state.get("format"), int):
-        raise _foreign(storage, name)
+        raise _foreign_file_error(storage, name)
     if state["format"] > FORMAT:
         raise DistributedError(
             f"The checkpoint {storage}/{name} has format {state['format']}, and this fastai_dist reads up to {FORMAT}. "
             "Upgrade it."
         )
     if "weights" not in state:
-        raise _foreign(storage, name)
+        raise _foreign_file_error(storage, name)
     return state
 
 
-def _foreign(storage: Storage, name: str) -> DistributedError:
+def _foreign_file_error(storage: Storage, name: str) -> DistributedError:
     return DistributedError(
         f"{storage}/{name} is no whole checkpoint: CheckpointCallback did not write it, or it was saved again with "
         "parts left out. Move it out of the folder."
@@ -86,46 +88,49 @@ def _foreign(storage: Storage, name: str) -> DistributedError:
 
 
 class Checkpoint:
-    """A checkpoint whose files have been verified. All ranks make it together, and all raise if it is `Damaged`.
+    """A checkpoint whose files have been verified. Every rank must construct it, and all raise if it is damaged.
 
-    `state` has all but the weights. With `in_parts`, the ranks read shards themselves.
+    `state` has everything but the weights. With `has_dtensors`, each rank reads its shards itself.
     """
 
-    def __init__(self, storage: Storage, name: str, team: Team, in_parts: bool) -> None:
+    def __init__(self, storage: Storage, name: str, group: RankGroup, has_dtensors: bool) -> None:
         self.storage = storage
         self.name = name
-        self._team = team
-        self._readers = team if in_parts else Team(None)
+        self._group = group
+        self._readers = group if has_dtensors else RankGroup(None)
         self._stored: dict[str, Any] = {}  # on rank 0
         self._frozen: dict[str, Tensor] = {}  # on rank 0: all of that file, mapped
         self.state: dict[str, Any]
-        self._shards: list[_Shards]
-        self.state, self._shards = team.on_first("rank 0 to read a checkpoint", partial(retrying, self._open, storage))
+        self._shards: list[_ShardFolder]
+        self.state, self._shards = group.run_on_rank0(
+            "rank 0 to read a checkpoint", partial(retrying, self._open, storage)
+        )
         if self._shards:
             verify = partial(retrying, self._verify_shards, storage)
-            (team.on_each if in_parts else team.on_first)("the checksums of a checkpoint", verify)
+            (group.run_on_all if has_dtensors else group.run_on_rank0)("the checksums of a checkpoint", verify)
 
     def __str__(self) -> str:
         return f"{self.storage}/{self.name}"
 
     def require_whole(self) -> None:
         """Raise unless a fit can be resumed from it."""
-        if not all(key in self.state for key in _NEEDED):
-            raise _foreign(self.storage, self.name)
+        if not all(key in self.state for key in _KEYS_TO_RESUME):
+            raise _foreign_file_error(self.storage, self.name)
 
-    def _open(self) -> tuple[dict[str, Any], list[_Shards]]:
+    def _open(self) -> tuple[dict[str, Any], list[_ShardFolder]]:
+        """On rank 0, load the archives and check that all parts exist. Returns the state and the folders of shards."""
         state = _load_archive(self.storage, self.name)
         self._stored = state.pop("weights")
-        found = [_Shards(shards_name(self.name), state.get("shards", {}), None)]
+        found = [_ShardFolder(shards_name(self.name), state.get("shards", {}), None)]
         if "layers" not in state:  # the names and shapes of the model's tensors
-            own = ((name, value) for name, value in self._stored.items() if name.startswith("model/"))
-            of_weights = [f"{name[6:]} {tuple(value.shape)}" for name, value in own if isinstance(value, Tensor)]
+            of_model = ((name, value) for name, value in self._stored.items() if name.startswith("model/"))
+            of_weights = [f"{name[6:]} {tuple(value.shape)}" for name, value in of_model if isinstance(value, Tensor)]
             state["layers"] = state.get("fingerprint", {}).get("the model's layers", of_weights)
         if frozen := state.get("frozen"):
             part = _load_archive(self.storage, frozen["file"])
             self._frozen = part["weights"]
             self._stored.update({name: part["weights"][name] for name in frozen["names"] if not part["shards"]})
-            found.append(_Shards(shards_name(frozen["file"]), part["shards"], frozen["names"]))
+            found.append(_ShardFolder(shards_name(frozen["file"]), part["shards"], frozen["names"]))
         for shards in found:
             for name in shards.checksums:
                 self.storage.require(f"{shards.folder}/{name}")
@@ -137,47 +142,47 @@ class Checkpoint:
     def _verify_shards(self) -> None:
         files = [(f"{shards.folder}/{name}", crc) for shards in self._shards for name, crc in shards.checksums.items()]
         if self._readers.rank and not self.storage.exists(files[0][0]):
-            raise not_shared(self.storage)
+            raise not_shared_error(self.storage)
         for name, checksum in files[self._readers.rank :: self._readers.size]:
             self.storage.verify(name, checksum)
 
-    def weights(self, layout: Layout, wanted: Callable[[str], bool] = lambda name: True) -> dict[str, Any]:
-        """The flat dict that `contents.take_weights` gave. All ranks call this together, and only once."""
+    def weights(self, lookup: DTensorLookup, wanted: Callable[[str], bool] = lambda name: True) -> dict[str, Any]:
+        """Return the flat dict that `contents.get_weights` gave. Every rank must call this, and only once."""
         stored = {name: value for name, value in self._stored.items() if wanted(name)}
         self._stored = {}
         read: dict[str, Tensor] = {}
-        if self._shards and self._readers is self._team:
-            self._team.on_each("the shards of a checkpoint", partial(self._read_shards, read, layout, wanted))
+        if self._shards and self._readers is self._group:
+            self._group.run_on_all("the shards of a checkpoint", partial(self._read_shards, read, lookup, wanted))
         elif self._shards:
-            self._team.on_first("the shards of a checkpoint", partial(self._read_shards, stored, layout, wanted))
-        return {**self._pass_on(stored, layout), **read}
+            self._group.run_on_rank0("the shards of a checkpoint", partial(self._read_shards, stored, lookup, wanted))
+        return {**self._broadcast(stored, lookup), **read}
 
     def frozen_tensors(self, names: list[str]) -> dict[str, Tensor]:
-        """Whole tensors from the file of frozen weights. Rank 0 calls this alone."""
+        """Return whole tensors from the file of frozen weights. Rank 0 calls this alone."""
         if self._frozen:
             return {name: self._frozen[name] for name in names}
         return self._read(shards_name(self.state["frozen"]["file"]), names, lambda name: None, lambda name: True)
 
-    def _read_shards(self, into: dict[str, Tensor], layout: Layout, wanted: Callable[[str], bool]) -> None:
+    def _read_shards(self, into: dict[str, Tensor], lookup: DTensorLookup, wanted: Callable[[str], bool]) -> None:
         for shards in self._shards:
-            into.update(retrying(partial(self._read, shards.folder, shards.names, layout, wanted), self.storage))
+            into.update(retrying(partial(self._read, shards.folder, shards.names, lookup, wanted), self.storage))
 
     def _read(
-        self, folder: str, names: list[str] | None, layout: Layout, wanted: Callable[[str], bool]
+        self, folder: str, names: list[str] | None, lookup: DTensorLookup, wanted: Callable[[str], bool]
     ) -> dict[str, Tensor]:
-        from .shards import Reader
+        from .shards import ShardReader
 
-        reader = Reader(self.storage, folder, self.state.get("torch"))
-        outline = reader.outline()
-        tensors = {name: _empty(outline[name], layout(name)) for name in names or outline if wanted(name)}
+        reader = ShardReader(self.storage, folder, self.state.get("torch"))
+        specs = reader.specs()
+        tensors = {name: _empty(specs[name], lookup(name)) for name in names or specs if wanted(name)}
         reader.fill(tensors)
         return tensors
 
-    def _pass_on(self, stored: dict[str, Any], layout: Layout) -> dict[str, Any]:
-        """Give every rank copies of rank 0's values. Large tensors go one by one, so a rank need hold only its part."""
-        job = self._team.job
-        weights: dict[str, Any] = self._team.on_first(
-            "the contents of a checkpoint", lambda: {name: _outline(value) for name, value in stored.items()}
+    def _broadcast(self, stored: dict[str, Any], lookup: DTensorLookup) -> dict[str, Any]:
+        """Broadcast rank 0's values. Large tensors go one by one, so that a rank need hold only its shards."""
+        job = self._group.job
+        weights: dict[str, Any] = self._group.run_on_rank0(
+            "the contents of a checkpoint", lambda: {name: _value_or_spec(value) for name, value in stored.items()}
         )
         for name, value in weights.items():
             if not isinstance(value, Tensor):
@@ -189,17 +194,17 @@ class Checkpoint:
                 if job:
                     with job.waiting("the weights of a checkpoint"):
                         job.host_group().broadcast(bytes_of(value), 0).wait()
-            like = layout(name)
+            like = lookup(name)
             if like is not None and like.shape == value.shape:
-                from .shards import part_of
+                from .shards import shard_of
 
-                value = part_of(value, like)
+                value = shard_of(value, like)
             weights[name] = value
         return weights
 
 
-def _outline(value: Any) -> Any:
-    """A small value itself, and a meta tensor for a large one."""
+def _value_or_spec(value: Any) -> Any:
+    """Return a copy of a small value, and a meta tensor for a large one."""
     if not isinstance(value, Tensor):
         return from_plain(value)
     is_large = is_dense(value) and value.nbytes > _SMALL_BYTES
@@ -212,20 +217,20 @@ def _empty(stored: Tensor, like: Tensor | None) -> Tensor:
     return torch.empty_like(like, dtype=stored.dtype, requires_grad=False)
 
 
-def not_shared(storage: Storage) -> DistributedError:
-    """The error for a rank that cannot see what rank 0 has written."""
+def not_shared_error(storage: Storage) -> DistributedError:
+    """Return the error for a rank that cannot see what rank 0 has written."""
     return DistributedError(
         f"A sharded checkpoint needs a disk that all machines share, and {storage} is not on one. Put the folder on "
         "one, or in an object store."
     )
 
 
-def open_newest(storage: Storage, names: list[str], team: Team, in_parts: bool) -> Checkpoint | None:
-    """The last of these checkpoints that is not damaged, if there is one."""
+def open_newest(storage: Storage, names: list[str], group: RankGroup, has_dtensors: bool) -> Checkpoint | None:
+    """Open the last of these checkpoints that is not damaged, if there is one. Every rank must call this."""
     for name in reversed(names):
         try:
-            return Checkpoint(storage, name, team, in_parts)
-        except Damaged as reason:
-            if team.rank == 0:
+            return Checkpoint(storage, name, group, has_dtensors)
+        except DamagedFileError as reason:
+            if group.rank == 0:
                 warnings.warn(f"The checkpoint {storage}/{name} is damaged ({reason}), and is skipped.", stacklevel=1)
     return None

@@ -1,4 +1,4 @@
-"""Trying again after an error of the storage that may pass, such as an object store's 503."""
+"""Retrying with exponential backoff after a transient error of the storage, such as an object store's 503."""
 
 import errno
 import threading
@@ -7,21 +7,28 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ...errors import DistributedError
-from .storage import Damaged, Storage
+from .storage import DamagedFileError, Storage
 
 T = TypeVar("T")
-PATIENCE_SECONDS = 60.0  # with one save or one read
-_PASSING = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH)
-_LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EINVAL, errno.ENOMEM)
-_ANSWERS = (DistributedError, Damaged, PermissionError, FileNotFoundError, NotADirectoryError, MemoryError)
+PATIENCE_SECONDS = 60.0  # for which one save or one read is retried
+_TRANSIENT = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH)
+_PERMANENT = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EINVAL, errno.ENOMEM)
+_PERMANENT_TYPES = (
+    DistributedError,
+    DamagedFileError,
+    PermissionError,
+    FileNotFoundError,
+    NotADirectoryError,
+    MemoryError,
+)
 
 
-def may_pass(error: Exception, storage: Storage) -> bool:
-    """Whether trying again can help. Drivers raise classes of their own, so at a URL most errors count."""
+def is_transient(error: Exception, storage: Storage) -> bool:
+    """Return whether a retry can help. Drivers raise classes of their own, so at a URL most errors count."""
     number = getattr(error, "errno", None)
     if storage.is_local:
-        return number in _PASSING or isinstance(error, ConnectionError | TimeoutError)
-    return number not in _LASTING and not isinstance(error, _ANSWERS)
+        return number in _TRANSIENT or isinstance(error, ConnectionError | TimeoutError)
+    return number not in _PERMANENT and not isinstance(error, _PERMANENT_TYPES)
 
 
 def retrying(
@@ -35,7 +42,7 @@ def retrying(
             return func()
         except Exception as error:
             deadline = deadline or time.monotonic() + (seconds or PATIENCE_SECONDS)
-            is_worth_it = may_pass(error, storage) and time.monotonic() + pause < deadline
+            is_worth_it = is_transient(error, storage) and time.monotonic() + pause < deadline
             if not is_worth_it or (give_up or threading.Event()).wait(pause):
                 raise
         pause = min(2 * pause, 8)

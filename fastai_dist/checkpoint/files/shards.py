@@ -1,4 +1,4 @@
-"""Sharded tensors, through torch.distributed.checkpoint: each rank writes its part, and reads the part that it needs.
+"""Writing and reading sharded tensors with torch.distributed.checkpoint. Each rank handles only its own shards.
 
 The steps of `dcp.save` are called one by one, since its collectives could not run in a thread beside the training's.
 That package is slow to import, so this module is imported only when it is needed.
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint import default_planner, filesystem
+from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ...errors import DistributedError
@@ -31,7 +32,7 @@ _ALSO_ALLOWED = {
 }
 
 
-class _Files(filesystem.FileSystem):
+class _StorageFileSystem(filesystem.FileSystem):
     """Gives torch the files of a `Storage`, and keeps the checksums of those that it writes."""
 
     def __init__(self, storage: Storage) -> None:
@@ -49,8 +50,8 @@ class _Files(filesystem.FileSystem):
             self.checksums[Path(path).name] = target.checksum
 
 
-class _FromCopies(dcp.DefaultSavePlanner):
-    """Takes each tensor's data from `copies`, since training has gone on with the tensor itself."""
+class _StagedSavePlanner(dcp.DefaultSavePlanner):
+    """Takes each tensor's data from `copies`, since training goes on changing the tensor itself."""
 
     def __init__(self, copies: dict[str, Tensor]) -> None:
         super().__init__()
@@ -60,30 +61,30 @@ class _FromCopies(dcp.DefaultSavePlanner):
         return self.copies[write_item.index.fqn]
 
 
-class Written(NamedTuple):
+class WrittenShard(NamedTuple):
     """What one rank has written, for the index."""
 
     plan: dcp.SavePlan
-    results: list[Any]
+    results: list[WriteResult]
     checksums: dict[str, int]
 
 
 def plan(tensors: dict[str, Tensor]) -> dcp.SavePlan:
-    """Where this rank's parts of these tensors lie in the whole ones."""
+    """Return the save plan, which says where this rank's shards lie in the whole tensors."""
     return default_planner.create_default_local_save_plan(tensors, is_coordinator=True)
 
 
-def write(storage: Storage, folder: str, rank: int, own: dcp.SavePlan, copies: dict[str, Tensor]) -> Written:
+def write(storage: Storage, folder: str, rank: int, own: dcp.SavePlan, copies: dict[str, Tensor]) -> WrittenShard:
     """Write this rank's file."""
     storage.make_folder(folder)
     writer = dcp.FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0)  # or it would use a CUDA stream
-    writer.fs = files = _Files(storage)
+    writer.fs = files = _StorageFileSystem(storage)
     own = writer.prepare_global_plan([own] * (rank + 1))[rank]  # this names the file
-    return Written(own, writer.write_data(own, _FromCopies(copies)).wait(), files.checksums)
+    return WrittenShard(own, writer.write_data(own, _StagedSavePlanner(copies)).wait(), files.checksums)
 
 
-def write_index(storage: Storage, folder: str, by_rank: list[Written]) -> dict[str, int]:
-    """Complete the folder. Returns the checksum of each of its files."""
+def write_index(storage: Storage, folder: str, by_rank: list[WrittenShard]) -> dict[str, int]:
+    """Write the `.metadata` that completes the folder, and return the checksum of each file in it."""
     _, metadata = default_planner.create_default_global_save_plan([written.plan for written in by_rank])
     metadata.storage_data = {result.index: result.storage_data for written in by_rank for result in written.results}
     with storage.creating(f"{folder}/{_INDEX}", is_part=True) as file:
@@ -92,14 +93,14 @@ def write_index(storage: Storage, folder: str, by_rank: list[Written]) -> dict[s
 
 
 def _enum_member(kind: object, name: str) -> Enum:
-    """Stands in for `getattr`, through which early releases of Python 3.11 pickle the member of an enum."""
+    """Replace `getattr` in the index: early releases of Python 3.11 pickle the member of an enum through it."""
     if isinstance(kind, type) and issubclass(kind, Enum) and name in kind.__members__:
         return kind[name]
     raise pickle.UnpicklingError(f"its index names the attribute {name} of {kind}")
 
 
-class _IndexReader(pickle.Unpickler):
-    """torch keeps its index as a pickle. Only its own records are let through, so reading it runs no other code."""
+class _IndexUnpickler(pickle.Unpickler):
+    """Unpickles torch's index with only its own record types allowed, so that it runs no other code."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("builtins", "getattr"):
@@ -117,16 +118,16 @@ class _IndexReader(pickle.Unpickler):
         raise pickle.UnpicklingError(f"its index names {module}.{name}")
 
 
-class Reader(dcp.FileSystemReader):
+class ShardReader(dcp.FileSystemReader):
     """Reads a folder of shards."""
 
     def __init__(self, storage: Storage, folder: str, written_by: str | None = None) -> None:
         super().__init__(folder)
-        self.fs = _Files(storage)
+        self.fs = _StorageFileSystem(storage)
         with storage.open(f"{folder}/{_INDEX}") as file:
             data = file.read()
         try:
-            self._index = _IndexReader(io.BytesIO(data)).load()
+            self._index = _IndexUnpickler(io.BytesIO(data)).load()
         except (TypeError, ValueError, AttributeError) as error:  # its checksum was right, so its records have changed
             raise DistributedError(
                 f"The shards in {storage}/{folder} are intact, but torch {torch.__version__} cannot read their index "
@@ -136,8 +137,8 @@ class Reader(dcp.FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         return self._index
 
-    def outline(self) -> dict[str, Tensor]:
-        """A meta tensor for each of the folder's."""
+    def specs(self) -> dict[str, Tensor]:
+        """Return a meta tensor for each stored tensor."""
         entries = self._index.state_dict_metadata.items()
         return {name: torch.empty(e.size, dtype=e.properties.dtype, device="meta") for name, e in entries}
 
@@ -151,7 +152,8 @@ class Reader(dcp.FileSystemReader):
                 raise next(iter(error.failures.values()))[0] from None
 
 
-def part_of(whole: Tensor, like: Any) -> DTensor:
-    """This rank's part of a tensor, if it is sharded as the DTensor `like` is."""
+def shard_of(whole: Tensor, like: Tensor) -> DTensor:
+    """Return this rank's shard of `whole`, sharded as the DTensor `like` is. No collective."""
+    assert isinstance(like, DTensor)
     part = distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
     return part.clone()  # type: ignore[return-value]  # a view would keep the whole tensor alive

@@ -1,4 +1,4 @@
-"""`Staging`: the copy of the tensors in host memory that is written while training goes on."""
+"""Copying tensors to host buffers, which are written in the background while training goes on."""
 
 import mmap
 from collections.abc import Callable, Iterable
@@ -16,17 +16,17 @@ _THREADS = 4
 
 
 def nbytes(tensors: Iterable[Tensor]) -> int:
-    """The size of the tensors, each counted once."""
+    """Return the total size of the tensors, counting each object once."""
     return sum({id(tensor): tensor.numel() * tensor.element_size() for tensor in tensors}.values())
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
-    """The memory of a tensor that has no gaps, whatever the order of its dimensions."""
+    """Return a uint8 view of a tensor's memory, which must have no gaps. Its dimensions may be in any order."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether the tensor is neither sparse nor quantized."""
+    """Return whether the tensor is neither sparse nor quantized."""
     return tensor.layout is torch.strided and not tensor.is_quantized
 
 
@@ -35,10 +35,10 @@ def _has_buffer(tensor: Tensor) -> bool:
 
 
 def map_in_threads(function: Callable[[Tensor], T], tensors: list[Tensor]) -> list[T]:
-    """`function` of each tensor, with threads for the large ones in host memory.
+    """Return `function` of each tensor, computed in threads for the large ones in host memory.
 
-    A rank often has a single thread, which cannot use all of the memory's bandwidth. Tensors on a device stay in the
-    calling thread, since the current card and stream belong to it.
+    A rank often has a single thread, which cannot use all of the memory's bandwidth. Tensors on a GPU stay in the
+    calling thread, since the current device and stream belong to it.
     """
     with ThreadPoolExecutor(max(1, _THREADS // torch.get_num_threads())) as pool:
         large = {id(t): pool.submit(function, t) for t in tensors if t.is_cpu and _has_buffer(t)}
@@ -46,23 +46,23 @@ def map_in_threads(function: Callable[[Tensor], T], tensors: list[Tensor]) -> li
 
 
 def _new_buffer(like: Tensor) -> Tensor:
-    """In a shared mapping. Private memory would be copy-on-write again after each fork of a loader's workers."""
+    """Allocate in a shared mapping: private memory is copy-on-write again after each fork of a loader's workers."""
     flat = torch.frombuffer(mmap.mmap(-1, like.nbytes), dtype=like.dtype)
     return flat.as_strided(like.shape, torch.empty_like(like, device="meta").stride())
 
 
 def _distinct(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Tied weights under their first name only."""
+    """Return the tensors with each tied weight under its first name only."""
     return dict({id(tensor): (name, tensor) for name, tensor in reversed(tensors.items())}.values())
 
 
-def outlines(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Meta tensors for those that need a buffer."""
+def buffer_specs(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return a meta tensor for each of the tensors that needs a buffer."""
     return {name: torch.empty_like(t, device="meta") for name, t in _distinct(tensors).items() if _has_buffer(t)}
 
 
-class Staging:
-    """Keeps its buffers from one save to the next: touching new memory takes longer than the copy itself.
+class StagingBuffers:
+    """Host buffers that are reused from one save to the next: touching new pages takes longer than the copy.
 
     `sharers` is how many ranks of this machine make such a copy.
     """
@@ -72,18 +72,18 @@ class Staging:
         self._buffers: dict[str, Tensor] = {}
 
     def has_room(self, tensors: dict[str, Tensor]) -> bool:
-        """Whether a copy would leave at least half of the memory that is free now."""
+        """Return whether a copy would leave at least half of the memory that is free now."""
         needed = nbytes(tensors.values()) - nbytes(self._buffers.values())
         return needed <= 0 or 2 * needed * self._sharers < free_bytes()
 
     def reserve(self, tensors: dict[str, Tensor]) -> None:
-        """Make buffers for what `outlines` gave, and touch their pages."""
+        """Allocate buffers for what `buffer_specs` returned, and touch their pages."""
         for name, tensor in tensors.items():
             buffer = self._buffers[name] = _new_buffer(tensor)
             bytes_of(buffer).numpy().fill(0)
 
     def copy(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Copies, which are valid until the next call. Buffers that these tensors do not need are given up."""
+        """Return copies of the tensors, which are valid until the next call. Unneeded buffers are freed."""
         distinct = _distinct(tensors)
         self._buffers = {
             name: buffer

@@ -1,4 +1,4 @@
-"""`Storage`: the folder that checkpoints are in, on a disk or at any URL that fsspec knows."""
+"""File operations in a folder of checkpoints, which is on a disk or at any URL that fsspec knows."""
 
 import errno
 import io
@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -19,12 +19,12 @@ CHUNK = 4 << 20
 Location = str | os.PathLike[str]
 
 
-class Damaged(Exception):
-    """A file of a checkpoint is missing, or is not as it was written. A failure to reach the storage is not this."""
+class DamagedFileError(Exception):
+    """A file of a checkpoint is missing or corrupt. A failure to reach the storage is another error."""
 
 
 def locate(path: Location) -> Path | str:
-    """An absolute path, or a URL whose driver is installed. Makes no connection."""
+    """Return `path` as an absolute Path, or as a URL whose driver is installed. Makes no connection."""
     text = os.fspath(path)
     collapsed = re.match(r"(\w\w+):/(?!/)", text)
     if collapsed and collapsed[1] in fsspec.available_protocols():
@@ -41,8 +41,8 @@ def locate(path: Location) -> Path | str:
     return text.rstrip("/")
 
 
-class CountingWriter(io.RawIOBase):
-    """Passes bytes on to a file, and keeps their checksum and the first error, which torch hides behind its own."""
+class ChecksumWriter(io.RawIOBase):
+    """Writes to a file, and keeps the CRC-32 and the first error, which `torch.save` hides behind its own."""
 
     def __init__(self, file: IO[bytes], with_checksum: bool) -> None:
         self.checksum = 0
@@ -73,7 +73,7 @@ class CountingWriter(io.RawIOBase):
 
 
 class Storage:
-    """The files of one folder, by their names within it. `location` is what `locate` gave."""
+    """The files of one folder, by their names within it. `location` is what `locate` returned."""
 
     def __init__(self, location: Path | str, options: dict[str, Any] | None = None) -> None:
         self.location = location
@@ -85,11 +85,11 @@ class Storage:
             self._fs, self._root = fsspec.url_to_fs(location, **self._options)
 
     def with_own_connection(self) -> "Storage":
-        """The same folder, for another thread. fsspec shares its file systems, and FTP's has only one connection."""
+        """Return the same folder for another thread. fsspec shares file systems, and FTP's has one connection."""
         return self if self._fs.async_impl else Storage(self.location, {**self._options, "skip_instance_cache": True})
 
     def __str__(self) -> str:
-        """For messages, so without a password that the URL may hold."""
+        """Return the location for messages, without a password that the URL may hold."""
         return re.sub(r"(://[^/:@]*):[^/]*@", r"\1:***@", str(self.location))
 
     def _path(self, name: str) -> str:
@@ -97,14 +97,14 @@ class Storage:
         return f"{self._root}/{name}"
 
     def names(self) -> list[str]:
-        """The files and folders directly in this one."""
+        """List the files and folders directly in this one."""
         try:
             return [path.rstrip("/").rpartition("/")[2] for path in self._fs.ls(self._path(""), detail=False)]
         except (FileNotFoundError, NotADirectoryError):
             return []
 
     def exists(self, name: str) -> bool:
-        """Whether there is such a file. Unlike fsspec's `exists`, this does not take a network error for a no."""
+        """Return whether there is such a file. Unlike fsspec's `exists`, this raises on a network error."""
         try:
             self._fs.info(self._path(name))
         except FileNotFoundError:
@@ -138,26 +138,26 @@ class Storage:
         return file
 
     @contextmanager
-    def creating(self, name: str, is_part: bool = False) -> Iterator[CountingWriter]:
-        """Write a file, which gets its name only once it is complete.
+    def creating(self, name: str, is_part: bool = False) -> Iterator[ChecksumWriter]:
+        """Open a new file for writing. It has a temporary name until it is complete.
 
-        A part of a checkpoint gets a checksum. It counts only once the checkpoint names it, so it is not renamed.
+        With `is_part` it gets a checksum, and at a URL no temporary name: it is unused until a checkpoint refers to it.
         """
         path = self._path(name)
-        draft = path if is_part else self._path(f".{name}.upload{DRAFT_SUFFIX}")
+        temporary = path if is_part else self._path(f".{name}.upload{DRAFT_SUFFIX}")
         with ExitStack() as stack:
             if self.is_local:
                 file = stack.enter_context(stack.enter_context(replacing(Path(path))).open("wb"))
             else:
-                file = stack.enter_context(self._fs.open(draft, "wb"))
-            writer = CountingWriter(file, is_part)
+                file = stack.enter_context(self._fs.open(temporary, "wb"))
+            writer = ChecksumWriter(file, is_part)
             try:
                 yield writer
             finally:
                 if writer.error:
                     raise writer.error from None
-        if not self.is_local and draft != path:
-            self._rename(draft, path)
+        if not self.is_local and temporary != path:
+            self._rename(temporary, path)
 
     def _rename(self, old: str, new: str) -> None:
         if type(self._fs).mv is not fsspec.AbstractFileSystem.mv:
@@ -169,39 +169,40 @@ class Storage:
 
     @contextmanager
     def on_disk(self, name: str) -> Iterator[Path]:
-        """The file itself, or a download of it."""
+        """Yield the file's local path, after downloading it if need be."""
         if self.is_local:
             yield Path(self._path(name))
             return
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            with self.open(name) as source, Path(folder, "download").open("wb") as copy:
-                self._read(source, name, copy.write)
+            with Path(folder, "download").open("wb") as copy:
+                copy.writelines(self._chunks(name))
             yield Path(folder, "download")
 
-    def _read(self, file: IO[bytes], name: str, take: Callable[[bytes], object]) -> None:
-        """Pass on a whole file. A connection that ends early is no damage to the file."""
+    def _chunks(self, name: str) -> Iterator[bytes]:
+        """Yield a whole file. A connection that ends early raises ConnectionError, lest the file count as damaged."""
         count = 0
-        while chunk := file.read(CHUNK):
-            take(chunk)
-            count += len(chunk)
+        with self.open(name) as file:
+            while chunk := file.read(CHUNK):
+                yield chunk
+                count += len(chunk)
         if count < (size := self._fs.size(self._path(name)) or 0):
             raise ConnectionError(f"only {count} of the {size} bytes of {name} have arrived")
 
     def require(self, name: str) -> None:
-        """Raise `Damaged` unless there is such a file."""
+        """Raise `DamagedFileError` unless there is such a file."""
         if not self.exists(name):
-            raise Damaged(f"{name} is missing")
+            raise DamagedFileError(f"{name} is missing")
 
     def verify(self, name: str, checksum: int) -> None:
-        """Raise `Damaged` unless the file has this CRC-32."""
-        with self.open(name) as file, open(os.devnull, "wb") as nowhere:
-            counter = CountingWriter(nowhere, True)
-            self._read(file, name, counter.write)
-        if counter.checksum != checksum:
-            raise Damaged(f"wrong checksum in {name}")
+        """Raise `DamagedFileError` unless the file has this CRC-32."""
+        found = 0
+        for chunk in self._chunks(name):
+            found = zlib.crc32(chunk, found)
+        if found != checksum:
+            raise DamagedFileError(f"wrong checksum in {name}")
 
     def write_error(self, error: BaseException) -> OSError:
-        """The error to give the user for a write that has failed."""
+        """Return the error to give the user for a write that has failed."""
         number = getattr(error, "errno", None)
         if number in (errno.ENOSPC, errno.EDQUOT):
             cause = "its disk is full" if number == errno.ENOSPC else "the disk quota is used up"

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ..common.wording import abbreviate
-from ..compat.pytorch.meta_internals import keys_to_ignore, lora_parameters, name_before_peft, names_on_the_hub
-from ..compat.pytorch.torch_internals import uncompiled_name
-from ..errors import DistributedError
+from ...common.wording import abbreviate
+from ...compat.pytorch.meta_internals import keys_to_ignore, lora_parameters, name_before_peft, names_on_the_hub
+from ...compat.pytorch.torch_internals import uncompiled_name
+from ...errors import DistributedError
 from . import recording
 
 _MOST_NAMED = 8
@@ -22,7 +22,7 @@ _FOR_ADAPTERS = (
 )
 
 
-class Match(NamedTuple):
+class KeyMatch(NamedTuple):
     """Which stored tensors belong to which of the model's."""
 
     keys: dict[Tensor, list[str]]  # a tied weight may be stored under several
@@ -35,8 +35,8 @@ def some(names: Iterable[str]) -> str:
     return abbreviate(names, _MOST_NAMED)
 
 
-def match(model: nn.Module, stored: dict[str, Tensor], source: str) -> Match:
-    """Find each of the model's tensors in `stored`. One that has values already may be absent; a meta one may not."""
+def match(model: nn.Module, stored: dict[str, Tensor], source: str) -> KeyMatch:
+    """Find each of the model's tensors in `stored`. Raises if a meta tensor is missing, or has another shape."""
     state = model.state_dict(keep_vars=True)
     own = {uncompiled_name(name): value for name, value in state.items() if isinstance(value, Tensor)}
     renamed = {uncompiled_name(name): uncompiled_name(key) for name, key in names_on_the_hub(model).items()}
@@ -77,29 +77,29 @@ def match(model: nn.Module, stored: dict[str, Tensor], source: str) -> Match:
         notices.append(f"{source} does not have {some(absent)}, which the model keeps as they are.")
     if unused:
         notices.append(f"The model has no use for {some(unused)} of {source}.")
-    return Match(dict(keys), new_adapters, notices)
+    return KeyMatch(dict(keys), new_adapters, notices)
 
 
 def _splits(name: str, deepest: int | None = None) -> Iterator[tuple[str, str]]:
-    """Each way to cut a dotted name into a prefix and the rest."""
+    """Yield each way to cut a dotted name into a prefix and the rest."""
     words = name.split(".")
     for depth in range(len(words))[: None if deepest is None else deepest + 1]:
         yield ".".join(words[:depth]), ".".join(words[depth:])
 
 
-def _modern(key: str) -> str:
+def _with_new_suffix(key: str) -> str:
     return next((key.removesuffix(old) + new for old, new in _OLD_SUFFIXES.items() if key.endswith(old)), key)
 
 
 def _pair_names(own: dict[str, Tensor], renamed: dict[str, str], keys: list[str], source: str) -> dict[str, str]:
-    """The stored key for each of the model's names that has one.
+    """Return the stored key for each of the model's names that has one.
 
-    The model may wrap the one that was stored, or the other way round. So a prefix is taken off each side: the two
-    with which most tensors are found, those on the meta device first.
+    The model may wrap the one that was stored, or the other way round. So a prefix is taken off each side: the two with
+    which most tensors are found, those on the meta device first.
     """
     by_rest = defaultdict(list)
     for key in keys:
-        for prefix, rest in _splits(key if key in own else _modern(key), _DEEPEST_STORED_PREFIX):
+        for prefix, rest in _splits(key if key in own else _with_new_suffix(key), _DEEPEST_STORED_PREFIX):
             by_rest[rest].append((prefix, key))
     candidates: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for name in own:

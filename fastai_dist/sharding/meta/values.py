@@ -1,4 +1,4 @@
-"""Giving a model its values, from stored weights or from its constructor, one tensor at a time."""
+"""Working out a model's values, from stored weights or from its constructor, one tensor at a time."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,15 +8,15 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from ..common.digest import digest_text
-from ..common.nested import map_tensors, tensors_in
-from ..compat.pytorch.meta_internals import is_hugging_face_model, own_initializer
-from ..compat.pytorch.sharding_internals import parameter_slots
-from ..compat.pytorch.torch_internals import local_shard, plain_attributes, uncompiled_name
-from ..errors import DistributedError
-from ..model import optimizers
+from ...common.digest import digest_text
+from ...common.nested import map_tensors, tensors_in
+from ...compat.pytorch.meta_internals import is_hugging_face_model, own_initializer
+from ...compat.pytorch.sharding_internals import parameter_slots
+from ...compat.pytorch.torch_internals import local_shard, plain_attributes, uncompiled_name
+from ...errors import DistributedError
+from ...model import optimizers
 from . import recording
-from .matching import match, some
+from .key_matching import match, some
 from .weight_files import WeightsChoice, open_weights
 
 if TYPE_CHECKING:
@@ -27,12 +27,12 @@ _SAMPLED_VALUES = 64
 
 
 def is_on_meta(model: nn.Module) -> bool:
-    """Whether any of the model's parameters or buffers is on the meta device."""
+    """Return whether any of the model's parameters or buffers is on the meta device."""
     return any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
 
 
-class Filling:
-    """The values for a model. Making this does all that may fail, and changes nothing; `apply` puts them in.
+class ModelValues:
+    """The values for a model. The constructor does all that may fail, and changes nothing; `apply` puts them in.
 
     With a `mesh`, a meta parameter becomes a DTensor on `device`, and only this rank's rows of it are read and kept.
     """
@@ -54,7 +54,9 @@ class Filling:
         if weights is not None:
             self._find_stored(weights)
         names = _meta_tensors(model)
-        self._new = {tensor: self._keep(tensor, self._stored[tensor]) for tensor in names if tensor in self._stored}
+        self._new = {
+            tensor: self._replacement(tensor, self._stored[tensor]) for tensor in names if tensor in self._stored
+        }
         self._compute({t: name for t, name in names.items() if t not in self._new}, seed, weights is not None)
 
     def _find_stored(self, weights: WeightsChoice) -> None:
@@ -72,7 +74,7 @@ class Filling:
                     )
 
     def digest(self) -> str:
-        """A digest of a sample of the stored values. It tells whether the machines have the same file."""
+        """Return a digest of a sample of the stored values, to check that all machines have the same file."""
         tensors = list(self._stored.values())
         sample = tensors[:: max(1, len(tensors) // _SAMPLED_TENSORS)]
         values = [torch.atleast_1d(tensor)[:1].flatten()[:_SAMPLED_VALUES].tolist() for tensor in sample]
@@ -83,27 +85,27 @@ class Filling:
         return self._mesh if will_be_sharded else getattr(tensor, "device_mesh", None)
 
     def _own_rows(self, tensor: Tensor, whole: Tensor) -> Tensor:
-        """What this rank keeps of `whole`, which is the value of the model's `tensor`."""
+        """Return the rows of `whole`, the value of the model's `tensor`, that this rank keeps."""
         if (mesh := self._mesh_for(tensor)) is None:
             return whole
-        from . import parts  # DTensor is slow to import
+        from .. import dtensors  # DTensor is slow to import
 
-        return whole[parts.own_rows(len(whole), mesh)]
+        return whole[dtensors.own_rows(len(whole), mesh)]
 
-    def _keep(self, tensor: Tensor, whole: Tensor) -> Tensor:
-        """What takes the place of a meta tensor."""
+    def _replacement(self, tensor: Tensor, whole: Tensor) -> Tensor:
+        """Return the tensor or Parameter, sharded if need be, that replaces a meta tensor whose value is `whole`."""
         mesh = self._mesh_for(tensor)
         rows = self._own_rows(tensor, whole.detach())
         device = torch.device("cpu") if mesh is None else self._device
         kept = rows.to(device, tensor.dtype, copy=True, memory_format=torch.contiguous_format)
         if mesh is not None:
-            from . import parts
+            from .. import dtensors
 
-            kept = parts.from_rows(kept, tensor.shape, mesh)
+            kept = dtensors.from_rows(kept, tensor.shape, mesh)
         return nn.Parameter(kept, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else kept
 
     def _compute(self, pending: dict[Tensor, str], seed: int, has_weights: bool) -> None:
-        """Work out the tensors that are not stored: as their constructors would have, or else as their layers do."""
+        """Compute the tensors that are not stored, by replaying their constructors or else `reset_parameters()`."""
         if changed := [name for tensor, name in pending.items() if recording.was_changed_unrecorded(tensor)]:
             raise DistributedError(
                 f"What was done to {some(changed)} after the model was built is lost, since the meta device keeps no "
@@ -116,7 +118,7 @@ class Filling:
             done = []
             for tensor in list(pending):
                 if replayed := recording.replay(tensor, seed):
-                    self._new[tensor] = self._keep(tensor, replayed.value)
+                    self._new[tensor] = self._replacement(tensor, replayed.value)
                     done.append(pending.pop(tensor))
                     if replayed.is_random and tensor not in self._new_adapters:
                         random.append(done[-1])
@@ -143,7 +145,7 @@ class Filling:
             self.notices.append(f"{some(random)} are random and not stored with the weights, so they are drawn anew.")
 
     def _initialize(self, initializers: list[Callable[[], object]]) -> None:
-        """Have them recorded. They are kept from the tensors that have values."""
+        """Run the initializers on the meta device, so that they are recorded and change no real tensor."""
         with _all_on_meta(self.model), torch.device("meta"), torch.no_grad():
             for initialize in initializers:
                 initialize()
@@ -159,7 +161,7 @@ class Filling:
 
 
 def _meta_tensors(model: nn.Module) -> dict[Tensor, str]:
-    """The parameters, buffers and plain attributes that are on the meta device, each with a name."""
+    """Return the parameters, buffers and plain attributes that are on the meta device, each with a name."""
     named = [*model.named_parameters(), *model.named_buffers()]
     for prefix, module in model.named_modules():
         for name, value in plain_attributes(module):
@@ -186,17 +188,17 @@ def _replace_tensors(model: nn.Module, new: Mapping[Tensor, Tensor]) -> None:
 
 @contextmanager
 def _all_on_meta(model: nn.Module) -> Iterator[None]:
-    stand_ins: dict[Tensor, Tensor] = {}
+    placeholders: dict[Tensor, Tensor] = {}
     for tensor in (*model.parameters(), *model.buffers()):
         if not tensor.is_meta:
             empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             is_parameter = isinstance(tensor, nn.Parameter)
-            stand_ins[tensor] = nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
-    _replace_tensors(model, stand_ins)
+            placeholders[tensor] = nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
+    _replace_tensors(model, placeholders)
     try:
         yield
     finally:
-        _replace_tensors(model, {stand_in: tensor for tensor, stand_in in stand_ins.items()})
+        _replace_tensors(model, {placeholder: tensor for tensor, placeholder in placeholders.items()})
 
 
 def _hugging_face_initializers(module: nn.Module) -> list[Callable[[], object]]:
@@ -206,7 +208,7 @@ def _hugging_face_initializers(module: nn.Module) -> list[Callable[[], object]]:
 
 
 def _layer_initializers(module: nn.Module, pending: Mapping[Tensor, str]) -> list[Callable[[], object]]:
-    """Those of the layers that have one of these tensors. As in a constructor, a layer's parts come before it."""
+    """Return the initializers of the layers that have a `pending` tensor, children first as in a constructor."""
     found = [initialize for child in module.children() for initialize in _layer_initializers(child, pending)]
     has_pending = any(tensor in pending for tensor in (*module.parameters(), *module.buffers()))
     initialize = own_initializer(module)

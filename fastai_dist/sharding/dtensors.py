@@ -1,4 +1,4 @@
-"""Cutting tensors into the ranks' parts and joining them again. As in FSDP2, a part is a range of rows."""
+"""Sharding a tensor into a DTensor, and gathering it again. As in FSDP2, a rank's shard is a range of rows."""
 
 from typing import Any, cast
 
@@ -12,35 +12,35 @@ from ..compat.pytorch.torch_internals import base_of
 
 
 def own_rows(count: int, mesh: DeviceMesh) -> slice:
-    """This rank's rows of a tensor that has `count`. The last ranks may have fewer than the others, or none."""
+    """Return this rank's rows of a tensor that has `count`. The last ranks may have fewer than the others, or none."""
     size = -(-count // mesh.size())
     start = mesh.get_local_rank() * size
     return slice(min(start, count), min(start + size, count))
 
 
 def from_rows(rows: Tensor, shape: torch.Size, mesh: DeviceMesh) -> DTensor:
-    """The sharded tensor of which this rank has these rows."""
+    """Return the DTensor of this `shape` whose local shard is `rows`."""
     stride = torch.empty(shape, device="meta").stride()
     return DTensor.from_local(rows, mesh, [Shard(0)], shape=shape, stride=stride)
 
 
 def shard(whole: Tensor, mesh: DeviceMesh, device: torch.device) -> DTensor:
-    """A copy of this rank's part of a tensor. No other row is read."""
+    """Return a DTensor with a copy of this rank's rows of `whole`. No other row is read."""
     rows = whole.detach()[own_rows(len(whole), mesh)]
     return from_rows(rows.to(device, copy=True, memory_format=torch.contiguous_format), whole.shape, mesh)
 
 
 def shard_like(like: Tensor, tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor, if `like` is sharded and has its shape. Any other tensor is returned as it is."""
+    """Shard `tensor` if `like` is a DTensor of its shape, and otherwise return it as it is."""
     if not isinstance(like, DTensor) or isinstance(tensor, DTensor) or tensor.shape != like.shape:
         return tensor
     return shard(tensor, like.device_mesh, like.to_local().device)
 
 
 def gather(tensor: Tensor) -> Tensor:
-    """The whole of a tensor, on every rank.
+    """All-gather a DTensor, and return any other tensor as it is. Every rank must call this.
 
-    Uneven parts are padded, and torch returns a view of that. fastai's `zero_grad` fails on a gradient that is a view.
+    Uneven shards are padded, and torch returns a view of that. fastai's `zero_grad` fails on a gradient that is a view.
     """
     if not isinstance(tensor, DTensor):
         return tensor
@@ -50,7 +50,7 @@ def gather(tensor: Tensor) -> Tensor:
 
 
 def gather_on_rank0(state: Any, rank: int) -> Any:
-    """`state` with its tensors whole and on the host, on rank 0. Other ranks hold one at a time, and get empty ones."""
+    """Return `state` with whole host tensors on rank 0, and empty ones elsewhere. Every rank must call this."""
     done: dict[int, Tensor] = {}  # tied weights are gathered once, and stay tied
 
     def on_host(tensor: Tensor) -> Tensor:

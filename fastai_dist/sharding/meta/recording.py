@@ -14,39 +14,39 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from ..common.nested import map_leaves, map_tensors, tensors_in
-from ..compat.pytorch.meta_internals import observe_meta_calls
-from ..compat.pytorch.torch_internals import version_of
+from ...common.nested import map_leaves, map_tensors, tensors_in
+from ...compat.pytorch.meta_internals import observe_meta_calls
+from ...compat.pytorch.torch_internals import version_of
 
 _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "new_empty")
 _NAN_BYTE = 0xFF  # in every floating-point type
 
 
 @dataclass(eq=False)
-class _History:
+class _StorageHistory:
     """The calls that have written one storage."""
 
-    calls: list["_Call"] = field(default_factory=list)
+    calls: list["_RecordedCall"] = field(default_factory=list)
     nbytes: int = 0
     version: int = 0  # the highest that one of its tensors has been seen with
 
 
 @dataclass(frozen=True)
-class _View:
-    """Stands for a meta tensor in a call."""
+class _MetaView:
+    """A meta tensor among a recorded call's arguments, as a view of a storage."""
 
-    history: _History
+    history: _StorageHistory
     dtype: torch.dtype
     layout: tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, size and stride
 
 
-class _Call(NamedTuple):
+class _RecordedCall(NamedTuple):
     number: int
     func: Callable[..., Any]
     arguments: Any  # args and kwargs
     default_dtype: torch.dtype
-    inputs: list[_History]
-    outputs: dict[int, _View]  # the new tensors, by their place in the result
+    inputs: list[_StorageHistory]
+    outputs: dict[int, _MetaView]  # the new tensors, by their place in the result
 
 
 class Replayed(NamedTuple):
@@ -56,7 +56,7 @@ class Replayed(NamedTuple):
     is_random: bool
 
 
-_histories: WeakKeyDictionary[UntypedStorage, _History] = WeakKeyDictionary()
+_histories: WeakKeyDictionary[UntypedStorage, _StorageHistory] = WeakKeyDictionary()
 _numbers = itertools.count()
 
 
@@ -69,14 +69,14 @@ def _is_tracked(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and tensor.is_meta and tensor.layout is torch.strided
 
 
-def _history(tensor: Tensor) -> _History:
-    return _histories.setdefault(tensor.untyped_storage(), _History())
+def _history(tensor: Tensor) -> _StorageHistory:
+    return _histories.setdefault(tensor.untyped_storage(), _StorageHistory())
 
 
-def _view(tensor: Tensor) -> _View:
+def _view(tensor: Tensor) -> _MetaView:
     history = _history(tensor)
     history.nbytes = tensor.untyped_storage().nbytes()
-    return _View(history, tensor.dtype, (int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()))
+    return _MetaView(history, tensor.dtype, (int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()))
 
 
 def _record(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
@@ -97,7 +97,7 @@ def _record(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     written.update(view.history for view in outputs.values())
     if written:
         arguments = map_tensors(lambda tensor: views.get(id(tensor), tensor), (args, kwargs))
-        call = _Call(next(_numbers), func, arguments, torch.get_default_dtype(), read, outputs)
+        call = _RecordedCall(next(_numbers), func, arguments, torch.get_default_dtype(), read, outputs)
         for history in written:
             history.calls.append(call)
     for tensor in filter(_is_tracked, (*inputs, *results.values())):
@@ -106,12 +106,12 @@ def _record(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
 
 
 def was_changed_unrecorded(tensor: Tensor) -> bool:
-    """Whether the tensor was built inside the context, and then written to outside it."""
+    """Return whether the tensor was built inside `torch.device("meta")`, and then written to outside it."""
     return _is_tracked(tensor) and bool(_history(tensor).calls) and version_of(tensor) > _history(tensor).version
 
 
 def is_self_contained(tensor: Tensor) -> bool:
-    """Whether the tensor was built inside the context, and from no other tensor there."""
+    """Return whether the tensor was built inside `torch.device("meta")`, and from no other meta tensor."""
     if not _is_tracked(tensor):
         return False
     history = _history(tensor)
@@ -119,12 +119,12 @@ def is_self_contained(tensor: Tensor) -> bool:
 
 
 def first_call(tensors: list[Tensor]) -> int:
-    """The number of the first call that wrote one of the tensors."""
+    """Return the number of the first call that wrote one of the tensors."""
     return min((call.number for t in tensors if _is_tracked(t) for call in _history(t).calls[:1]), default=0)
 
 
-def _calls_behind(history: _History) -> list[_Call] | None:
-    """The calls that the storage's contents depend on, in order. None if one reads what nothing has written."""
+def _dependencies(history: _StorageHistory) -> list[_RecordedCall] | None:
+    """Return the calls that the storage's contents depend on, in order. None if one reads an unwritten storage."""
     found = {call.number: call for call in history.calls}
     pending = list(history.calls)
     while pending:
@@ -139,14 +139,14 @@ def _calls_behind(history: _History) -> list[_Call] | None:
 
 
 def replay(tensor: Tensor, seed: int) -> Replayed | None:
-    """The value of a meta tensor; None if some of it was never set inside the context.
+    """Return the value of a meta tensor, or None if some of it was never set inside `torch.device("meta")`.
 
     Each call is seeded with `seed` plus its number. So a tensor's value does not depend on which others are replayed.
     """
-    calls = _calls_behind(_history(tensor)) if _is_tracked(tensor) else None
+    calls = _dependencies(_history(tensor)) if _is_tracked(tensor) else None
     if calls is None:
         return None
-    memory = _Memory()
+    memory = _HostStorages()
     is_random = False
     default_dtype = torch.get_default_dtype()
     try:
@@ -162,19 +162,19 @@ def replay(tensor: Tensor, seed: int) -> Replayed | None:
     return None if value.isnan().any() else Replayed(value, is_random)
 
 
-class _Memory:
+class _HostStorages:
     """Host storages in place of the meta ones. They start as NaN, which shows what no call has set."""
 
     def __init__(self) -> None:
-        self._storages: dict[_History, UntypedStorage] = {}
+        self._storages: dict[_StorageHistory, UntypedStorage] = {}
 
-    def tensor(self, view: _View) -> Tensor:
+    def tensor(self, view: _MetaView) -> Tensor:
         if view.history not in self._storages:
             filled = torch.full((view.history.nbytes,), _NAN_BYTE, dtype=torch.uint8)
             self._storages[view.history] = filled.untyped_storage()
         return torch.empty(0, dtype=view.dtype).set_(self._storages[view.history], *view.layout)
 
-    def run(self, call: _Call) -> None:
+    def run(self, call: _RecordedCall) -> None:
         if getattr(call.func, "__name__", "") in _UNINITIALIZED:
             return
         args, kwargs = map_leaves(self._on_host, call.arguments, lambda value: type(value) not in (list, tuple, dict))
@@ -183,7 +183,7 @@ class _Memory:
             self.tensor(view).copy_(results[place])
 
     def _on_host(self, argument: Any) -> Any:
-        if isinstance(argument, _View):
+        if isinstance(argument, _MetaView):
             return self.tensor(argument)
         if isinstance(argument, str | torch.device) and str(argument) == "meta":
             return torch.device("cpu")

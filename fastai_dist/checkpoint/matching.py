@@ -1,8 +1,8 @@
-"""`Matcher`: finds the stored fit that a new one is, and refuses a folder that has another experiment in its place."""
+"""Deciding whether a stored fit is the one that is about to begin, and explaining the difference if it is not."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -18,28 +18,31 @@ from ..identity.start import Weights, watch_new_layers
 from ..identity.verdicts import Verdict
 from ..training.session import Session
 from .files.reading import Checkpoint
-from .run import Place, Run, Unfinished
+from .history import CallSite, FitHistory, UnfinishedFit
 
 watch_new_layers()  # from the import on, since models are built before there is a callback
 
 
-def lr_find(original: Any, learn: Learner, *args: Any, **kwargs: Any) -> Any:
-    """`lr_find`, noting what it suggests. A script that trains at that rate may get another in its next run."""
+def lr_find(original: Callable[..., Any], learn: Learner, *args: Any, **kwargs: Any) -> Any:
+    """Call `lr_find` and record its suggestions, so that a rerun which trains at a new suggestion can resume."""
     suggestions = original(learn, *args, **kwargs)
     suggested_lrs[:] = map(float, suggestions or ())
     return suggestions
 
 
-class Matcher:
-    """Knows the fit that is about to begin. Used on rank 0. `sketches` are those of the starting weights."""
+class FitMatcher:
+    """Compares the fit that is about to begin with stored ones. Only rank 0 has one.
 
-    def __init__(self, session: Session, run: Run, sketches: dict[str, np.ndarray]) -> None:
+    `sketches` are those of the starting weights.
+    """
+
+    def __init__(self, session: Session, history: FitHistory, sketches: dict[str, np.ndarray]) -> None:
         self.record: Record = {}  # what the fit's checkpoints hold of it, once it has begun
         self._session = session
-        self._run = run
-        self._place = Place.here()
+        self._history = history
+        self._place = CallSite.here()
         self._loss_func = session.learn.loss_func
-        self._weights = Weights(session.learn).local_digest() if run.unfinished else b""
+        self._weights = Weights(session.learn).local_digest() if history.unfinished else b""
         self._refusals: dict[int, str] = {}
         with self._examining(sketches) as examination:
             self._now = examination
@@ -52,25 +55,30 @@ class Matcher:
                 session.learn, session.job.world_size if session.job else 1, session.options.split_batches, sketches
             )
 
-    def _on_host(self) -> Any:
-        """XLA would compile a program for each operation of the probe."""
+    def _on_host(self) -> AbstractContextManager[None]:
+        """Return a context in which an XLA model is on the host: XLA would compile each operation of the probe."""
         return self._session.placement.whole() if self._session.backend.lazy else nullcontext()
 
     def matches(self, number: int, checkpoint: Checkpoint | None, is_expected: bool) -> bool:
-        """Whether this is that stored fit. Without a checkpoint, whether it is the one that was interrupted."""
-        run = self._run
-        saved = checkpoint.state.get("fit") if checkpoint else run.unfinished and run.unfinished.record
+        """Return whether this is the stored fit `number`, or, without a checkpoint, this run's interrupted fit."""
+        history = self._history
+        saved = checkpoint.state.get("fit") if checkpoint else history.unfinished and history.unfinished.record
         if saved:
             with self._on_host():
-                excused = run.excuses(number, self._weights, self._place)
-                if excused and run.unfinished and number == run.unfinished.number and run.unfinished.left_record:
-                    excused -= self._now.changes_since(run.unfinished.left_record)
-                verdict = self._now.compare(saved, excused)
-        elif checkpoint and (is_expected or number in run.finished):  # it holds too little to be searched for
+                tolerated = history.tolerated_keys(number, self._weights, self._place)
+                if (
+                    tolerated
+                    and history.unfinished
+                    and number == history.unfinished.number
+                    and history.unfinished.record_at_exit
+                ):
+                    tolerated -= self._now.changes_since(history.unfinished.record_at_exit)
+                verdict = self._now.compare(saved, tolerated)
+        elif checkpoint and (is_expected or number in history.finished):  # it holds too little to be searched for
             verdict = old_formats.compare(checkpoint.state, self._now)
         else:
             return False
-        unrestored = run.unrestored if is_expected else ()
+        unrestored = history.unrestored if is_expected else ()
         refused = [difference for difference in verdict.refused if difference.key not in unrestored]
         if checkpoint and refused:
             self._refusals[number] = _refusal(checkpoint, refused)
@@ -80,11 +88,11 @@ class Matcher:
         return not refused
 
     def refuse(self, number: int) -> None:
-        """Raise the error that says how this fit differs from that stored one."""
+        """Raise the error that says how this fit differs from the stored fit `number`."""
         raise DistributedError(self._refusals[number])
 
     def begin(self, number: int) -> None:
-        """The fit has its number."""
+        """Enter the fit in the history under `number`, and warn of any part of it that could not be examined."""
         if not self.record:
             with self._on_host():
                 self.record = self._now.record()
@@ -94,29 +102,29 @@ class Matcher:
                 "make one, give it another folder.",
                 stacklevel=1,
             )
-        self._run.begin(Unfinished(number, self._place, self.record))
+        self._history.begin(UnfinishedFit(number, self._place, self.record))
 
     def record_of_end(self) -> Record:
-        """What the Learner is like after the fit. A run that skips the fit compares its own with that."""
-        self._run.unrestored = frozenset()
+        """Return a record of the Learner after the fit, for `record_skipped` in a later run."""
+        self._history.unrestored = frozenset()
         with self._examining() as now:
             return now.record()
 
-    def note_skipped(self, record_of_end: Record | None) -> None:
-        """Find out what the fit changed that its checkpoint does not hold, such as a transform's size."""
-        self._run.unrestored = frozenset()
+    def record_skipped(self, record_of_end: Record | None) -> None:
+        """Record what the skipped fit changed that its checkpoint does not hold, such as a transform's size."""
+        self._history.unrestored = frozenset()
         if record_of_end:
             with self._examining() as now:
-                self._run.unrestored = now.changes_since(record_of_end)
+                self._history.unrestored = now.changes_since(record_of_end)
 
-    def note_interrupted(self) -> None:
-        """Note how the fit has left the Learner, since a notebook may run it again with that one."""
-        learn, unfinished = self._session.learn, self._run.unfinished
+    def record_interrupted(self) -> None:
+        """Record the state in which an exception has left the Learner, since a notebook may fit it again."""
+        learn, unfinished = self._session.learn, self._history.unfinished
         assert unfinished is not None
         with patched_attributes(learn, loss_func=self._loss_func):
-            unfinished.left_weights = Weights(learn).local_digest()
+            unfinished.weights_at_exit = Weights(learn).local_digest()
             with self._examining() as now:
-                unfinished.left_record = now.record()
+                unfinished.record_at_exit = now.record()
                 unfinished.changed = now.changes_since(self.record)
 
 

@@ -13,8 +13,8 @@ from fastcore.foundation import L
 from safetensors import safe_open
 from torch import Tensor
 
-from ..compat.pytorch.torch_internals import uncompiled_name
-from ..errors import DistributedError
+from ...compat.pytorch.torch_internals import uncompiled_name
+from ...errors import DistributedError
 
 WeightsChoice: TypeAlias = str | os.PathLike[str] | Mapping[str, Tensor]
 
@@ -28,7 +28,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def open_weights(weights: WeightsChoice) -> dict[str, Tensor]:
-    """The tensors of a state dict, a file or a folder, by name."""
+    """Return the tensors of a state dict, a file or a folder, by name."""
     found = _tensors_of(weights, "weights") if isinstance(weights, Mapping) else _open_path(Path(weights).expanduser())
     return {uncompiled_name(name): tensor for name, tensor in found.items()}
 
@@ -89,8 +89,7 @@ def _open_file(file: Path) -> dict[str, Tensor]:
         if is_safetensors:
             with safe_open(file, "pt") as tensors:
                 return {name: tensors.get_tensor(name) for name in tensors.keys()}  # noqa: SIM118 - it is no dict
-        with torch.serialization.safe_globals(_in_fastai_files()):
-            state = torch.load(file, "cpu", weights_only=True, mmap=can_be_mapped(file))
+        state = load_weights_only(file, mmap=can_be_mapped(file))
     except Exception as error:
         kind = "safetensors file" if is_safetensors else "torch state dict"
         raise DistributedError(
@@ -101,19 +100,22 @@ def _open_file(file: Path) -> dict[str, Tensor]:
 
 
 def can_be_mapped(file: str | os.PathLike[str]) -> bool:
-    """Whether a file of `torch.save` has its tensors as they are in memory. One that was zipped anew does not."""
+    """Return whether a file of `torch.save` can be memory-mapped. One that was compressed afterwards cannot."""
     if not zipfile.is_zipfile(file):
         return False
     with zipfile.ZipFile(file) as archive:
         return all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist())
 
 
-def _in_fastai_files() -> list[Any]:
-    """The types that `learn.save` writes with the optimizer's hyperparameters."""
-    return [L, np.float64(0).__reduce__()[0], np.dtype, *(type(np.dtype(kind)) for kind in "dflq")]
+def load_weights_only(file: str | os.PathLike[str], mmap: bool) -> Any:
+    """Load a file of `torch.save` onto the host, allowing only the further types that `learn.save` writes."""
+    kinds: list[Any] = [L, np.dtype, np.float64(0).__reduce__()[0], *(getattr(np.dtypes, n) for n in np.dtypes.__all__)]
+    # torch keeps one set for all threads. As pairs, ours are neither taken out by `learn.load`, nor take its own out.
+    with torch.serialization.safe_globals([(kind, f"{kind.__module__}.{kind.__qualname__}") for kind in kinds]):
+        return torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
 
 
-def _tensors_of(state: Any, source: str) -> dict[str, Tensor]:
+def _tensors_of(state: object, source: str) -> dict[str, Tensor]:
     if isinstance(state, Mapping):
         state = next((state[key] for key in _WRAPPING_KEYS if isinstance(state.get(key), Mapping)), state)
         if tensors := {str(name): value for name, value in state.items() if isinstance(value, Tensor)}:

@@ -1,4 +1,4 @@
-"""`Team`: the processes that write or read a checkpoint together. That is a job's ranks, or one process."""
+"""Object collectives for the processes that write or read a checkpoint together, which may be just one."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,8 +9,8 @@ from ...process.job import Job
 T = TypeVar("T")
 
 
-class Team:
-    """The exchanges of a `Job`, which do nothing without one."""
+class RankGroup:
+    """The ranks of `job`, or this process alone if that is None. Every rank must make each call."""
 
     def __init__(self, job: Job | None) -> None:
         self.job = job
@@ -18,11 +18,11 @@ class Team:
         self.size = job.world_size if job else 1
 
     def all_gather(self, what: str, value: T, no_timeout: bool = False) -> list[T]:
-        """Every rank's `value`."""
+        """Return every rank's `value`, by rank."""
         return self.job.all_gather_object(what, value, no_timeout) if self.job else [value]
 
-    def on_each(self, what: str, func: Callable[[], T], no_timeout: bool = False) -> list[T]:
-        """Every rank calls `func`, and gets all the results. If one raises an exception, all do."""
+    def run_on_all(self, what: str, func: Callable[[], T], no_timeout: bool = False) -> list[T]:
+        """Call `func` on every rank, and all-gather the results. If it raises on one rank, all raise."""
         try:
             result = func()
         except Exception as error:
@@ -34,6 +34,6 @@ class Team:
                 raise other.unpack()
         return results
 
-    def on_first(self, what: str, func: Callable[[], Any], no_timeout: bool = False) -> Any:
-        """Rank 0 calls `func`, and every rank gets its result or its exception."""
-        return self.on_each(what, func if self.rank == 0 else lambda: None, no_timeout)[0]
+    def run_on_rank0(self, what: str, func: Callable[[], Any], no_timeout: bool = False) -> Any:
+        """Call `func` on rank 0, and broadcast its result or its exception."""
+        return self.run_on_all(what, func if self.rank == 0 else lambda: None, no_timeout)[0]
