@@ -22,6 +22,7 @@ from ..process.collectives import Collectives
 from ..process.timing import profiled
 from . import audited
 from .probe import Probe, Verdict
+from .stock import stock_signature
 
 _FEW_ROWS = 3
 _CHEAP = 1e9  # parameters times input elements, up to which a probe takes more rows, for limits such as a capacity
@@ -29,6 +30,7 @@ _FIRST_REPEAT = 64  # a probe is made again after this many calls, and then afte
 _LONGEST_GAP = 4096  # ... up to this many
 _MOST_CHANGES = 3  # of a module's settings in one pass, after which it is not probed again
 _SETTINGS = (bool, int, float, str, type(None))
+_stock_verdicts: dict[Hashable, Verdict] = {}  # these last from one fit or evaluation to the next
 
 
 class ModelNews(NamedTuple):
@@ -172,8 +174,13 @@ class Verdicts:
         row_size = sum(tensor.numel() for tensor in tensor_leaves(value)) / (
             partition.total if is_whole else partition.local_rows or 1
         )
-        affordable = min(exchange("a probe", int(_CHEAP / (max(weights, 1000) * max(row_size, 1)))))
-        rows = max(2, min(max(partition.counts), _FEW_ROWS), min(partition.total, affordable))
+        affordable = int(_CHEAP / (max(weights, 1000) * max(row_size, 1)))
+        signature = stock_signature(owner, value)
+        key = signature, repr(layout), partition.counts, is_whole
+        limits, are_known = zip(*exchange("a probe", (affordable, key in _stock_verdicts)))
+        if all(are_known):
+            return _stock_verdicts[key]
+        rows = max(2, min(max(partition.counts), _FEW_ROWS), min(partition.total, *limits))
         if is_whole:
             sample = take(value, layout, range(rows), partition.total)
         else:
@@ -190,7 +197,11 @@ class Verdicts:
             verdict = probe.verdict(skip=[self._learn, self._learn.dls])
         everyone = exchange("a probe", (verdict.reason, verdict.min_rows, verdict.reads_values))
         reasons, least, reads = zip(*everyone)
-        return verdict._replace(reason=next(filter(None, reasons), None), min_rows=max(least), reads_values=any(reads))
+        reason = next(filter(None, reasons), None)
+        verdict = verdict._replace(reason=reason, min_rows=max(least), reads_values=any(reads))
+        if signature is not None and reason is None and not verdict.draws.sites:  # a site refers to its module
+            _stock_verdicts[key] = verdict
+        return verdict
 
     def _shared_sample(self, exchange: Exchange, value: Any, sliced: Sliced, rows: int) -> tuple[Any, int]:
         """The same `rows` rows on every rank, and their number. It is lower if the slices' rows differ in shape."""
