@@ -8,11 +8,10 @@ from functools import cached_property, partial
 from itertools import tee
 from typing import Any
 
-import numpy as np
 import torch
 from fastai.data.load import DataLoader
 from fastai.text.data import LMDataLoader, SortedDL
-from fastai.torch_core import TensorMask, tensor, to_device
+from fastai.torch_core import TensorMask, to_device
 from fastcore.foundation import L
 from fasttransform import Pipeline, Transform
 from torch import Tensor
@@ -60,14 +59,14 @@ class ResampledMask(TensorMask):
     """A mask that batch transforms are yet to resample. It keeps its rows, and gains no label but 0."""
 
 
-def _steps_of(stage: Any) -> list[Any]:
+def steps_of(stage: Any) -> list[Any]:
     """The transforms in a stage of a loader, which is a pipeline, a function, or fastai's method that does nothing."""
     if isinstance(stage, Pipeline):
         return list(stage.fs)
     return [] if getattr(stage, "__func__", None) in (DataLoader.before_batch, DataLoader.after_batch) else [stage]
 
 
-def _is_fastai_transform(transform: Any) -> bool:
+def is_fastai_transform(transform: Any) -> bool:
     """Whether it is fastai's, and the user has given it no function of their own, for a type or for a matrix."""
     if isinstance(transform, Transform):
         functions = [method.implementation for method in getattr(getattr(transform, "encodes", None), "methods", ())]
@@ -89,8 +88,8 @@ class FastaiSource(Source):
             )
         self._order: list[Any] = []
         own_collate = not all(map(is_fastai_code, (dl.create_batch, dl.do_batch, dl.retain)))
-        pads_sorted_texts = isinstance(dl, SortedDL) and all(map(_is_fastai_transform, _steps_of(dl.before_batch)))
-        own_collate |= bool(_steps_of(dl.before_batch)) and not pads_sorted_texts
+        pads_sorted_texts = isinstance(dl, SortedDL) and all(map(is_fastai_transform, steps_of(dl.before_batch)))
+        own_collate |= bool(steps_of(dl.before_batch)) and not pads_sorted_texts
         self.has_own_collate = own_collate and self.size is not None
 
     def __len__(self) -> int:
@@ -124,7 +123,10 @@ class FastaiSource(Source):
         if dl.drop_last and self._laid_out:
             self._stop -= self._stop % self._laid_out
         order = self._order if self._stop == len(self._order) else self._order[: self._stop]
-        tasks = self.cut(order, self._step_size(self._laid_out), start.position)
+        return self.batches(self.cut(order, self._step_size(self._laid_out), start.position))
+
+    def batches(self, tasks: Iterable[Task]) -> Iterator[LocalBatch]:
+        """Load a slice for each task."""
         return (LocalBatch(*fields) for fields in self._run(tasks, self._load))
 
     def remaining(self, start: Start) -> int:
@@ -228,30 +230,24 @@ class FastaiSource(Source):
 
     def stages(self) -> list[Stage]:
         after_batch = self.dl.after_batch
-        steps = _steps_of(after_batch)
-        if all(map(_is_fastai_transform, steps)):
+        steps = steps_of(after_batch)
+        if all(map(is_fastai_transform, steps)):
             return [Stage(after_batch, after_batch, True)] if steps else []
         if not isinstance(after_batch, Pipeline):
             return [Stage(after_batch, after_batch, False)]
         return [
-            Stage(step, partial(step, split_idx=after_batch.split_idx), _is_fastai_transform(step)) for step in steps
+            Stage(step, partial(step, split_idx=after_batch.split_idx), is_fastai_transform(step)) for step in steps
         ]
 
     def finish(self, batch: Any) -> Any:
         return self.dl.after_batch(self.to_device(batch))
 
     def final_targets(self, batch: Any, inputs: int | None) -> Tensor | None:
-        transforms = _steps_of(self.dl.after_batch)
+        transforms = steps_of(self.dl.after_batch)
         if not transforms:
             return super().final_targets(batch, inputs)
         if not self._has_audited_transforms:
             return None
-        if any(type(transform).__name__ == "ReadTabBatch" for transform in transforms):  # the batch is still a table
-            has_targets = batch.y_names and all(name in batch.items.columns for name in batch.y_names)
-            # `batch.targ` would make a DataFrame, which takes a tenth of a small model's step.
-            return (
-                tensor(np.stack([batch.items[name].to_numpy() for name in batch.y_names], 1)) if has_targets else None
-            )
         targets = super().final_targets(batch, inputs)
         # Of the targets that are class indices, fastai's batch transforms change only masks, by resampling them.
         if isinstance(targets, TensorMask):

@@ -10,7 +10,7 @@ from fastai.torch_core import to_detach, to_device
 from ..common.batching import Shares
 from ..process import rng
 from ..process.state import backend, current_job, process_state
-from . import fastai_loaders, torch_loaders
+from . import fastai_loaders, tables, torch_loaders
 from .feed import Feed
 from .iterables import PreshardedSource, StreamSource
 from .source import Source, Start
@@ -28,7 +28,9 @@ def source_for(dl: Any, rank: int, world_size: int, split_batches: bool, trainin
     if marked or (sampled and (training or not torch_loaders.samples_each_item_once(dl))):
         kind = PreshardedSource
     elif fastai_loaders.is_sliceable(dl):
-        if dl.bs is not None or not split_batches:
+        if tables.is_plain_table(dl):
+            kind = tables.TableSource
+        elif dl.bs is not None or not split_batches:
             kind = fastai_loaders.FastaiSource
     elif torch_loaders.is_indexed(dl) and (dl.batch_sampler is not None or not split_batches):
         kind = torch_loaders.TorchSource

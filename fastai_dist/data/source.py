@@ -81,6 +81,7 @@ class Source:
     is_exact = False  # set for a Learner's loop, which can use `whole_batch`. Otherwise a batch is always a slice.
     divides = True  # if not, a collate function of the user's is never given a slice
     shares: Shares = None  # set for a Learner's loop
+    may_read_ahead = False  # no callback can change the dataset during the pass
     has_own_collate = False  # the user's code makes the batches
 
     def __init__(self, dl: Any, rank: int, world_size: int, split_batches: bool, bs: int | None = None) -> None:

@@ -349,6 +349,7 @@ class Session:
         source = dl.source(training)
         source.is_exact = job is not None
         source.divides = self.state is None or self.state.divides
+        source.may_read_ahead = not self._callbacks.has_unknown_code
         plan = resumed or Plan.of(source, self.backend)
         if job:
             plan = resumed or _agree_on_plan(job, plan, source.size)
