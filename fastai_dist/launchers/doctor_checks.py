@@ -64,22 +64,22 @@ def shared_memory() -> str | None:
 
 
 def _learner(items: int, bs: int, seen: list[int], model: nn.Module) -> Learner:
-    """A tiny regression that adds the items on which it trains to `seen`."""
+    """Return a tiny regression, which appends the index of each item that it trains on to `seen`."""
     xs = torch.arange(items * 3.0).reshape(-1, 3).sin()
     data = [(x, torch.tensor([float(index)])) for index, x in enumerate(xs)]
     train = TfmdDL(data, bs=bs, shuffle=True, num_workers=0)
     dls = DataLoaders(train, TfmdDL(data, bs=bs, num_workers=0), device=default_device())
 
-    def note(callback: Callback) -> None:
+    def record(callback: Callback) -> None:
         if callback.training:
             seen.extend(int(index) for index in callback.y.flatten().tolist())
 
     def loss(prediction: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
         return (prediction - index / items).square().mean()
 
-    noting = Callback(after_pred=note)
-    noting.per_rank = True
-    return Learner(dls, model, loss_func=loss, opt_func=SGD, cbs=noting)
+    recorder = Callback(after_pred=record)
+    recorder.per_rank = True
+    return Learner(dls, model, loss_func=loss, opt_func=SGD, cbs=recorder)
 
 
 def _fit(learn: Learner, epochs: int, distributed: bool) -> None:
@@ -123,7 +123,7 @@ def tiny_fit() -> str | None:
 
 
 def half_precision_fit() -> str | None:
-    """Check the same for what most GPU jobs train: convolutions and batch norm, in float16."""
+    """Check a fit against one process for what most GPU jobs train: convolutions and batch norm, in float16."""
 
     def make_model() -> nn.Module:
         image = nn.Unflatten(1, (1, 1, 3))

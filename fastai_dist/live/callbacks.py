@@ -26,10 +26,11 @@ _IN_USE = {
     "after_loss": ("loss_grad",),
     "before_backward": ("loss_grad",),
 }
+_IS_LOGGER = "it is a logger"  # the reason for which a logger is not sent
 _WITH_GRADIENTS = ("after_backward", "before_step")
 
 
-def caller_only_callbacks(learn: Learner, given: list[Any]) -> dict[Callback, str]:
+def caller_only_callbacks(learn: Learner, given: list[object]) -> dict[Callback, str]:
     """Return the callbacks that are not sent, of the Learner's and of those `given`, each with the reason."""
     callbacks = [callback for callback in (*learn.cbs, *given) if isinstance(callback, Callback)]
     shared = (learn, learn.model, learn.dls, learn.opt, learn.loss_func, learn.logger, *callbacks)
@@ -37,7 +38,7 @@ def caller_only_callbacks(learn: Learner, given: list[Any]) -> dict[Callback, st
     for callback in callbacks:
         is_logger = any(kind.__module__ in _LOGGER_MODULES for kind in type(callback).__mro__)
         if is_logger or isinstance(callback, CSVLogger | ShowGraphCallback):
-            caller_only[callback] = "it is a logger"
+            caller_only[callback] = _IS_LOGGER
         elif type(callback).__name__ not in ("Recorder", "ProgressCallback", "DistributedTrainer"):
             placeholders = {id(other): "" for other in shared if other is not callback}
             if parts := unsendable.parts_of(callback, placeholders):
@@ -51,7 +52,7 @@ def forbid_training_changes(learn: Learner, caller_only: dict[Callback, str]) ->
     """Make it an error for one of these callbacks to change the training, which the workers would not follow."""
     with ExitStack() as stack:
         for callback, reason in caller_only.items():
-            is_logger = reason == "it is a logger"
+            is_logger = reason == _IS_LOGGER
             handlers = {
                 name: partial(_run_and_compare, learn, callback, name, getattr(callback, name), reason)
                 for name in vars(event)
@@ -68,7 +69,7 @@ def _run_and_compare(learn: Learner, callback: Callback, name: str, handler: Cal
     result = handler()
     after = _training_state(learn, name)
     for what, values in before.items():
-        if list(map(_comparable, after[what])) != list(map(_comparable, values)):
+        if after[what] != values:
             raise DistributedError(
                 f"{type(callback).__name__}.{name} changed {what}, but it runs in this process alone, because "
                 f"{reason}. Split it in two: a callback that logs, and one that changes the training."
@@ -77,7 +78,7 @@ def _run_and_compare(learn: Learner, callback: Callback, name: str, handler: Cal
 
 
 def _training_state(learn: Learner, name: str) -> dict[str, list[Any]]:
-    """Return all that a callback could change to steer the training at the event `name`, with tensors' versions."""
+    """Return all that a callback could change to steer the training at the event `name`, in comparable form."""
     parameters = all_parameters(learn)
     hypers = learn.opt.hypers if learn.opt else ()
     modules = (*learn.model.modules(), learn.loss_func)
@@ -94,13 +95,15 @@ def _training_state(learn: Learner, name: str) -> dict[str, list[Any]]:
         state["the gradients"] = [parameter.grad for parameter in parameters]
     for attribute in _IN_USE.get(name, ()):
         state[f"learn.{attribute}"] = tensors_in(getattr(learn, attribute, None))
-    return {what: [(value, _version(value)) for value in values] for what, values in state.items()}
+    return {what: [_TensorVersion(v) if isinstance(v, Tensor) else v for v in values] for what, values in state.items()}
 
 
-def _version(value: Any) -> int:
-    return version_of(value) if isinstance(value, Tensor) and not value.is_inference() else 0
+class _TensorVersion:
+    """Equal to another if both are of the same tensor, and nothing has written to it in between."""
 
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self.version = 0 if tensor.is_inference() else version_of(tensor)
 
-def _comparable(versioned: tuple[Any, int]) -> Any:
-    value, version = versioned
-    return (id(value), version) if isinstance(value, Tensor) else value
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _TensorVersion) and other.tensor is self.tensor and other.version == self.version

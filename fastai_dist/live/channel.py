@@ -53,7 +53,7 @@ class Channel:
         """Return whether `receive` would not block. It is quick enough to call in every batch."""
         return bool(self._poller.poll(0))
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         """Send a picklable message."""
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         self.socket.sendall(_LENGTH.pack(len(data)) + data)

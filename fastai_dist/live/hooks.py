@@ -18,7 +18,9 @@ from .ranks import log_idle_gpus, ranks_to_start
 Method = Callable[..., Any]
 
 
-def _call(name: str, options: Options | None, original: Method, learn: Learner, args: Any, kwargs: Any) -> Any:
+def _call(
+    name: str, options: Options | None, original: Method, learn: Learner, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     """Call a method with workers if `nprocs` asks for some, or else as it is.
 
     With workers, every rank calls the method again. It is then inside a job, and so takes the second way.

@@ -59,7 +59,7 @@ class Worker:
         """What to wait on for a message or for output."""
         return [self.channel.socket, *self.output.pipes]
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         """Send a message. If that fails, `receive` says why."""
         with suppress(OSError):
             self.channel.send(message)

@@ -9,7 +9,8 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[2]
-EXTRA_FOLDERS = {"notebook": "launchers/notebook/", "xla": "xla"}  # the paths that may import an extra's packages
+# The paths that may import an extra's packages. worker_shell.py is imported only if the caller runs in IPython.
+EXTRA_PATHS = {"notebook": "launchers/notebook/|launchers/function/worker_shell.py", "xla": "xla"}
 
 
 def declared(key):
@@ -31,7 +32,7 @@ def test_every_imported_package_is_declared():
     seen, undeclared = set(), []
     for path in (ROOT / "fastai_dist").rglob("*.py"):
         name = path.relative_to(ROOT).as_posix()
-        extras = [declared(extra) for extra, part in EXTRA_FOLDERS.items() if part in name]
+        extras = [declared(extra) for extra, pattern in EXTRA_PATHS.items() if re.search(pattern, name)]
         allowed = declared("dependencies").union(*extras)
         for module in set(imported(path)) - sys.stdlib_module_names:
             seen.add(module)

@@ -162,7 +162,7 @@ class LauncherRendezvous:
         self._handler = Rendezvous(backend, name, self._machines.least, self._machines.most, last_call)
         node = self._handler.next_rendezvous().rank
         members = self.members()
-        check_key = f"{job.round_key}/verdict"
+        check_key = f"{job.round_key}/check"
         if endpoint.is_host:
             all_alive = self._monitor_members(members)
             endpoint.set_json(check_key, {"alive": all_alive, "refused": _duplicates(members) if all_alive else []})

@@ -18,7 +18,7 @@ from ...compat.launch_internals import keeping_history
 from ...compat.loop_hooks import hook
 from ...process.state import process_state
 from ..transfer import drift, unsendable
-from ..transfer.caller_settings import get_random_state
+from ..transfer.caller_settings import HostRandomState, get_random_state
 from ..transfer.caller_state import CallerState, PickledCall, pack_error
 from .cell_output import Frontend
 
@@ -30,7 +30,7 @@ class LaunchResult(NamedTuple):
     """What rank 0 sends back."""
 
     data: bytes  # the function's result, pickled
-    random_state: tuple[Any, ...]
+    random_state: HostRandomState
     warnings: list[str]
 
 
@@ -85,7 +85,9 @@ def _record_trained_models() -> set[int]:
     trained: set[int] = set()
 
     @hook("_with_events")
-    def record(original: Callable[..., Any], learn: Learner, body: Any, stage: str, *args: Any, **kwargs: Any) -> Any:
+    def record(
+        original: Callable[..., Any], learn: Learner, body: object, stage: str, *args: Any, **kwargs: Any
+    ) -> Any:
         if stage == "fit" and not any(isinstance(callback, LRFinder) for callback in learn.cbs):
             trained.add(id(learn.model))
         return original(learn, body, stage, *args, **kwargs)
@@ -99,7 +101,7 @@ def pack_result(result: object, trained: list[tuple[str, Learner]]) -> LaunchRes
     `trained` has the caller's Learners that the function has fitted. Each one missing from `result` gets a warning too.
     """
     file = io.BytesIO()
-    sent: dict[int, Any] = {}
+    sent: dict[int, object] = {}
     pickler = unsendable.ForgivingPickler(file, on_object=lambda obj: sent.setdefault(id(obj), obj))
     with keeping_history():
         pickler.dump(result)

@@ -15,6 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from IPython.core.interactiveshell import InteractiveShell
+
 _CELL_MAGICS = ("bash", "sh", "script", "writefile", "file")
 _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 
@@ -22,7 +24,7 @@ _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 class ShellCommands:
     """Wraps a kernel's shell commands. The machine's first rank runs each, and another only if the first did not."""
 
-    def __init__(self, ipython: Any, folder: str) -> None:
+    def __init__(self, ipython: InteractiveShell, folder: str) -> None:
         self._ipython = ipython
         self._folder = Path(folder)
         self._rank = int(os.environ["LOCAL_RANK"])
@@ -36,7 +38,7 @@ class ShellCommands:
             module = importlib.import_module(name)
             setattr(module, function, self._run_once(getattr(module, function)))
         self._run_cell_magic = self._ipython.run_cell_magic
-        self._ipython.run_cell_magic = self._cell_magic
+        self._ipython.run_cell_magic = self._cell_magic  # type: ignore[method-assign]
 
     def _run_once(self, run: Callable[[str], Any]) -> Callable[[str], Any]:
         return lambda command: self._once(command, lambda: run(command))

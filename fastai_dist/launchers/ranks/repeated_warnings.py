@@ -3,7 +3,7 @@
 import hashlib
 import os
 import warnings
-from typing import Any
+from typing import TextIO
 
 
 def install(folder: str | None) -> None:
@@ -14,7 +14,12 @@ def install(folder: str | None) -> None:
     show = warnings.showwarning
 
     def show_if_first(
-        message: Warning | str, category: type[Warning], filename: str, lineno: int, file: Any = None, line: Any = None
+        message: Warning | str,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        file: TextIO | None = None,
+        line: str | None = None,
     ) -> None:
         identity = ascii((category.__name__, str(message), lineno))  # each kernel has its own file name for a cell
         marker = os.path.join(folder, f"warning-{hashlib.sha256(identity.encode()).hexdigest()}")

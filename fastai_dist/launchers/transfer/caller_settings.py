@@ -16,6 +16,7 @@ from fastcore.basics import defaults
 
 from .drift import is_small_constant
 
+HostRandomState = tuple[tuple[Any, ...], Any, torch.Tensor]  # of Python, NumPy and torch
 _NOT_STYLE = ("backend", "backend_fallback", "interactive")  # of Matplotlib's rcParams
 _CUDNN = ("benchmark", "deterministic", "enabled")
 # The holders of torch's `fp32_precision` switches, under `torch`. Each comes before those that inherit from it.
@@ -47,12 +48,12 @@ def worker_environment() -> dict[str, str]:
     return env
 
 
-def get_random_state() -> tuple[Any, ...]:
+def get_random_state() -> HostRandomState:
     """Return the state of the host's generators. Reading a device's would initialise that device."""
     return random.getstate(), np.random.get_state(), torch.get_rng_state()
 
 
-def set_random_state(state: tuple[Any, ...]) -> None:
+def set_random_state(state: HostRandomState) -> None:
     """Restore what `get_random_state` gave."""
     python, numpy, host = state
     random.setstate(python)
