@@ -18,7 +18,7 @@ class PeerError(DistributedError):
 
 
 class OutOfStepError(DistributedError):
-    """The ranks have reached different collective calls. `calls` holds each rank's call, and what it brought."""
+    """The ranks have reached different collective calls. `calls` holds the name and the value of each rank's."""
 
     def __init__(self, message: str, calls: tuple[tuple[str, Any], ...] = ()) -> None:
         super().__init__(message)
@@ -31,7 +31,7 @@ class RemoteTraceback(Exception):
 
 @dataclass
 class PackedError:
-    """An exception, packed so that it survives the trip even if it cannot be pickled."""
+    """An exception, packed so that it reaches another process even if it cannot be pickled."""
 
     rank: int
     text: str  # the formatted traceback
@@ -66,9 +66,9 @@ class PackedError:
 
 
 def _without_init(kind: type[BaseException], message: str) -> BaseException:
-    """An instance of `kind`, whose `__init__` may want arguments that were not kept.
+    """Make an instance of `kind` without calling its `__init__`, which may want arguments that were not kept.
 
-    If that cannot be printed, as with urllib's HTTPError, it is one of a subclass that can.
+    If that cannot be printed, as with urllib's HTTPError, make one of a subclass that can.
     """
     error = kind.__new__(kind, message)
     with suppress(Exception):

@@ -1,4 +1,7 @@
-"""The environment variables that this package reads. Imports nothing heavy, so that the CLI can use it."""
+"""The environment variables that this package reads, and the files through which a rank reports to our launcher.
+
+Imports nothing heavy, so that the CLI can use it.
+"""
 
 import math
 import os
@@ -24,7 +27,7 @@ FOLLOWER_EXIT_CODE = 75  # a healthy rank that ends because another failed
 
 
 def timeout() -> float:
-    """Seconds that ranks wait for a stuck one before the job is ended."""
+    """Return the seconds that ranks wait for a stuck one before the job is ended."""
     text = os.environ.get(TIMEOUT) or str(DEFAULT_TIMEOUT)
     with suppress(ValueError):
         if 0 < float(text) < math.inf:
@@ -33,7 +36,7 @@ def timeout() -> float:
 
 
 def device() -> str | None:
-    """The kind of device that the user asked for, if any."""
+    """Return the kind of device that the user asked for, if any."""
     name = os.environ.get(DEVICE, "").strip().lower()
     if name and name not in DEVICES:
         raise DistributedError(f"{DEVICE}={name!r} is not a device. Set it to one of {', '.join(DEVICES)}.")
@@ -41,7 +44,7 @@ def device() -> str | None:
 
 
 def trusts_network() -> bool:
-    """Whether the user wants the job to run without a secret."""
+    """Return whether the user wants the job to run without a secret."""
     text = os.environ.get(TRUST_NETWORK, "").strip()
     if text not in ("", "0", "1"):
         raise DistributedError(f"{TRUST_NETWORK}={text!r} is not 0 or 1. Set it to 1 to run without a secret.")
@@ -49,14 +52,14 @@ def trusts_network() -> bool:
 
 
 def write_failure_report(text: str) -> bool:
-    """Hand our launcher the reason for a failure; only the first is kept. False if another launcher started us."""
+    """Give our launcher the reason for a failure; only the first is kept. Return False under any other launcher."""
     path = os.environ.get(REPORT_FILE)
     if not path:
         return False
-    draft = Path(f"{path}.{os.getpid()}")
+    temporary = Path(f"{path}.{os.getpid()}")
     with suppress(OSError):
-        draft.write_text(text, encoding="utf-8", errors="replace")
-        os.link(draft, path)
+        temporary.write_text(text, encoding="utf-8", errors="replace")
+        os.link(temporary, path)
     return os.path.exists(path)
 
 

@@ -1,4 +1,9 @@
-"""Back ends hold all that is particular to a kind of device. Each is imported only when it is chosen."""
+"""Back ends hold all that is particular to a kind of device. Each is imported only when it is chosen.
+
+To add a device, subclass `base.Backend` in a file of its own, and name it in `choose` and in `settings.DEVICES`.
+
+May import `compat`, `settings` and `errors`.
+"""
 
 from functools import cache
 from typing import TYPE_CHECKING
@@ -13,7 +18,7 @@ __all__ = ["choose", "device_kind", "tpu_chips", "usable"]
 
 
 def device_kind() -> str:
-    """One of "cpu", "cuda" and "xla": the user's choice, else the best here. Leaves CUDA uninitialised."""
+    """Return "cpu", "cuda" or "xla": the user's choice, else the best here. Leaves CUDA uninitialised."""
     import torch
 
     if asked := settings.device():
@@ -24,7 +29,7 @@ def device_kind() -> str:
 
 
 def choose() -> "Backend":
-    """The back end for this process. It takes no device until `claim` is called."""
+    """Make the back end for this process. It takes no device until `claim` is called."""
     kind = device_kind()
     if kind == "xla":
         from .xla import XlaBackend
@@ -41,7 +46,7 @@ def choose() -> "Backend":
 
 @cache
 def usable(chosen: "Backend") -> "Backend":
-    """For a process that trains alone: `chosen`, or like fastai the CPU if torch cannot use the GPU that it sees.
+    """For a single process: return `chosen` or, like fastai, the CPU if torch cannot use the GPU that it sees.
 
     This opens the driver, after which a fork cannot use CUDA. So it must not be called on import.
     """

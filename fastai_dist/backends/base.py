@@ -42,19 +42,19 @@ class Backend:
     clock = Clock()
 
     def is_usable(self) -> bool:
-        """Whether torch can start the device."""
+        """Return whether torch can start the device."""
         return True
 
     def visible(self) -> str:
-        """A text that identifies the devices that this process sees. Ranks with the same text share them out."""
+        """Return a text that identifies the devices that this process sees. Ranks with one text share them out."""
         return ""
 
     def chosen_by_script(self) -> int | None:
-        """The index of the device that the script is using, if it made the process group itself."""
+        """Return the index of the device that the script is using, if it made the process group itself."""
         return None
 
     def rank_variables(self) -> dict[str, str]:
-        """RANK, WORLD_SIZE and LOCAL_RANK, if the device's own launcher started this process without setting them."""
+        """Return RANK, WORLD_SIZE and LOCAL_RANK, if the device's own launcher started us without setting them."""
         return {}
 
     def claim(self, request: DeviceRequest) -> None:
@@ -64,7 +64,7 @@ class Backend:
         """Make the device ready, if `claim` has postponed that."""
 
     def check(self, world_size: int) -> None:
-        """Raise an error unless an all-reduce over the new process group gives the right sum."""
+        """Raise an error unless an all-reduce over the new group gives the right sum. Every rank must call this."""
 
     def _check_sum_of_ones(self, world_size: int, advice: str) -> None:
         ones = torch.ones(2, device=self.device)
@@ -82,15 +82,15 @@ class Backend:
         return self.device
 
     def all_reduce(self, tensor: Tensor) -> None:
-        """Sum a tensor on `device` over the ranks, in place."""
+        """All-reduce (sum) a tensor on `device`, in place. Every rank must call this."""
         dist.all_reduce(tensor)
 
     def record_event(self) -> Callable[[], bool] | None:
-        """Mark the work queued so far. The result tells any thread whether it is done; None if collectives block."""
+        """Return a function that tells any thread if the work queued so far is done; None if collectives block."""
         return None
 
     def peak_memory(self) -> int:
-        """The most bytes that this process has held on the device. By default, its peak resident memory."""
+        """Return the most bytes that this process has held on the device: by default, its peak resident memory."""
         import resource  # Windows has none
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -107,18 +107,18 @@ class Backend:
         return tensor.to(self.device)
 
     def scalar(self, value: float) -> float | Tensor:
-        """A number that changes from step to step, in the form that causes no recompiling."""
+        """Return a number that changes from step to step in a form that causes no recompiling."""
         return value
 
     def autocast(self, half: bool) -> AbstractContextManager[Any]:
-        """The autocast context that replaces fastai's, if `hosts_model`. `half` asks for float16."""
+        """Return the autocast context that replaces fastai's, if `hosts_model`. `half` asks for float16."""
         return torch.autocast(self.device.type, dtype=torch.float16 if half else torch.bfloat16)
 
     def seed(self, seed: int) -> None:
         """Seed the device's own generator."""
 
     def rng_state(self) -> RngState | None:
-        """The state of the device's own generator, as a plain value; None if it has none."""
+        """Return the state of the device's own generator, as a plain value; None if it has none."""
         return None
 
     def set_rng_state(self, state: RngState) -> None:

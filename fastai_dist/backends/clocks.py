@@ -12,23 +12,23 @@ class Clock:
     """The host's clock, for a device that does its work at once."""
 
     def mark(self) -> Any:
-        """The point after all the work that has been queued so far. None if it cannot be timed."""
+        """Return a mark after all the work that has been queued so far, or None if that cannot be timed."""
         return time.perf_counter()
 
     def has_passed(self, mark: Any) -> bool:
-        """Whether the device has reached `mark`."""
+        """Return whether the device has reached `mark`."""
         return True
 
     def wait_for(self, mark: Any) -> None:
         """Block until the device has reached `mark`."""
 
     def seconds_between(self, start: Any, end: Any) -> float:
-        """The time between two marks that have passed."""
+        """Return the time between two marks that have passed."""
         return float(end - start)
 
 
 class CudaClock(Clock):
-    """Marks are CUDA events. So a wait of the host's takes time only if the card has run out of work meanwhile."""
+    """A clock whose marks are CUDA events. A wait on the host counts only if the GPU ran out of work meanwhile."""
 
     def mark(self) -> torch.cuda.Event | None:
         if torch.cuda.is_current_stream_capturing():

@@ -29,7 +29,7 @@ class CudaBackend(Backend):
         self.device = torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
 
     def is_usable(self) -> bool:
-        return torch.cuda.is_available()  # `device_count` also counts cards whose driver is too old
+        return torch.cuda.is_available()  # `device_count` also counts GPUs whose driver is too old
 
     def visible(self) -> str:
         try:
@@ -40,7 +40,7 @@ class CudaBackend(Backend):
                 f"Update the driver to one for CUDA {torch.version.cuda}, or install a build of torch for the CUDA "
                 "version that nvidia-smi shows. Or train on the CPU, with FASTAI_DIST_DEVICE=cpu (--device cpu)."
             ) from None
-        # Under `srun --gpus-per-task=1` every task is told "0" and has another card, so only the UUIDs differ.
+        # Under `srun --gpus-per-task=1` every task is told "0" and has another GPU, so only the UUIDs differ.
         return repr((uuids, [os.environ.get(name, "") for name in _VISIBILITY_VARIABLES]))
 
     def chosen_by_script(self) -> int | None:
@@ -52,22 +52,22 @@ class CudaBackend(Backend):
 
     def claim(self, request: DeviceRequest) -> None:
         if request.world_size == 1:
-            return  # alone, the user's own choice of card stands
-        cards = torch.cuda.device_count()
+            return  # alone, the user's own choice of GPU stands
+        gpus = torch.cuda.device_count()
         if request.over_gloo:
-            self.name = "gloo"  # unlike NCCL, it lets ranks share a card
+            self.name = "gloo"  # unlike NCCL, it lets ranks share a GPU
             self.group = "gloo"
-        elif request.sharers > cards:
+        elif request.sharers > gpus:
             raise DistributedError(
-                f"{request.sharers} ranks were started on a machine with {cards} GPU(s), and each needs its own. "
-                f"Start at most {cards}, or train on the CPU with FASTAI_DIST_DEVICE=cpu (--device cpu)."
+                f"{request.sharers} ranks were started on a machine with {gpus} GPU(s), and each needs its own. "
+                f"Start at most {gpus}, or train on the CPU with FASTAI_DIST_DEVICE=cpu (--device cpu)."
             )
-        chosen = request.chosen_by_script[request.index] if _script_chose_cards(request) else None
-        self.device = torch.device("cuda", request.index % cards if chosen is None else chosen)
+        chosen = request.chosen_by_script[request.index] if _script_chose_gpus(request) else None
+        self.device = torch.device("cuda", request.index % gpus if chosen is None else chosen)
         torch.cuda.set_device(self.device)
 
     def check(self, world_size: int) -> None:
-        # Reading the sum makes a broken link between cards hang here, where the watchdog has advice for it.
+        # Reading the sum makes a broken link between GPUs hang here, where the watchdog has advice for it.
         advice = "NCCL_P2P_DISABLE=1 avoids a faulty link between cards, and NCCL_DEBUG=INFO says more."
         self._check_sum_of_ones(world_size, advice)
 
@@ -81,7 +81,7 @@ class CudaBackend(Backend):
         def is_done() -> bool:
             nonlocal done
             if not done:  # a needless query would break another thread's capture of a CUDA graph
-                torch.cuda.set_device(self.device)  # a new thread starts on card 0, and must make no context there
+                torch.cuda.set_device(self.device)  # a new thread starts on GPU 0, and must make no context there
                 done = bool(event.query())
             return done
 
@@ -100,8 +100,8 @@ class CudaBackend(Backend):
         torch.cuda.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
-def _script_chose_cards(request: DeviceRequest) -> bool:
-    """Whether the script has spread the ranks over the cards itself. All on card 0 is how they start, not a choice."""
+def _script_chose_gpus(request: DeviceRequest) -> bool:
+    """Return whether the script has spread the ranks over the GPUs itself. All on GPU 0 is only the default."""
     chosen = request.chosen_by_script
     if None in chosen or not any(chosen):
         return False

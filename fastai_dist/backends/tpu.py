@@ -1,4 +1,4 @@
-"""Finding a machine's TPU chips, with no need for torch-xla."""
+"""Counts a machine's TPU chips, with no need for torch-xla."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ _TPU_DEVICE_IDS = {"0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 
 
 def tpu_chips() -> int:
-    """How many TPU chips are on the PCI bus. Claims none of them."""
+    """Return how many TPU chips are on the PCI bus. Claims none of them."""
     return sum(_is_tpu(device) for device in Path("/sys/bus/pci/devices").glob("*"))
 
 

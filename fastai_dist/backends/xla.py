@@ -44,7 +44,7 @@ from ..compat.pytorch import xla_internals  # noqa: E402
 
 
 def _is_replica() -> bool:
-    """Whether the runtime has been started as one of several processes, as `torch_xla.launch` does."""
+    """Return whether the runtime has been started as one of several processes, as `torch_xla.launch` does."""
     return "PJRT_LOCAL_PROCESS_RANK" in os.environ and xla_internals.runtime_is_initialized()
 
 

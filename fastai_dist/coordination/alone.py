@@ -10,12 +10,12 @@ from ..process import rng
 from ..process.job import Job
 from ..process.state import as_one_process, backend, current_job
 
-_left: Job | None = None
+_suspended: Job | None = None
 
 
 @contextmanager
 def run_alone() -> Iterator[None]:
-    """Make this rank a world of one on its own device, so that fits, saves and callbacks work as in a plain process.
+    """Make this rank a single process on its own device, in which fits, saves and callbacks work as in plain fastai.
 
     It waits for no other rank. Each may enter it any number of times, and stay for as long as it likes. The random
     generators are put back afterwards, so the ranks still agree; call `set_seed` inside for runs that are to differ.
@@ -31,30 +31,30 @@ def run_alone() -> Iterator[None]:
         job = current_job()
         stack.callback(rng.set_state, rng.get_state(backend()), backend())
         if job:
-            stack.enter_context(_away_from(job))
+            stack.enter_context(_suspend(job))
         yield
 
 
 @contextmanager
-def _away_from(job: Job) -> Iterator[None]:
-    global _left
-    _left = job
+def _suspend(job: Job) -> Iterator[None]:
+    global _suspended
+    _suspended = job
     job.monitor.status.alone = True
     try:
         with as_one_process():
             yield
     finally:
         job.monitor.status.alone = False
-        _left = None
+        _suspended = None
 
 
 def suspended_job() -> Job | None:
-    """Inside `run_alone`, the job that this rank has left for a while. Otherwise None."""
-    return _left if _left is not None and _left.pid == os.getpid() else None
+    """Inside `run_alone`, return the job that this rank has left for a while. Otherwise return None."""
+    return _suspended if _suspended is not None and _suspended.pid == os.getpid() else None
 
 
 def warn_if_shared(path: Path) -> None:
-    """Inside `run_alone`, warn if another rank has written `path` too since the ranks last met."""
+    """Inside `run_alone`, warn if another rank has written `path` too since the last collective."""
     if (job := suspended_job()) is None:
         return
     first = int(job.store.compare_set(f"written/{job.sequence_number}/{path.resolve()}", "", str(job.rank)))

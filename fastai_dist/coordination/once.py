@@ -1,4 +1,4 @@
-"""Running code once, or on one rank first."""
+"""`rank0_first`, `once_per_node` and `main_process_first`: running code once, or on one rank first."""
 
 import os
 import warnings
@@ -16,7 +16,7 @@ from ..process.job import Job
 from ..process.state import as_one_process, current_job
 from ..watchdog.stalls import name_ranks
 from . import gathers
-from .shared_writes import as_one_stretch
+from .shared_writes import matching_across_collectives
 
 T = TypeVar("T")
 
@@ -33,9 +33,17 @@ class _CallResult:
 
 
 def rank0_first(func: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Call `func(*args, **kwargs)` once in the job, on rank 0. Every rank gets the result, or the exception.
+    """Call `func(*args, **kwargs)` once in the job, on rank 0. Every rank must call this.
 
-    The function runs in a world of one, so it may fit, save and load, and it may take any time.
+    The function runs as in a single process, so it may fit, save and load, and it may take any time.
+
+    Args:
+        func: The function to call.
+        *args: Its positional arguments.
+        **kwargs: Its keywords. All go to `func`.
+
+    Returns:
+        Its result, on every rank. If it raises, every rank raises that exception.
 
     Example:
         path = rank0_first(untar_data, URLs.PETS)
@@ -44,7 +52,15 @@ def rank0_first(func: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
 
 
 def once_per_node(func: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Like `rank0_first`, but once on each machine: for what writes to a machine's own disk.
+    """Like `rank0_first`, but call `func` once on each machine: for what writes to a machine's own disk.
+
+    Args:
+        func: The function to call, on the first rank of each machine.
+        *args: Its positional arguments.
+        **kwargs: Its keywords. All go to `func`.
+
+    Returns:
+        The result of this machine's call. If any call raises, every rank raises.
 
     Example:
         path = once_per_node(untar_data, URLs.PETS)
@@ -54,9 +70,12 @@ def once_per_node(func: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
 
 @contextmanager
 def main_process_first(local: bool = False) -> Iterator[None]:
-    """Rank 0 (with `local`, the first rank of each machine) runs the body, and then the others do.
+    """Run the body on rank 0 first, and then on the other ranks. Every rank must enter this context.
 
-    If it raises, the others raise the same exception in place of running the body.
+    If rank 0 raises, the others raise the same exception in place of running the body.
+
+    Args:
+        local: Whether the first rank of each machine goes first, and not only rank 0.
 
     Example:
         with main_process_first():
@@ -68,7 +87,7 @@ def main_process_first(local: bool = False) -> Iterator[None]:
     if job is None:
         yield
         return
-    with as_one_stretch(job):
+    with matching_across_collectives(job):
         yield from _leader_first(job, local)
 
 

@@ -1,7 +1,7 @@
-"""Running a call that writes files once for all the ranks that make it, without knowing which ranks will.
+"""Runs a call that writes files once for all the ranks that make it, without knowing which ranks will.
 
-This is no collective. The first rank to come makes the call, and any that come later wait for it and take its result.
-Merely taking turns would not do: the second call would rewrite the files while the first rank reads them.
+This is no collective. The first rank to arrive makes the call, and later ones wait for it and take its result. Merely
+taking turns would not do: the second call would rewrite the files while the first rank reads them.
 """
 
 import heapq
@@ -24,15 +24,15 @@ T = TypeVar("T")
 Outputs = Callable[[Any], Iterable[Path]]  # lists what a call has written, given its result
 
 _LARGEST_RESULT = 4 << 20  # bytes; the store takes 8 MiB
-_WITNESSES = 16
+_FILES_COMPARED = 16  # to tell whether another machine shares the disk
 
 _calls: Counter[str] = Counter()  # how often this rank has made each call
-_pinned_exchanges: int | None = None
+_pinned_sequence_number: int | None = None
 _is_writing = ContextVar("is_writing", default=False)  # the calls within a call are plain ones
 
 
 @dataclass
-class _Outcome:
+class _WriteResult:
     """What the rank that made a call tells the others."""
 
     node: int
@@ -41,19 +41,21 @@ class _Outcome:
     newest_files: dict[str, int] = field(default_factory=dict)  # with the time of their last change
 
     def is_visible_on(self, node: int) -> bool:
-        """Whether that machine, which is the caller's own, has the files: it wrote them, or shares the disk."""
+        """Return whether this rank's machine, `node`, has the files: it wrote them, or shares the disk."""
         return node == self.node or any(_changed_at(path) == time for path, time in self.newest_files.items())
 
 
 def write_once(what: str, key: str, call: Callable[[], T], outputs: Outputs) -> T:
-    """Make `call` once for each file system, and return its result on every rank that comes here with the same `key`.
+    """Make `call` once for each file system, and return its result on every rank that gives the same `key`.
 
-    Calls are the same if they are the ranks' n-th with that key since they last met. This holds in `run_alone` too.
+    A rank's n-th call with a key since the last store collective matches each other rank's n-th. This holds in
+    `run_alone` too.
     """
     job = joined_job()
     if job is None or _is_writing.get():
         return call()
-    key = f"writing/{job.sequence_number if _pinned_exchanges is None else _pinned_exchanges}/{key}"
+    sequence_number = job.sequence_number if _pinned_sequence_number is None else _pinned_sequence_number
+    key = f"writing/{sequence_number}/{key}"
     _calls[key] += 1
     for scope in ("job", f"machine {job.node_rank}"):
         name = f"{key}/{_calls[key]}/{scope}"
@@ -71,19 +73,19 @@ def write_once(what: str, key: str, call: Callable[[], T], outputs: Outputs) -> 
 
 
 @contextmanager
-def as_one_stretch(job: Job) -> Iterator[None]:
-    """Have calls in this block count as the same, although the ranks meet between one's turn and the others'."""
-    global _pinned_exchanges
-    outer = _pinned_exchanges
-    _pinned_exchanges = job.sequence_number
+def matching_across_collectives(job: Job) -> Iterator[None]:
+    """Have the ranks' calls of `write_once` in this block match, even with a collective between them."""
+    global _pinned_sequence_number
+    outer = _pinned_sequence_number
+    _pinned_sequence_number = job.sequence_number
     try:
         yield
     finally:
-        _pinned_exchanges = outer
+        _pinned_sequence_number = outer
 
 
 def _write(job: Job, name: str, call: Callable[[], T], outputs: Outputs) -> T:
-    outcome = _Outcome(job.node_rank)
+    outcome = _WriteResult(job.node_rank)
     _is_writing.set(True)
     try:
         result = call()
@@ -92,7 +94,7 @@ def _write(job: Job, name: str, call: Callable[[], T], outputs: Outputs) -> T:
             outcome.result = data if len(data) < _LARGEST_RESULT else None
         if len(set(job.nodes)) > 1:
             times = ((_changed_at(path), os.path.abspath(path)) for path in outputs(result))
-            outcome.newest_files = {path: time for time, path in heapq.nlargest(_WITNESSES, times) if time}
+            outcome.newest_files = {path: time for time, path in heapq.nlargest(_FILES_COMPARED, times) if time}
         return result
     except BaseException as error:
         outcome.raised = PackedError.pack(error, job.rank, pickling.dumps)
@@ -103,7 +105,7 @@ def _write(job: Job, name: str, call: Callable[[], T], outputs: Outputs) -> T:
 
 
 def _changed_at(path: Path | str) -> int:
-    """The time of a file's last change, which no copy of it has too; 0 if there is no such file."""
+    """Return the time of a file's last change, which no copy of it shares; 0 if there is no such file."""
     try:
         return os.stat(path).st_ctime_ns
     except OSError:

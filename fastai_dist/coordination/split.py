@@ -23,10 +23,16 @@ _SLICEABLE = (list, tuple, range, L, torch.Tensor, np.ndarray, pd.DataFrame, pd.
 
 
 def split_between_processes(inputs: Any, apply_padding: bool = False) -> Any:
-    """This rank's part of `inputs`, of the same type. The parts are contiguous, and differ in size by at most one.
+    """Return this rank's part of `inputs`. The parts are contiguous, and differ in size by at most one.
 
-    Takes a list, tuple, range, `L`, tensor, array, DataFrame or Series, or a dict of these. With `apply_padding`,
-    the shorter parts are filled with the last item of `inputs`. `with split_between_processes(x) as part:` works too.
+    `with split_between_processes(x) as part:` works too, as in accelerate.
+
+    Args:
+        inputs: A list, tuple, range, `L`, tensor, array, DataFrame or Series, or a dict of these.
+        apply_padding: Whether to fill up the shorter parts with the last item of `inputs`.
+
+    Returns:
+        The part, of the same type as `inputs`.
 
     Example:
         split_between_processes([1, 2, 3])  # [1, 2] on rank 0, and [3] on rank 1
@@ -38,21 +44,21 @@ def split_between_processes(inputs: Any, apply_padding: bool = False) -> Any:
             stacklevel=2,
         )
     state = process_state()
-    rank, world_size = (
-        (0, 1) if gathers.is_needless() else (state.rank, state.world_size)
-    )  # no gather would join the parts
-    part = split(inputs, rank, world_size, apply_padding)
+    if gathers.is_needless():  # no gather would join the parts
+        part = split(inputs, 0, 1, apply_padding)
+    else:
+        part = split(inputs, state.rank, state.world_size, apply_padding)
     return nullcontext(part) if _opens_a_with(sys._getframe(1)) else part  # noqa: SLF001
 
 
 def _opens_a_with(caller: FrameType) -> bool:
-    """Whether the caller uses the result in a `with`, as accelerate's function allows. A list is no context manager."""
+    """Return whether the caller uses the result in a `with`. A list, which it may be, is no context manager."""
     ahead = [i.opname for i in dis.get_instructions(caller.f_code) if i.offset > caller.f_lasti and i.opname != "CALL"]
     return ahead[0] in ("SETUP_WITH", "BEFORE_WITH") or ahead[:2] == ["COPY", "LOAD_SPECIAL"]
 
 
 def split(inputs: Any, rank: int, world_size: int, pad: bool = False) -> Any:
-    """The part of `inputs` that `split_between_processes` gives to `rank`."""
+    """Return the part of `inputs` that `split_between_processes` gives to `rank`."""
     lengths = _lengths(inputs, "inputs")
     if len(set(lengths.values())) > 1:
         listed = ", ".join(f"{name} has {length}" for name, length in lengths.items())

@@ -1,4 +1,4 @@
-"""Addresses and the key-value store, for ranks and launchers alike."""
+"""Resolves addresses, and serves or connects to the key-value store, for ranks and launchers alike."""
 
 import errno
 import ipaddress
@@ -20,7 +20,7 @@ _STORE_TIMEOUT = timedelta(days=30)  # time limits are the watchdog's business
 
 
 def resolve(host: str) -> str:
-    """The IPv4 address at which this machine reaches `host`, which may be the name of a SLURM node."""
+    """Return the IPv4 address at which this machine reaches `host`, which may be the name of a SLURM node."""
     if host == EVERY_INTERFACE:
         return "127.0.0.1"
     with suppress(OSError):
@@ -33,7 +33,7 @@ def resolve(host: str) -> str:
 
 @cache
 def _slurm_address(node: str) -> str | None:
-    """The NodeAddr of a SLURM node, whose NodeName need not be a host name. The controller is asked only once."""
+    """Ask SLURM for the NodeAddr of a node, whose NodeName need not be a host name."""
     with suppress(OSError, subprocess.TimeoutExpired):
         shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True, timeout=60)
         if found := re.search(r"\bNodeAddr=(\S+)", shown.stdout):
@@ -42,19 +42,19 @@ def _slurm_address(node: str) -> str | None:
 
 
 def is_loopback(host: str) -> bool:
-    """Whether `host` resolves to a loopback address here."""
+    """Return whether `host` resolves to a loopback address here."""
     return ipaddress.ip_address(resolve(host)).is_loopback
 
 
 def resolves(host: str) -> bool:
-    """Whether `host` has an address yet. On Kubernetes, a name appears some time after its pod."""
+    """Return whether `host` has an address yet. On Kubernetes, a name appears some time after its pod."""
     with suppress(DistributedError):
         return bool(resolve(host))
     return False
 
 
 def is_own_name(host: str) -> bool:
-    """Whether `host` stands for this machine, and not for one of its addresses.
+    """Return whether `host` means this machine as a whole, and not one of its addresses.
 
     Such are localhost, 0.0.0.0, and a host name that resolves to loopback here, as on Debian.
     """
@@ -62,14 +62,14 @@ def is_own_name(host: str) -> bool:
 
 
 def own_address(peer: str) -> str:
-    """This machine's address on the route to `peer`."""
+    """Return this machine's address on the route to `peer`."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((resolve(peer), 9))  # sends nothing
         return str(probe.getsockname()[0])
 
 
 def interface_of(address: str) -> str | None:
-    """The name of the network interface that has `address`."""
+    """Return the name of the network interface that has `address`."""
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             return name

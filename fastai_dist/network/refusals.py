@@ -1,4 +1,4 @@
-"""The line with which a rank or a launcher that has another secret is refused, on its machine and on the first."""
+"""Reports a rank or a launcher that is refused for having another secret, on its own machine and on the first."""
 
 import re
 import socket
@@ -14,14 +14,14 @@ _MOST_LINES = 10
 
 def refuse_self(store: dist.Store, port: int) -> str:
     """Tell the job's first machine that this one has another secret, and return the line to exit with."""
-    name = _plain(socket.gethostname())
+    name = _sanitize(socket.gethostname())
     store.append(_KEY, f" {name}")  # type: ignore[attr-defined]
     store.check([_KEY])  # has a reply, so the name has arrived before this process exits
     return _line(name, port)
 
 
 class RefusalLog:
-    """On the first machine: gives that line once for each machine that was refused.
+    """Runs on the first machine, and gives a message once for each machine that was refused.
 
     Anyone may have written the names, so they decide nothing, and their number and characters are limited.
     """
@@ -31,15 +31,15 @@ class RefusalLog:
         self._names: set[str] = set()
 
     def new_lines(self, store: dist.Store) -> list[str]:
-        """The lines for the machines that were refused since the last call."""
+        """Return the messages for the machines that were refused since the last call."""
         written = store.compare_set(_KEY, "", "")  # `get` would wait for the key
-        names = set(map(_plain, written[-4096:].decode(errors="replace").split()))
+        names = set(map(_sanitize, written[-4096:].decode(errors="replace").split()))
         new = sorted(names - self._names)[: _MOST_LINES - len(self._names)]
         self._names.update(new)
         return [_line(name, self._port) for name in new]
 
 
-def _plain(name: str) -> str:
+def _sanitize(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9._-]", "?", name[:64]) or "?"
 
 

@@ -13,21 +13,21 @@ from ..errors import DistributedError
 
 
 def job_secret() -> bytes:
-    """This process's secret. It is empty only if the user has chosen to trust the network."""
+    """Return this process's secret. It is empty only if the user has chosen to trust the network."""
     if given := os.fsencode(os.environ.get(settings.SECRET, "")).strip():  # one read from a file ends in a newline
         return given
     return b"" if settings.trusts_network() else _stored_secret(secret_file())
 
 
 def secret_file() -> Path:
-    """Where the secret is kept, in the user's config folder."""
+    """Return the path of the secret, in the user's config folder."""
     folder = os.environ.get("XDG_CONFIG_HOME", "")
     return Path(folder if os.path.isabs(folder) else os.path.expanduser("~/.config"), "fastai_dist", "secret")
 
 
 @cache
 def _stored_secret(path: Path) -> bytes:
-    """The secret in `path`. Where that cannot be made, one in the temporary folder serves the ranks of one machine."""
+    """Read or make the secret in `path`. Failing that, use the temporary folder, which serves one machine."""
     with suppress(OSError):
         if path.is_absolute():  # else the user has no home
             return _read_or_make(path)
@@ -53,11 +53,11 @@ def _read_or_make(path: Path) -> bytes:
     """Read the file, which is made first if need be. Of many processes that make it at once, all read the same."""
     if not path.exists():
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".secret-") as draft:  # has mode 600
-            print(secrets.token_hex(), file=draft, flush=True)
-            os.fsync(draft.fileno())
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".secret-") as temporary:  # has mode 600
+            print(secrets.token_hex(), file=temporary, flush=True)
+            os.fsync(temporary.fileno())
             with suppress(FileExistsError):
-                os.link(draft.name, path)  # unlike a rename, this never replaces another process's file
+                os.link(temporary.name, path)  # unlike a rename, this never replaces another process's file
     if path.stat().st_mode & 0o077:  # a copy has lost the mode
         with suppress(OSError):
             path.chmod(0o600)

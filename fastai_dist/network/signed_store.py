@@ -1,4 +1,4 @@
-"""Python objects in the job's store, which anyone who can reach its port may write to."""
+"""Keeps signed Python objects in the job's store, which anyone who can reach its port may write to."""
 
 import pickle
 from typing import Any
@@ -20,7 +20,7 @@ class SignedStore:
         self._store.set(key, self._signer.sign(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), key))  # type: ignore[arg-type]
 
     def get(self, *keys: str) -> list[Any]:
-        """The values under `keys`, which must be there."""
+        """Return the values under `keys`, which must be there."""
         return [pickle.loads(self._verified(signed, key)) for key, signed in zip(keys, self._store.multi_get([*keys]))]
 
     def _verified(self, signed: bytes, key: str) -> bytes:
@@ -31,7 +31,7 @@ class SignedStore:
 
 
 def forged(where: str) -> BadSignature:
-    """The error for a message that fails its check after all ranks have shown that they have the secret."""
+    """Build the error for a message with a bad signature, after all ranks have shown that they have the secret."""
     return BadSignature(
         f"A message {where} was not signed by one of its ranks, and was not read. Something else writes to the job's "
         "ports: put them behind a firewall."

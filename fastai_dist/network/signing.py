@@ -14,17 +14,17 @@ class BadSignature(DistributedError):
 
 
 class Signer:
-    """Signs and verifies within a `scope`, such as a job's id, with this process's secret."""
+    """Signs and verifies with this process's secret, within a `scope`: a job's id, or none before there is a job."""
 
     def __init__(self, scope: str = "") -> None:
         self._keyed = hmac.new(job_secret(), scope.encode() + b"\0", hashlib.sha256)
 
     def sign(self, message: bytes, context: str) -> bytes:
-        """`message` behind its signature. `context` says where it belongs, such as its key in the store."""
+        """Return the signature followed by `message`. `context` says where it belongs, such as its key in the store."""
         return self._signature(message, context) + message
 
     def verified(self, signed: bytes, context: str) -> bytes:
-        """The message that `sign` was given. Raises `BadSignature` if the secret, scope or context was another."""
+        """Return the message that `sign` was given. Raise `BadSignature` if the secret, scope or context differs."""
         message = signed[_SIGNATURE_BYTES:]
         if not hmac.compare_digest(signed[:_SIGNATURE_BYTES], self._signature(message, context)):
             raise BadSignature("A message was not signed with this job's secret. Give every machine the same secret.")

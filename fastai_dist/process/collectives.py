@@ -40,13 +40,16 @@ OUT_OF_STEP = (
 
 
 class Collectives:
-    """Every rank must call these in the same order. `what` names the call, for the watchdog and for error messages."""
+    """A job's collectives of tensors. Every rank must call them in the same order.
+
+    `what` names a call, for the watchdog and for error messages.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job = job
         self.rank = job.rank
         self.world_size = job.world_size
-        self.shares: Shares = None  # set by a session, for the rows that are dealt out within a step
+        self.shares: Shares = None  # set by a session: the ranks' shares of the rows that a step divides
         self.in_dummy_batch = False
         # Set by the gradient reducer during a backward pass, to keep its all-reduces in one order with these.
         self.before_device_collective: Callable[[], None] | None = None
@@ -54,7 +57,7 @@ class Collectives:
         self._queued_crc = 0
 
     def all_reduce(self, what: str, tensor: Tensor) -> Tensor:
-        """Sum a small flat tensor over the ranks, in place, and return it. On a GPU the host does not wait."""
+        """All-reduce (sum) a small flat tensor in place, and return it. On a GPU the host does not wait."""
         if not tensor.is_cpu:
             self._on_device(what, self.job.backend.all_reduce, tensor)
             return tensor
@@ -70,6 +73,7 @@ class Collectives:
         return tensor
 
     def _all_reduce_over_gloo(self, tensor: Tensor, tag: int) -> bool:
+        """All-reduce in place. Return False, on every rank, if the ranks' tags differ."""
         head = tensor[: _FRAME - 1]
         frame = torch.zeros(_FRAME, dtype=torch.float64)
         frame[0] = tag
@@ -83,7 +87,7 @@ class Collectives:
         return True
 
     def _start_gloo_sum(self, group: Any, tensor: Tensor) -> Callable[[], object]:
-        """Begin to sum a flat host tensor over the ranks, in place. Return a function that completes that."""
+        """Start to all-reduce a flat host tensor in place. Return a function that waits for the result."""
         size = self.world_size
         if size > _MOST_RANKS_ALL_TO_ALL or tensor.nbytes * (size - 1) > _MOST_BYTES_ALL_TO_ALL:
             return group.allreduce([tensor]).wait
@@ -91,7 +95,7 @@ class Collectives:
         work = group.alltoall_base(received, tensor.expand_as(received).contiguous(), [], [])
 
         def complete() -> None:
-            finish(work)
+            _wait_for(work)
             torch.add(received[0], received[1], out=tensor)
             for row in received[2:]:  # in one order, whatever the rank's CPU and threads
                 tensor.add_(row)
@@ -99,7 +103,7 @@ class Collectives:
         return complete
 
     def start_all_reduce(self, tensor: Tensor, factor: float, only_for: int | None = None) -> Callable[[], object]:
-        """Begin to replace a large flat tensor with `factor` times its sum. Returns a function that completes that.
+        """Start to replace a large flat tensor with `factor` times its sum. Return a function that waits for that.
 
         If the sum is `only_for` one rank, the others may be left with anything, and half as many bytes may travel.
         """
@@ -120,7 +124,7 @@ class Collectives:
         return dist.all_reduce(tensor, async_op=True).wait
 
     def all_gather(self, what: str, tensor: Tensor) -> Tensor:
-        """The ranks' flat tensors, which must be equally long, as the rows of a table."""
+        """All-gather flat tensors of equal length. Return a tensor with a row for each rank."""
         backend = self.job.backend
         if backend.lazy and not tensor.is_cpu:
             backend.flush()
@@ -130,11 +134,11 @@ class Collectives:
             self._on_device(what, all_gather_flat, table.view(-1), tensor)
             return table
         with self.job.waiting(what):
-            finish(self.job.host_group().allgather([list(table)], [tensor]))
+            _wait_for(self.job.host_group().allgather([list(table)], [tensor]))
         return table
 
     def all_gather_object(self, what: str, value: Any) -> list[Any]:
-        """All-gather a small, picklable `value`. Unlike the store all-gather of `Job`, it is fit for each step."""
+        """All-gather a small, picklable `value`. Unlike `Job.all_gather_object`, it is quick enough for each step."""
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         if self.job.memory:  # which only this user's processes can reach
             return [pickle.loads(message) for message in self._all_gather_bytes(what, data)]
@@ -148,11 +152,10 @@ class Collectives:
         return [pickle.loads(body) for body in bodies]
 
     def _all_gather_bytes(self, what: str, data: bytes) -> list[bytes]:
-        """Each rank fills its row of a table of zeros with the length of its data and then the data."""
-        digits = np.zeros((-(-len(data) // _WORD_BYTES), 8), np.uint8)
-        digits[:, :_WORD_BYTES] = np.frombuffer(data + bytes(-len(data) % _WORD_BYTES), np.uint8).reshape(
-            len(digits), -1
-        )
+        """All-gather bytes by an all-reduce: each rank writes its length and its data to its row of a zero table."""
+        padded = data + bytes(-len(data) % _WORD_BYTES)
+        digits = np.zeros((len(padded) // _WORD_BYTES, 8), np.uint8)
+        digits[:, :_WORD_BYTES] = np.frombuffer(padded, np.uint8).reshape(-1, _WORD_BYTES)
         words = digits.view("<i8")[:, 0]
         width = max(2, (_FRAME - 1) // self.world_size)
         while True:  # a second round only if some rank's value did not fit
@@ -178,11 +181,11 @@ class Collectives:
 
 @cache
 def collectives_of(job: Job) -> Collectives:
-    """The job's one `Collectives`."""
+    """Return the job's one `Collectives`."""
     return Collectives(job)
 
 
-def finish(work: dist.Work) -> None:
-    """Wait for a gloo collective."""
+def _wait_for(work: dist.Work) -> None:
+    """Wait for a gloo collective, spinning at first."""
     spin_until(work.is_completed, _SPIN_SECONDS)
     work.wait()

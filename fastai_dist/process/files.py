@@ -1,4 +1,4 @@
-"""Files that rank 0 writes and every rank reads.
+"""Lets every rank load a file that only rank 0 has saved, with or without a shared disk.
 
 Nothing here is collective, so rank 0 may save and load alone. When it loads, it keeps the file open and announces in
 the store which version it had. Another rank that comes to the same load waits for that. If it asks for the same path,
@@ -31,7 +31,7 @@ _LOADS_ALONE = "The ranks have taken different paths: one loads a file in mid-fi
 
 
 class _Version(NamedTuple):
-    """Tells a file from the others, and from what its path held before."""
+    """Identifies a file: it differs from that of any other, and from what the same path held before."""
 
     inode: int
     size: int
@@ -53,7 +53,7 @@ class _Save(NamedTuple):
 
 
 class _Announcement(NamedTuple):
-    """What rank 0 says of a load."""
+    """What rank 0 puts in the store when it loads a file."""
 
     path: str  # as it was given
     absolute: str
@@ -62,12 +62,15 @@ class _Announcement(NamedTuple):
 
 
 class _FileServer:
-    """Sends the files that rank 0 has loaded to other ranks, through the store. It forgets them at each exchange."""
+    """Sends the files that rank 0 has loaded to other ranks, through the store.
+
+    It forgets them after each of the job's store collectives, by when every rank has made its loads.
+    """
 
     def __init__(self, job: Job) -> None:
         self.store = job.store
         self.signed_store = job.signed_store
-        self.exchanges = job.sequence_number
+        self.sequence_number = job.sequence_number
         self.calls: Counter[str] = Counter()  # by call site
         self.saves: dict[Path, _Save] = {}  # the latest to each absolute path
         self.open_files: dict[_Version | None, IO[bytes]] = {}
@@ -75,10 +78,10 @@ class _FileServer:
         self._thread: threading.Thread | None = None
         self._stop = threading.Event()
 
-    def next_key(self, exchanges: int) -> str:
-        """The key for the save or load being made. It names the call site, so calls of rank 0 alone shift nothing."""
-        if exchanges != self.exchanges:
-            self.exchanges = exchanges
+    def next_key(self, sequence_number: int) -> str:
+        """Return the store key for this save or load. It names the call site, so a call by rank 0 alone shifts none."""
+        if sequence_number != self.sequence_number:
+            self.sequence_number = sequence_number
             self.calls = Counter()
             self.open_files = {}
             self.has_published = False
@@ -89,18 +92,18 @@ class _FileServer:
             frame = frame.f_back if frame.f_code.co_name not in _FIRST_FRAMES else None
         call_site = digest_text(" ".join(lines))
         self.calls[call_site] += 1
-        return f"file/{exchanges}/{call_site}/{self.calls[call_site]}"
+        return f"file/{sequence_number}/{call_site}/{self.calls[call_site]}"
 
     def publish(self, key: str, path: Path) -> None:
         """On rank 0: hold `path` open, and announce its version under `key`."""
         saved = {save.key: _version(target) for target, save in self.saves.items()}
-        self.signed_store.set(key, _Announcement(str(path), str(path.absolute()), self._hold(path), saved))
+        self.signed_store.set(key, _Announcement(str(path), str(path.absolute()), self._keep_open(path), saved))
         self.has_published = True
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name="fastai_dist files", daemon=True)
             self._thread.start()
 
-    def _hold(self, path: Path) -> _Version | None:
+    def _keep_open(self, path: Path) -> _Version | None:
         with suppress(OSError):
             file = path.open("rb")
             version = _version(file.fileno())
@@ -129,7 +132,7 @@ class _FileServer:
     def _read(self, version: _Version, offset: int) -> bytes:
         if version not in self.open_files:  # a rank loads another of the job's files than rank 0 does
             for path in [path for path in list(self.saves) if _version(path) == version]:
-                self._hold(path)
+                self._keep_open(path)
         file = self.open_files.get(version)
         return os.pread(file.fileno(), _CHUNK, offset) if file else b""
 
@@ -154,9 +157,9 @@ _servers: WeakKeyDictionary[Job, _FileServer] = WeakKeyDictionary()
 
 
 def is_serving(job: Job) -> bool:
-    """Whether another rank may yet ask this one for a file."""
+    """Return whether another rank may still ask this one for a file."""
     server = _servers.get(job)
-    return server is not None and server.exchanges == job.sequence_number and server.has_published
+    return server is not None and server.sequence_number == job.sequence_number and server.has_published
 
 
 def stop_serving() -> None:
@@ -166,7 +169,7 @@ def stop_serving() -> None:
 
 
 def record_save(job: Job | None, file: Any) -> None:
-    """Note that rank 0 is about to write what this rank calls `file`. Every rank calls this from the same line."""
+    """Record that rank 0 is about to write what this rank calls `file`. Every rank calls this from the same line."""
     if job is None or not isinstance(file, str | os.PathLike):
         return
     path = Path(file).absolute()
@@ -179,7 +182,7 @@ def record_save(job: Job | None, file: Any) -> None:
 
 @contextmanager
 def reading(job: Job | None, file: Any) -> Iterator[Any]:
-    """Yield what to hand to `torch.load`, so that a file of rank 0's is read as it is there at this point."""
+    """Yield the path or open file to give `torch.load`, so that this rank reads the version that rank 0 reads."""
     if job is None or not isinstance(file, str | os.PathLike):
         yield file
         return
@@ -191,7 +194,7 @@ def reading(job: Job | None, file: Any) -> Iterator[Any]:
         yield file
         return
     announcement = _await_announcement(job, key, path)
-    version = announcement and _version_meant(job, path, announcement, server.saves.get(path.absolute()))
+    version = announcement and _rank0_version(job, path, announcement, server.saves.get(path.absolute()))
     if version is None:  # a file of this rank's own
         if announcement and announcement.path != str(path) and not path.exists():
             raise FileNotFoundError(
@@ -213,15 +216,15 @@ def reading(job: Job | None, file: Any) -> Iterator[Any]:
 
 
 def _await_announcement(job: Job, key: str, path: Path) -> _Announcement | None:
-    """What rank 0 says of this load. None if it has gone on without making it."""
+    """Wait for rank 0 to announce this load. Return None if it has gone on without making it."""
     moved_on = f"{job.sequence_number + 1}/0"
     with job.waiting(f"rank 0 to load {path.name}", no_timeout=not job.in_run, mismatch=_LOADS_ALONE):
         job.poll(lambda: 0 in job.monitor.ended or job.store.check([key]) or job.store.check([moved_on]))
         return job.signed_store.get(key)[0] if job.store.check([key]) else None
 
 
-def _version_meant(job: Job, path: Path, announcement: _Announcement, save: _Save | None) -> _Version | None:
-    """The version of rank 0's file that `path` stands for on this rank, if it stands for one."""
+def _rank0_version(job: Job, path: Path, announcement: _Announcement, save: _Save | None) -> _Version | None:
+    """Return the version of rank 0's file that `path` means on this rank. None if it is this rank's own file."""
     # On one machine, a relative path from another working directory is another file. Two machines' may just differ.
     is_other_file = job.node_rank == job.nodes[0] and announcement.absolute != str(path.absolute()) and path.exists()
     if announcement.path == str(path) and not is_other_file:

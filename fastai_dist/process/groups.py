@@ -1,4 +1,4 @@
-"""torch's default process group, which we make on joining but which the script may make or destroy too."""
+"""Manages torch's default process group, which we make on joining but which the script may make or destroy too."""
 
 import inspect
 import sys
@@ -68,7 +68,7 @@ class DefaultGroup:
             c10d_internals.destroy_process_group(group)
 
     def _init_for_script(self, *args: Any, **kwargs: Any) -> None:
-        """Replaces `init_process_group`: check the script's arguments, and make the group only if there is none."""
+        """Check the script's arguments to `init_process_group`, and make the group only if there is none."""
         given = inspect.signature(c10d_internals.init_process_group).bind(*args, **kwargs).arguments
         for name, ours in (("rank", self._rank), ("world_size", self._world_size)):
             if given.get(name, -1) not in (-1, ours):

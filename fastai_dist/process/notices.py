@@ -1,4 +1,4 @@
-"""Warnings that a job gives once, however many ranks and steps meet their cause."""
+"""Warnings that a job gives once, however many ranks and steps run into their cause."""
 
 import warnings
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ def warn_once(job: Job, text: str, key: str = "") -> None:
 
 @contextmanager
 def warnings_suppressed() -> Iterator[None]:
-    """Drop all warnings, and use up none: each is given when its cause is next met."""
+    """Drop all warnings. One that `warn_once` gives in this block can still be given after it."""
     before = set(_given)
     try:
         with warnings.catch_warnings():

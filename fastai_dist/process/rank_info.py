@@ -39,10 +39,10 @@ class RankInfo:
 
 
 def find_rank_info(env: Environment, from_runtime: Environment | None = None) -> RankInfo | None:
-    """Read this process's rank from `env`. Returns None under plain python.
+    """Read this process's rank from `env`. Return None under plain python.
 
-    `from_runtime` holds RANK and its kin if the device's own launcher has started the process. Inner launchers
-    inherit the variables of outer ones, so the innermost is tried first.
+    `from_runtime` holds RANK, WORLD_SIZE and LOCAL_RANK if the device's own launcher has started the process. Inner
+    launchers inherit the variables of outer ones, so the innermost is tried first.
     """
     if from_runtime and "RANK" not in env:
         return _torch_xla({**from_runtime, **env})
@@ -93,14 +93,14 @@ def _read(env: Environment, launcher: str, names: tuple[str, str, str], host: st
 
 
 def is_host_name(text: str) -> bool:
-    """Whether `text` has the form of a host name or an address, so that it could come to resolve."""
+    """Return whether `text` has the form of a host name or an address. It need not resolve yet."""
     with suppress(UnicodeError):
         return bool(text.encode("idna"))
     return False
 
 
 def port_for(job: str) -> int:
-    """A port that all machines of `job` arrive at, below the range of ephemeral ports."""
+    """Derive a port from a job's id, so that all its machines get the same. It is below the ephemeral ports."""
     return 20000 + zlib.crc32(job.encode()) % 10000
 
 
@@ -127,7 +127,7 @@ def _torchrun(env: Environment) -> RankInfo | None:
 
 
 def _torch_xla(env: Environment) -> RankInfo:
-    """A replica of `torch_xla.launch`. A machine's ordinals may have gaps, so only its host name identifies it."""
+    """Read a replica of `torch_xla.launch`. Its ordinals may have gaps, so only the host name identifies a machine."""
     one_machine = env.get("PJRT_LOCAL_PROCESS_COUNT", env["WORLD_SIZE"]) == env["WORLD_SIZE"]
     return _read(env, "torch_xla.launch", _TORCH_NAMES, LOOPBACK if one_machine else None)
 
@@ -152,7 +152,7 @@ def _mpich(env: Environment) -> RankInfo | None:
 
 
 def _hydra_endpoint() -> str:
-    """mpiexec's host:port, from the arguments of the proxy that started us. MPICH names its job in no variable."""
+    """Return mpiexec's host:port, from the arguments of the proxy that started us. No variable names MPICH's job."""
     for parent in psutil.Process(os.getpid()).parents():
         try:
             words = parent.cmdline()
@@ -172,12 +172,12 @@ def _srun(env: Environment) -> RankInfo | None:
 
 
 def slurm_step(env: Environment) -> str:
-    """The id of this SLURM step."""
+    """Return the id of this SLURM step."""
     return f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
 
 
 def is_srun_task(env: Environment) -> bool:
-    """Whether srun has started this command on all its tasks.
+    """Return whether srun has started this command on all its tasks.
 
     A plain sbatch shell has SLURM_PROCID, but is no step. The shell of `srun --pty bash` is a step, but what is typed
     there runs once.
@@ -194,5 +194,5 @@ def is_srun_task(env: Environment) -> bool:
 
 
 def first_host(node_list: str) -> str:
-    """The first name in a SLURM node list: 'gpu[07-09,12],cpu1' gives 'gpu07'."""
+    """Return the first name in a SLURM node list: 'gpu[07-09,12],cpu1' gives 'gpu07'."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]

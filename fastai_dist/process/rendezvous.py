@@ -26,7 +26,7 @@ from ..network.addresses import (
     resolves,
 )
 from ..network.refusals import RefusalLog, refuse_self
-from ..network.signing import BadSignature, sign, verified
+from ..network.signing import BadSignature, Signer
 from ..watchdog.stalls import name_ranks, warn_after
 from .rank_info import LOOPBACK, RankInfo
 
@@ -46,7 +46,7 @@ class RendezvousResult:
 
 
 def rendezvous(info: RankInfo, timeout: float, store: dist.Store | None = None) -> RendezvousResult:
-    """Wait for every rank. Pass `store` if the script has made a process group already."""
+    """Connect to the store and wait for every rank. Pass `store` if the script has made a process group already."""
     name = f"the host {info.address!r}, which has no IPv4 address here,"
     _wait(lambda: None if resolves(info.address) else name, info, timeout, warning_seconds=0)
     if info.one_machine and is_own_name(info.address):
@@ -65,7 +65,7 @@ def rendezvous(info: RankInfo, timeout: float, store: dist.Store | None = None) 
 
 
 def _first_machine(store: dist.Store, info: RankInfo) -> str:
-    """The name of rank 0's machine, found through a store that the script has made."""
+    """Return the name of rank 0's machine, found through a store that the script has made."""
     store.set(f"fastai_dist/host/{info.rank}", socket.gethostname())
     hosts = [store.get(f"fastai_dist/host/{rank}").decode() for rank in range(info.world_size)]
     if not is_loopback(info.address):
@@ -76,7 +76,7 @@ def _first_machine(store: dist.Store, info: RankInfo) -> str:
 
 
 def _connect_to_store(info: RankInfo, timeout: float) -> dist.Store:
-    """Connect in a thread: if what listens at the port is not a store, c10d never returns."""
+    """Connect to the store, in a thread: if what listens at the port is not a store, c10d never returns."""
     rank0 = f"rank 0 at {info.address}:{info.port}"
     _wait(lambda: None if _is_listening(info) else rank0, info, timeout)
     store: Future[dist.Store] = Future()
@@ -94,7 +94,7 @@ def _connect_to_store(info: RankInfo, timeout: float) -> dist.Store:
 
 
 def _is_listening(info: RankInfo) -> bool:
-    """Whether the store's port answers. Until it does, c10d's own retries would fill stderr."""
+    """Return whether the store's port answers. Until it does, c10d's own retries would fill stderr."""
     with suppress(OSError, DistributedError), socket.create_connection((resolve(info.address), info.port), timeout=2):
         return True
     return False
@@ -103,7 +103,7 @@ def _is_listening(info: RankInfo) -> bool:
 def _wait(
     missing: Callable[[], str | None], info: RankInfo, timeout: float, warning_seconds: float | None = None
 ) -> None:
-    """Poll until nothing is `missing`."""
+    """Poll until `missing()` returns None. Until then it names what is waited for, for the warning and the error."""
     warning_seconds = warn_after(timeout) if warning_seconds is None else warning_seconds
     last_poll = time.monotonic()
     waited = 0.0
@@ -124,17 +124,17 @@ def _wait(
         time.sleep(min(0.05, 0.002 + waited / 10))
 
 
-def _put(store: dist.Store, key: str, text: str) -> None:
-    store.set(key, sign(text.encode(), f"handshake/{key}"))  # type: ignore[arg-type]
+def _set_signed(store: dist.Store, key: str, text: str) -> None:
+    store.set(key, Signer().sign(text.encode(), f"handshake/{key}"))  # type: ignore[arg-type]
 
 
-def _take(store: dist.Store, key: str) -> str:
-    return verified(store.get(key), f"handshake/{key}").decode()
+def _get_signed(store: dist.Store, key: str) -> str:
+    return Signer().verified(store.get(key), f"handshake/{key}").decode()
 
 
 def _field(value: object, attempt: str) -> bytes:
-    """A signed message of fixed length, so that reading it takes nothing that follows on the connection."""
-    return sign(str(value).ljust(_FIELD_BYTES).encode(), attempt)
+    """Sign `value`, padded to a fixed length, so that reading it takes nothing that follows on the connection."""
+    return Signer().sign(str(value).ljust(_FIELD_BYTES).encode(), attempt)
 
 
 def _accept_ranks(handshake: dist.Store, info: RankInfo, timeout: float) -> tuple[str, dict[int, socket.socket], str]:
@@ -159,7 +159,7 @@ def _accept_ranks(handshake: dist.Store, info: RankInfo, timeout: float) -> tupl
             pending[connection] += data
             if data and len(pending[connection]) < hello_bytes:
                 return
-            connections[int(verified(pending[connection], attempt))] = connection
+            connections[int(Signer().verified(pending[connection], attempt))] = connection
         del pending[connection]
         if connection not in connections.values():
             connection.close()
@@ -167,7 +167,7 @@ def _accept_ranks(handshake: dist.Store, info: RankInfo, timeout: float) -> tupl
     with socket.create_server((address, 0), backlog=4096) as listener:
         listener.setblocking(False)
         reply = json.dumps([attempt, address, listener.getsockname()[1], info.world_size])
-        _put(handshake, _GREETING, "")
+        _set_signed(handshake, _GREETING, "")
 
         def missing() -> str | None:
             with suppress(OSError):
@@ -181,7 +181,7 @@ def _accept_ranks(handshake: dist.Store, info: RankInfo, timeout: float) -> tupl
             for rank in absent:
                 with suppress(BadSignature):
                     if handshake.check([f"nonce/{rank}"]):
-                        _put(handshake, _take(handshake, f"nonce/{rank}"), reply)
+                        _set_signed(handshake, _get_signed(handshake, f"nonce/{rank}"), reply)
             return name_ranks(absent) if absent else None
 
         _wait(missing, info, timeout)
@@ -201,13 +201,13 @@ def _connect_to_rank0(
     """On other ranks: put a nonce in the store, and connect to the port that rank 0 replies with."""
     _wait(lambda: None if handshake.check([_GREETING]) else "rank 0", info, timeout)
     try:
-        _take(handshake, _GREETING)
+        _get_signed(handshake, _GREETING)
     except BadSignature:  # no nonce has been written yet, so the job is not disturbed
         raise SystemExit(f"fastai_dist: {refuse_self(handshake, info.port)}") from None
     nonce = f"{os.getpid()}-{uuid.uuid4().hex}"
-    _put(handshake, f"nonce/{info.rank}", nonce)
+    _set_signed(handshake, f"nonce/{info.rank}", nonce)
     _wait(lambda: None if handshake.check([nonce]) else "rank 0", info, timeout)
-    attempt, address, port, world_size = json.loads(_take(handshake, nonce))
+    attempt, address, port, world_size = json.loads(_get_signed(handshake, nonce))
     if world_size != info.world_size:
         raise DistributedError(
             f"Rank {info.rank} has a world size of {info.world_size}, but rank 0 has {world_size}. Give every rank "
@@ -234,4 +234,4 @@ def _receive_address(connection: socket.socket, attempt: str, info: RankInfo, ti
     _wait(missing, info, timeout)
     if not (data := connection.recv(size)):
         raise DistributedError(f"Rank 0 ended while rank {info.rank} was joining the job. Its output says why.")
-    return verified(data, attempt).decode().strip()
+    return Signer().verified(data, attempt).decode().strip()

@@ -17,7 +17,7 @@ State = dict[str, Any]  # plain values only: they can be compared, and stored wi
 
 
 def get_state(backend: Backend) -> State:
-    """The state of all the generators."""
+    """Return the state of all the generators."""
     numpy: Any = np.random.get_state()
     return {
         "python": random.getstate(),
@@ -38,12 +38,15 @@ def set_state(state: State, backend: Backend) -> None:
 
 
 def follow(own: State, leader_before: State, leader_after: State) -> State:
-    """Generators that agreed with the leader's move on with them; those that the user set apart stay apart."""
+    """Advance `own` with another process: where it equals `leader_before`, take `leader_after`.
+
+    So generators that agreed with the leader's still do, and those that the user seeded apart stay apart.
+    """
     return {name: leader_after[name] if state == leader_before.get(name) else state for name, state in own.items()}
 
 
 def digest(backend: Backend) -> int:
-    """A number that differs between ranks whose generators do."""
+    """Return a checksum of the state of all the generators."""
     state = get_state(backend)
     numbers = hash((state.pop("python")[1], state["numpy"][2]))
     device = state[backend.device.type + " device"]
@@ -51,7 +54,7 @@ def digest(backend: Backend) -> int:
 
 
 def seed_of(*parts: int | str) -> int:
-    """A seed that depends on all of `parts`."""
+    """Return a seed that depends on all of `parts`."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "little")
 
 
@@ -66,7 +69,7 @@ def seed_host(*parts: int | str) -> int:
 
 @contextmanager
 def forked(backend: Backend) -> Iterator[None]:
-    """A context after which all the generators are as before."""
+    """Restore all the generators after this block, as `torch.random.fork_rng` does for torch's."""
     before = get_state(backend)
     try:
         yield
@@ -76,9 +79,10 @@ def forked(backend: Backend) -> Iterator[None]:
 
 @contextmanager
 def rank_draws(backend: Backend, rank: int) -> Iterator[None]:
-    """A context in which torch draws this rank's own numbers. Their seed is the next number of the shared state."""
+    """Have torch draw numbers of this rank's own in this block. They are seeded by one draw from the shared state."""
     seed = seed_of(int(torch.empty((), dtype=torch.int64).random_().item()), rank)
-    host, device = torch.get_rng_state(), backend.rng_state()
+    host = torch.get_rng_state()
+    device = backend.rng_state()
     torch.default_generator.manual_seed(seed)
     backend.seed(seed)
     try:
@@ -90,12 +94,16 @@ def rank_draws(backend: Backend, rank: int) -> Iterator[None]:
 
 
 class EpochRng:
-    """The randomness of one pass over a loader. There are three streams.
+    """The random numbers of one epoch of a loader. There are three streams.
 
-    The process's own generators are shared by all ranks, and move on as one process's would: the model and the
-    callbacks draw from them. The loader orders its data from a copy, since it runs ahead of the steps. What is random
-    for each item is seeded from the rank and the position, so it differs between ranks, and a resumed run repeats it.
-    A loader with a generator of its own, or with none, starts each epoch from one state. Then `salt` tells them apart.
+    1. The process's own generators are equal on all ranks, and advance as one process's would. The model and the
+       callbacks draw from them.
+    2. The loader orders its data from a copy of those (`shared`), since it runs ahead of the steps.
+    3. What is random for each item (`private`) is seeded from the rank and the position. So it differs between
+       ranks, and a resumed run repeats it.
+
+    A loader that draws nothing from the second stream may begin each epoch from the same state. Then `salt` is added
+    to the seed of the third, so that the epochs differ.
     """
 
     def __init__(self, backend: Backend, rank: int, shared: State, salt: str = "") -> None:
@@ -119,7 +127,7 @@ class EpochRng:
                 self._loader = get_state(self._backend)
 
     def begin_steps(self) -> None:
-        """The epoch has been laid out. The steps go on from what that has drawn."""
+        """Advance the process's generators past what the loader has drawn to order the epoch."""
         self._before_steps = follow(self._own, self._first, self._loader)
         set_state(self._before_steps, self._backend)
 
@@ -149,17 +157,17 @@ class EpochRng:
                     set_generator_state(generator, state)
 
     def digest(self, generators: Sequence[Any] = ()) -> int:
-        """A number that changes when the process's generators, or these, draw."""
+        """Return a checksum of the process's generators and of `generators`, to tell whether any has drawn."""
         return hash((digest(self._backend), *map(generator_state, generators)))
 
     def close(self) -> None:
-        """Leave each generator where the steps have, or else where the loader has."""
+        """End the epoch. A generator that the steps have not drawn from takes the loader's final state."""
         after_loader = follow(self._own, self._first, self._loader)
         set_state(follow(get_state(self._backend), self._before_steps, after_loader), self._backend)
 
 
 class UntouchedRng(EpochRng):
-    """In a world of one the generators are left alone, so that even augmentation is that of plain fastai."""
+    """For a single process: leaves the generators alone, so that even augmentation is that of plain fastai."""
 
     @contextmanager
     def shared(self) -> Iterator[None]:

@@ -36,8 +36,8 @@ def _chunks(tensor: Tensor) -> tuple[Tensor, ...]:
     return tensor.split(size) if len(tensor) > size else (tensor,)
 
 
-class _Endpoint(NamedTuple):
-    """How other processes can open a rank's memory file and the pipe on which it waits."""
+class _Handles(NamedTuple):
+    """The paths by which other processes open a rank's memory file, and the pipe on which it waits."""
 
     memory: str
     pipe: str
@@ -49,7 +49,7 @@ class SharedMemory:
 
     @classmethod
     def connect(cls, rank: int, world_size: int, all_gather: Callable[[Any], list[Any]]) -> "SharedMemory | None":
-        """Connect the ranks. None, on every rank, if any cannot reach the others."""
+        """Connect the ranks. Every rank must call this. All get None if any cannot reach the others."""
         if world_size > _MAX_RANKS or not hasattr(os, "memfd_create"):
             return None
         memory = os.memfd_create("fastai_dist")
@@ -58,9 +58,9 @@ class SharedMemory:
         os.write(memory, token)
         os.ftruncate(memory, _HEADER_BYTES + 2 * world_size * _SLOT_BYTES)
         folder = f"/proc/{os.getpid()}/fd"
-        endpoints = all_gather(_Endpoint(f"{folder}/{memory}", f"{folder}/{write_end}", token))
+        handles = all_gather(_Handles(f"{folder}/{memory}", f"{folder}/{write_end}", token))
         try:
-            connected = cls(rank, read_end, endpoints)
+            connected = cls(rank, read_end, handles)
         except OSError:
             connected = None
         all_connected = all(all_gather(connected is not None))
@@ -70,14 +70,14 @@ class SharedMemory:
             return connected
         return None
 
-    def __init__(self, rank: int, read_end: int, endpoints: list[_Endpoint]) -> None:
-        for endpoint in endpoints:
-            if not os.readlink(endpoint.memory).startswith("/memfd:fastai_dist"):
-                raise FileNotFoundError(endpoint.memory)
-            with open(endpoint.memory, "rb") as file:
-                if file.read(len(endpoint.token)) != endpoint.token:
-                    raise FileNotFoundError(endpoint.memory)
-        with open(endpoints[0].memory, "r+b") as file:
+    def __init__(self, rank: int, read_end: int, handles: list[_Handles]) -> None:
+        for handle in handles:
+            if not os.readlink(handle.memory).startswith("/memfd:fastai_dist"):
+                raise FileNotFoundError(handle.memory)
+            with open(handle.memory, "rb") as file:
+                if file.read(len(handle.token)) != handle.token:
+                    raise FileNotFoundError(handle.memory)
+        with open(handles[0].memory, "r+b") as file:
             shared = mmap.mmap(file.fileno(), 0)
         self._rank = rank
         self._read_end = read_end
@@ -85,9 +85,9 @@ class SharedMemory:
         poller = select.poll()
         poller.register(read_end, select.POLLIN)
         self._is_readable = partial(poller.poll, 0)
-        self._pipes = [os.open(other.pipe, os.O_WRONLY) for index, other in enumerate(endpoints) if index != rank]
+        self._pipes = [os.open(other.pipe, os.O_WRONLY) for index, other in enumerate(handles) if index != rank]
         self.descriptors = list(self._pipes)
-        self._tags = np.frombuffer(shared, np.int64, 2 * len(endpoints), 64).reshape(2, -1)
+        self._tags = np.frombuffer(shared, np.int64, 2 * len(handles), 64).reshape(2, -1)
         self._slots = torch.frombuffer(shared, dtype=torch.uint8, offset=_HEADER_BYTES).view(2, -1, _SLOT_BYTES)
         self._views: dict[tuple[torch.dtype, int], list[tuple[Tensor, ...]]] = {}
 
@@ -97,14 +97,14 @@ class SharedMemory:
             os.close(self.descriptors.pop())
 
     def all_reduce(self, tensor: Tensor, factor: float = 1.0, tag: int = 0) -> bool:
-        """Replace a flat tensor with the sum over the ranks of `factor` times it.
+        """Replace a flat tensor with the sum over the ranks of `factor` times it. Every rank must call this.
 
-        Returns False, on every rank, if they came with different sizes or tags.
+        Returns False, on every rank, if their sizes or tags differ.
         """
         for chunk in _chunks(tensor):
             slots = self._next_slots(chunk)
             torch.mul(chunk, factor, out=slots[self._rank])
-            if not self._all_came_with(tag + tensor.nbytes):
+            if not self._barrier_with_tag(tag + tensor.nbytes):
                 return False
             torch.add(slots[0], slots[1], out=chunk)
             for slot in slots[2:]:
@@ -116,7 +116,7 @@ class SharedMemory:
         for chunk in _chunks(tensor):
             slots = self._next_slots(chunk)
             torch.mul(chunk, factor, out=chunk if self._rank == target else slots[self._rank])
-            if not self._all_came_with(tensor.nbytes + target + 1):
+            if not self._barrier_with_tag(tensor.nbytes + target + 1):
                 return False
             for slot in (*slots[:target], *slots[target + 1 :]) if self._rank == target else ():
                 chunk += slot
@@ -128,14 +128,14 @@ class SharedMemory:
             slot = self._next_slots(chunk)[source]
             if self._rank == source:
                 slot.copy_(chunk)
-            if not self._all_came_with(-tensor.nbytes - source):
+            if not self._barrier_with_tag(-tensor.nbytes - source):
                 return False
             if self._rank != source:
                 chunk.copy_(slot)
         return True
 
-    def _all_came_with(self, tag: int) -> bool:
-        """Pass this round's barrier, and compare the ranks' tags."""
+    def _barrier_with_tag(self, tag: int) -> bool:
+        """Pass this round's barrier, and return whether all ranks gave the same tag."""
         tags = self._tags[self.rounds % 2]
         tags[self._rank] = tag
         self._barrier()

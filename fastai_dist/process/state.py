@@ -19,13 +19,20 @@ from .exit_hooks import ExitHooks
 from .job import Job
 from .rank_info import RankInfo, find_rank_info
 
-# For a rank's loader workers, which have no `_job` unless they are forked: its process id, and then its numbers.
-_PLACE = "_FASTAI_DIST_PLACE"
+# Tells a rank's loader workers, which have no `_job` unless they are forked, the rank's process id and its numbers.
+_WORKER_STATE = "_FASTAI_DIST_PLACE"
 
 
 @dataclass(frozen=True)
 class ProcessState:
-    """Where this process stands in its job. Get it from `process_state()`."""
+    """This process's place in its job. Get it from `process_state()`.
+
+    Attributes:
+        rank: This process's number in the job, from 0.
+        local_rank: Its number among the ranks of its machine.
+        node_rank: Its machine's number.
+        world_size: The number of ranks.
+    """
 
     rank: int
     local_rank: int
@@ -53,7 +60,7 @@ class ProcessState:
         return self.rank == 0
 
     def barrier(self) -> None:
-        """Wait until every rank has come here."""
+        """Wait until every rank has called this."""
         if self._job:
             self._job.all_gather_object("barrier()")
 
@@ -69,12 +76,12 @@ _alone = 0  # how many `alone` contexts are open
 
 
 def backend() -> Backend:
-    """The back end of this process's device, in a job or not."""
+    """Return the back end of this process's device, in a job or not."""
     return _job.backend if _job is not None else backends.usable(_chosen_backend())
 
 
 def _chosen_backend() -> Backend:
-    """The back end that the settings and the hardware call for. Its device has not been touched."""
+    """Return the back end that the settings and the hardware call for, without initialising its device."""
     global _backend
     asked = os.environ.get(settings.DEVICE, "")
     if _backend is None or _backend[0] != asked:  # a notebook may choose its device after the import
@@ -84,7 +91,7 @@ def _chosen_backend() -> Backend:
 
 
 def current_job() -> Job | None:
-    """The job that this process works in now, joined on first sight; None in a world of one."""
+    """Return this process's job, and join it on the first call. None in a single process, and inside `alone`."""
     if _alone:
         return None
     if _job is None and (info := _rank_to_join()):
@@ -93,12 +100,16 @@ def current_job() -> Job | None:
 
 
 def joined_job() -> Job | None:
-    """The job that this process has joined, even inside `alone`. It joins none."""
+    """Return the job that this process has joined, even inside `alone`. This never joins one."""
     return _job if _job is not None and _job.pid == os.getpid() else None
 
 
 def process_state() -> ProcessState:
-    """This process's `rank`, `local_rank`, `node_rank`, `world_size`, `device` and `backend`.
+    """Return this process's place in its job. It works in a single process too.
+
+    Returns:
+        A `ProcessState`, with `rank`, `local_rank`, `node_rank`, `world_size`, `device`, `backend`, `is_main`,
+        `barrier()` and `print()`.
 
     Example:
         state = process_state()
@@ -110,25 +121,27 @@ def process_state() -> ProcessState:
 
 
 def _state_in_worker() -> ProcessState | None:
-    """In a rank's loader worker, the rank's numbers. It takes no part in the job, but a stream may shard itself."""
-    if not os.environ.get(_PLACE) or not (torch.utils.data.get_worker_info() or is_being_spawned()):
+    """In a rank's loader worker, return the rank's state, by which a stream may shard itself. Else None."""
+    if not os.environ.get(_WORKER_STATE) or not (torch.utils.data.get_worker_info() or is_being_spawned()):
         return None
-    pid, rank, local_rank, node_rank, world_size = map(int, os.environ[_PLACE].split())
+    pid, rank, local_rank, node_rank, world_size = map(int, os.environ[_WORKER_STATE].split())
     return ProcessState(rank, local_rank, node_rank, world_size) if pid == os.getppid() else None
 
 
 def is_alone() -> bool:
-    """Whether this process is inside `alone`."""
+    """Return whether this process is inside `alone`."""
     return _alone > 0
 
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """A context in which this rank is a world of one, to fastai and to other libraries that read RANK as well."""
+    """Make this rank look like a single process: to this package, to fastai, and to whatever reads RANK."""
     global _alone
     _alone += 1
     try:
-        with settings.patched_environ(**({"RANK": "0", "WORLD_SIZE": "1", _PLACE: ""} if "RANK" in os.environ else {})):
+        with settings.patched_environ(
+            **({"RANK": "0", "WORLD_SIZE": "1", _WORKER_STATE: ""} if "RANK" in os.environ else {})
+        ):
             yield
     finally:
         _alone -= 1
@@ -142,9 +155,9 @@ def as_one_process() -> Iterator[None]:
 
 
 def _rank_to_join() -> RankInfo | None:
-    """The rank as which this process should join a job, if any.
+    """Return the rank as which this process should join a job, if any.
 
-    It is asked at each call until there is one: notebook_launcher and mp.spawn make ranks after the import.
+    `current_job` keeps asking until there is one: notebook_launcher and mp.spawn make ranks after the import.
     """
     started_inside_alone = settings.JOINED_RANK in os.environ and os.environ.get("WORLD_SIZE") == "1"
     info = None if started_inside_alone else find_rank_info(os.environ, _chosen_backend().rank_variables())
@@ -169,28 +182,34 @@ def _join(info: RankInfo) -> None:
     ExitHooks(job)
     job.start()
     os.environ.setdefault("LOCAL_RANK", str(job.local_rank))
-    os.environ[_PLACE] = _place(job)
+    os.environ[_WORKER_STATE] = _worker_state(job)
     _job = job
 
 
-def _place(job: Job) -> str:
+def _worker_state(job: Job) -> str:
     return f"{job.pid} {job.rank} {job.local_rank} {job.node_rank} {job.world_size}"
 
 
 @contextmanager
 def using_job(job: Job) -> Iterator[None]:
-    """Make a job this process's own for a while."""
+    """Make `job` the `current_job()` for a while."""
     global _job
     _job = job
     try:
-        with settings.patched_environ(**{_PLACE: _place(job)}):
+        with settings.patched_environ(**{_WORKER_STATE: _worker_state(job)}):
             yield
     finally:
         _job = None
 
 
 def setup_distrib(gpu: int | str | None = None) -> int | None:
-    """Join the job, as importing the package does, and return `gpu`. The rank's device is chosen for it.
+    """Join the job, as importing the package does. The rank's device is chosen for it.
+
+    Args:
+        gpu: In a single process, the index of the GPU to use. A rank ignores it.
+
+    Returns:
+        `gpu` as an int, or None.
 
     Example:
         setup_distrib()  # as in scripts written for fastai.distributed; new ones can leave it out

@@ -25,7 +25,10 @@ _NCCL_SPARES_THE_PROCESS = dict.fromkeys(
 
 
 class TemporaryJob:
-    """One rank's membership. Where the watchdog would end the process, it calls `on_failure` with the reason."""
+    """One rank's membership of a temporary job.
+
+    Where the watchdog would end the process, it calls `on_failure` with the reason instead.
+    """
 
     def __init__(self, info: RankInfo, backend: Backend, on_failure: Callable[[str], None]) -> None:
         self.info = info
@@ -35,7 +38,7 @@ class TemporaryJob:
         self._undo = ExitStack()
 
     def join(self) -> Job:
-        """Wait for all ranks, and make the job this process's own. Call `leave` however this ends."""
+        """Wait for all ranks, and make the job the `current_job()`. Call `leave` afterwards, even if this raises."""
         info = self.info
         undo = self._undo
         variables = {

@@ -31,11 +31,11 @@ class Stopwatch:
         self.waits_by_step: deque[float] = deque([0.0], _STEPS_KEPT)  # seconds, in each of the latest steps
         self.activity: str | None = None  # None while the stopwatch is not running
         self._clock = clock
-        self._marks: deque[tuple[Any, str | None, bool]] = deque()  # the activity from there on; whether a step ends
+        self._marks: deque[tuple[Any, str | None, bool]] = deque()  # a clock mark, the next activity, `ends_step`
 
     @contextmanager
     def running(self, activity: str) -> Iterator[None]:
-        """Time a block as `activity`, and the waits for other ranks in it as such."""
+        """Count a block as `activity`. A wait for other ranks inside it counts under its own name."""
         global _running
         outer = _running
         _running = self
@@ -61,7 +61,7 @@ class Stopwatch:
         self._add_up()
 
     def _add_up(self) -> None:
-        """Take in the stretches that the device has been through."""
+        """Add the intervals that the device has completed to `seconds`."""
         marks = self._marks
         while len(marks) > 1 and self._clock.has_passed(marks[1][0]):
             start, activity, ends_step = marks.popleft()
@@ -75,7 +75,7 @@ class Stopwatch:
 
 
 class _TimedWait:
-    """A wait, for the stopwatch and the profiler. A class, since a generator is slower."""
+    """Wraps a wait, to show it to the stopwatch and the profiler. It is a class, since a generator is slower."""
 
     __slots__ = ("_outer", "_range", "_stopwatch", "_wait", "_what")
 
@@ -104,14 +104,14 @@ class _TimedWait:
 
 
 def timed_wait(what: str, wait: AbstractContextManager[None]) -> AbstractContextManager[None]:
-    """The context `wait`, in which this rank waits for the others, seen by any stopwatch or profiler that runs."""
+    """Wrap the context `wait`, so that a running stopwatch or profiler sees it as a wait for `what`."""
     if (_running is None and not is_profiling()) or what == _NOT_A_WAIT:
         return wait
     return _TimedWait(what, wait)
 
 
 def profiled(name: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """A decorator that shows a function in torch.profiler as "fastai_dist: `name`".
+    """Decorate a function so that torch.profiler shows it as "fastai_dist: `name`".
 
     `record_function` is slow even with no profiler, so it is only used while one runs.
     """

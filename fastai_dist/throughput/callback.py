@@ -1,7 +1,7 @@
 """`ThroughputCallback`, and the timing of a fit's stages for it.
 
 The callback handles no event within a batch. It could not time the other callbacks from there, and a handler that may
-cancel or read the loss makes the ranks meet more often. The stages are timed around `Learner._with_events`.
+cancel or read the loss costs collectives. The stages are timed around `Learner._with_events`.
 """
 
 import time
@@ -15,6 +15,7 @@ from fastai.callback.progress import ProgressCallback
 from fastai.callback.schedule import LRFinder
 from fastai.learner import Learner
 from fastai.torch_core import find_bs
+from matplotlib.axes import Axes
 
 from ..process.state import backend, process_state
 from ..process.timing import COMPUTING, DATA, Stopwatch
@@ -34,6 +35,11 @@ class ThroughputCallback(Callback):
     The figures stay on the callback, which is `learn.throughput`, and are the same on every rank. It adds no
     collective and no wait for the device to a step. Works in one process too.
 
+    Attributes:
+        df: A row for each rank: its items, its seconds of `data`, `computing` and `waiting`, and its peak memory.
+        items_per_second: The rate of all ranks together, in training.
+        bottleneck: The report's last sentence, which says what to try.
+
     Example:
         throughput = ThroughputCallback()
         with learn.distrib_ctx():
@@ -44,8 +50,8 @@ class ThroughputCallback(Callback):
 
     order = ProgressCallback.order + 10  # by then the Learner has its own logger again
     df: pd.DataFrame | None = None
-    items_per_second: float | None = None  # of all ranks, in training
-    bottleneck: str | None = None  # the report's last sentence
+    items_per_second: float | None = None
+    bottleneck: str | None = None
 
     def after_fit(self) -> None:
         """Collect the ranks' timings, and log the report."""
@@ -70,8 +76,8 @@ class ThroughputCallback(Callback):
 
     def plot(
         self,
-        ax: Any = None,  # The matplotlib axes to draw on; by default, those of a new figure
-    ) -> Any:
+        ax: Axes | None = None,  # The matplotlib axes to draw on; by default, those of a new figure
+    ) -> Axes:
         """Draw a bar for each rank, divided into its seconds of data, computing and waiting. Returns the axes."""
         if self.df is None:
             raise ValueError("ThroughputCallback has nothing to plot yet. Train with it first.")
@@ -118,7 +124,7 @@ class _TimedFit:
         return int(find_bs(self.learn.yb or self.learn.xb))
 
     def times(self) -> RankTimes:
-        """All that was measured. This waits for the device."""
+        """Return all that was measured. This waits for the device."""
         self.stopwatch.finish()
         waits = dict(self.stopwatch.seconds)
         return RankTimes(
@@ -136,7 +142,7 @@ class _TimedFit:
 def time_stage(
     original: Callable[..., None], learn: Learner, body: Call, stage: str, *args: Any, **kwargs: Any
 ) -> None:
-    """Wraps `Learner._with_events`, and times the stages of a fit that has a ThroughputCallback.
+    """Wrap `Learner._with_events`, to time the stages of a fit that has a ThroughputCallback.
 
     It goes around the Session's work too. Otherwise a checkpoint after a batch would count as waiting for data.
     """

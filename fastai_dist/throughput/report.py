@@ -49,7 +49,7 @@ class RankTimes:
 
 
 def to_frame(ranks: Sequence[RankTimes]) -> pd.DataFrame:
-    """A row for each rank."""
+    """Return a DataFrame with a row for each rank."""
     rows = [
         (r.rank, r.items, r.items / r.training, r.data, r.computing, r.waiting, r.peak_bytes / 2**20) for r in ranks
     ]
@@ -57,19 +57,20 @@ def to_frame(ranks: Sequence[RankTimes]) -> pd.DataFrame:
 
 
 def items_per_second(ranks: Sequence[RankTimes]) -> float:
-    """The job's rate in training."""
+    """Return the items that the job trains on in a second."""
     return sum(r.items for r in ranks) / max(r.training for r in ranks)
 
 
 def headline(ranks: Sequence[RankTimes]) -> str:
-    """The rate, and the time that it was measured in."""
-    training, whole_fit = max(r.training for r in ranks), max(r.whole_fit for r in ranks)
+    """Format the rate, and the time that it was measured in."""
+    training = max(r.training for r in ranks)
+    whole_fit = max(r.whole_fit for r in ranks)
     rate = items_per_second(ranks)
     return f"{rate:,.{0 if rate >= 100 else 1}f} items/s in training, which took {training:.1f} s of {whole_fit:.1f} s"
 
 
 def table(ranks: Sequence[RankTimes]) -> str:
-    """The figures as text, with times as shares of the rank's own."""
+    """Format the figures as a table, with times as shares of each rank's total."""
     frame = to_frame(ranks).drop(columns="items")
     frame[ACTIVITIES] = frame[ACTIVITIES].div(frame[ACTIVITIES].sum(axis=1), axis=0)
     formats = {"items/s": "{:,.1f}".format, "peak MiB": "{:,.0f}".format, **dict.fromkeys(ACTIVITIES, "{:.0%}".format)}
@@ -77,7 +78,7 @@ def table(ranks: Sequence[RankTimes]) -> str:
 
 
 def bottleneck(ranks: Sequence[RankTimes], sharded: bool = False) -> str:
-    """One sentence: what costs the job the most time, and what to try. A `sharded` model's waits are not seen."""
+    """Return a sentence that says what costs the most time, and what to try. A `sharded` model's waits are not seen."""
     training = fmean(r.training for r in ranks)
     outside = 1 - training / fmean(r.whole_fit for r in ranks)
     if outside > _MOSTLY:
@@ -114,13 +115,13 @@ def bottleneck(ranks: Sequence[RankTimes], sharded: bool = False) -> str:
 
 
 def _split_by_speed(ranks: Sequence[RankTimes]) -> tuple[list[RankTimes], list[RankTimes]]:
-    """The ranks that are nearer to the slowest than to the fastest, and the others, if there are any."""
+    """Return the ranks that are nearer to the slowest than to the fastest, and the others, if there are any."""
     middle = (min(r.busy for r in ranks) + max(r.busy for r in ranks)) / 2
     return [r for r in ranks if r.busy >= middle], [r for r in ranks if r.busy < middle]
 
 
 def _time_in_communication(ranks: Sequence[RankTimes]) -> float:
-    """In each step, the rank that comes last waits for nothing but the link. The latest steps stand for all."""
+    """Estimate the time spent on the link from the latest steps: in each, the last rank waits for nothing else."""
     steps = list(zip(*(r.waits_by_step for r in ranks)))
     waited = sum(map(fmean, steps))
     if not waited:
@@ -144,7 +145,7 @@ def _slow_ranks(slow: list[RankTimes], others: list[RankTimes]) -> str:
 
 
 def _suggest_shares(ranks: list[RankTimes]) -> str:
-    """The shares with which all ranks would be busy for equally long, whatever shares they had."""
+    """Return advice on the `shares` with which all ranks would be busy for equally long."""
     if not all(r.items and r.busy for r in ranks):
         return ""
     speeds = [r.items / r.busy for r in sorted(ranks, key=lambda r: r.rank)]
