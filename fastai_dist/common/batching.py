@@ -1,4 +1,4 @@
-"""Batch arithmetic: pure functions. With equal shares, constant in time whatever the number of items or ranks."""
+"""Batch arithmetic, as pure functions. With equal shares their time does not grow with the items or the ranks."""
 
 from functools import lru_cache
 
@@ -7,7 +7,7 @@ Shares = tuple[float, ...] | None  # the proportions of the ranks' rows; None fo
 
 @lru_cache(maxsize=256)
 def _apportion(count: int, shares: tuple[float, ...]) -> tuple[int, ...]:
-    """Whole numbers in proportion to `shares`, each at least 1, that add up to `count`."""
+    """Return whole numbers in proportion to `shares`, each at least 1, that add up to `count`."""
     quotas = [count * share / sum(shares) for share in shares]
     sizes = [max(1, int(quota)) for quota in quotas]
     ranks = range(len(shares))
@@ -19,9 +19,9 @@ def _apportion(count: int, shares: tuple[float, ...]) -> tuple[int, ...]:
 
 
 def rank_slice(count: int, rank: int, world_size: int, shares: Shares = None) -> range:
-    """Which of `count` items `rank` takes. Without `shares`, the first ranks take one more if it does not divide.
+    """Return which of `count` items `rank` takes. Without `shares`, the first ranks take the remainder, one each.
 
-    With or without, a rank has none only if there are fewer items than ranks.
+    A rank gets none only if there are fewer items than ranks.
     """
     if shares is not None and count > world_size:
         sizes = _apportion(count, shares)
@@ -32,11 +32,11 @@ def rank_slice(count: int, rank: int, world_size: int, shares: Shares = None) ->
 
 
 def batch_count(count: int, size: int, drop_last: bool = False) -> int:
-    """How many batches of `size` come from `count` items."""
+    """Return how many batches of `size` come from `count` items."""
     return count // size if drop_last else -(-count // size)
 
 
 def batch_span(count: int, size: int, step: int, start: int = 0) -> range:
-    """The positions of the items in batch `step`, when the first batch begins at `start`."""
+    """Return the positions of the items in batch `step`, when the first batch begins at `start`."""
     first = min(start + step * size, count)
     return range(first, min(first + size, count))

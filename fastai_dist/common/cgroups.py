@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def cgroup_folders(controller: str, root: Path = Path("/")) -> Iterator[tuple[Path, int]]:
-    """The folder and the version of this process's cgroup and of those above it. Some may not be mounted here."""
+    """Yield the folder and version of this process's cgroup and its ancestors. Some may not be mounted here."""
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controllers, path = line.split(":", 2)
@@ -19,12 +19,12 @@ def cgroup_folders(controller: str, root: Path = Path("/")) -> Iterator[tuple[Pa
 
 
 def visible_cores() -> int:
-    """The number of cores that this process may be scheduled on."""
+    """Return the number of cores that this process may be scheduled on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """`visible_cores`, or the CPU quota, rounded up, if that is less."""
+    """Return `visible_cores`, or the cgroups' CPU quota, rounded up, if that is less."""
     cores = visible_cores()
     for folder, version in cgroup_folders("cpu", root):
         files = ("cpu.max",) if version == 2 else ("cpu.cfs_quota_us", "cpu.cfs_period_us")

@@ -1,9 +1,7 @@
-"""`per_rank = True`: the user's word that some code is right on this rank's slice of a batch, and wants that."""
-
-_PER_RANK = "per_rank"
+"""`per_rank = True`, by which users declare that their code is right on a rank's slice, and is to be given one."""
 
 
 def is_per_rank(code: object) -> bool:
-    """Whether a module, a callback, a hook, a transform or a collate function is declared so."""
-    attributes = getattr(code, "__dict__", {})  # a callback would pass the question on to the Learner and its model
-    return bool(attributes.get(_PER_RANK, getattr(type(code), _PER_RANK, False)))
+    """Return whether a module, a callback, a hook, a transform or a collate function has `per_rank = True`."""
+    attributes = getattr(code, "__dict__", {})  # a callback's getattr would ask the Learner and its model
+    return bool(attributes.get("per_rank", getattr(type(code), "per_rank", False)))

@@ -32,7 +32,7 @@ def _from_main(name: str) -> Any:
     return functools.reduce(getattr, name.split("."), sys.modules["__main__"])
 
 
-def _own_device(index: Any) -> torch.device:
+def _own_device(index: int) -> torch.device:
     return _device if _device.type == "cuda" else torch.device("cuda", index)
 
 
@@ -44,7 +44,10 @@ def _is_in_main(obj: Any) -> bool:
 
 
 def _is_module_wrapper(obj: object) -> bool:
-    """Whether it is an imported module with a class of its own, as `torch.backends` is. cloudpickle refuses those."""
+    """Return whether `obj` is an imported module with a class of its own, as `torch.backends` is.
+
+    cloudpickle refuses those: https://github.com/cloudpipe/cloudpickle/issues/405
+    """
     kind = type(obj)
     if kind is types.ModuleType or not issubclass(kind, types.ModuleType):
         return False
@@ -52,8 +55,8 @@ def _is_module_wrapper(obj: object) -> bool:
 
 
 @dataclass
-class _Memory:
-    """Stands for one storage in a pickle, however many tensors view it."""
+class _StorageBuffer:
+    """Pickles a storage once, however many tensors view it, as a buffer that may travel out of band."""
 
     storage: UntypedStorage
 
@@ -75,7 +78,7 @@ def _load_storage(buffer: Any, location: str) -> UntypedStorage:
 
 
 def _reduce_memmap(array: "np.memmap[Any, Any]") -> Any:
-    """By the name of its file, which may be larger than memory."""
+    """Pickle a memory-mapped array by the name of its file, which may be larger than memory."""
     whole = array
     while isinstance(whole.base, np.memmap):
         whole = whole.base
@@ -86,7 +89,7 @@ def _reduce_memmap(array: "np.memmap[Any, Any]") -> Any:
     return _load_memmap, (whole.filename, mode, whole.offset, array.shape, array.dtype, start, array.strides)
 
 
-def _load_memmap(file: str, mode: Any, offset: int, shape: Any, dtype: Any, start: int, strides: Any) -> Any:
+def _load_memmap(file: str, mode: Any, offset: int, shape: Any, dtype: Any, start: int, strides: Any) -> np.ndarray:
     return np.ndarray(shape, dtype, np.memmap(file, np.uint8, mode, offset), start, strides)
 
 
@@ -97,8 +100,9 @@ def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
 class Pickler(cloudpickle.Pickler):
     """cloudpickle's pickler, with rules for `__main__`, tensors, CUDA devices, modules and code objects.
 
-    What `receiver_has` in its `__main__` goes by name, so that `isinstance` holds there. A `buffer_callback` is for a
-    receiver on this machine: it is offered the memory of tensors, arrays and long strings, as in `pickle`.
+    A class or function of `__main__` for which `receiver_has` is true is pickled by name, so that `isinstance` holds in
+    the receiver. Pass a `buffer_callback` only for a receiver on this machine: as in `pickle`, it is offered the memory
+    of tensors, arrays and long strings.
     """
 
     def __init__(
@@ -110,11 +114,11 @@ class Pickler(cloudpickle.Pickler):
         super().__init__(file, pickle.HIGHEST_PROTOCOL, buffer_callback)
         self._receiver_has = receiver_has
         self._is_local = buffer_callback is not None
-        self._memories: dict[int, _Memory] = {}
+        self._storages: dict[int, _StorageBuffer] = {}
 
     def has_any_of(self, tensors: Iterable[torch.Tensor]) -> bool:
-        """Whether the values of any of these tensors have been pickled."""
-        return any(address_of(tensor.untyped_storage()) in self._memories for tensor in tensors)
+        """Return whether the values of any of these tensors have been pickled."""
+        return any(address_of(tensor.untyped_storage()) in self._storages for tensor in tensors)
 
     def persistent_id(self, obj: Any) -> Any:
         kind = type(obj)
@@ -124,8 +128,8 @@ class Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, TypedStorage | UntypedStorage):
-            memory = self._memories.setdefault(address_of(untyped(obj)), _Memory(untyped(obj)))
-            return typed, (memory, getattr(obj, "dtype", torch.uint8))
+            storage = self._storages.setdefault(address_of(untyped(obj)), _StorageBuffer(untyped(obj)))
+            return typed, (storage, getattr(obj, "dtype", torch.uint8))
         if isinstance(obj, type | types.FunctionType) and obj.__module__ == "__main__" and self._receiver_has(obj):
             return _from_main, (obj.__qualname__,)
         if isinstance(obj, torch.device) and obj.type == "cuda":
@@ -149,7 +153,7 @@ class _Unpickler(pickle.Unpickler):
         return str(buffer, errors="surrogatepass") if is_text else bytes(buffer)
 
 
-def dumps(obj: Any) -> bytes:
+def dumps(obj: object) -> bytes:
     """Pickle `obj` for a process that has the same `__main__`."""
     file = io.BytesIO()
     Pickler(file).dump(obj)

@@ -1,4 +1,4 @@
-"""Writing a file so that a failure leaves its old content. Imports nothing heavy, so that launchers can use it."""
+"""Atomic file writes: a failure leaves the old content. Imports nothing heavy, so that launchers can use it."""
 
 import errno
 import os
@@ -11,9 +11,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 DRAFT_SUFFIX = ".fastai_dist-draft"
-# How a mounted bucket, a network share or a file that is a mount of its own turns down a call that a disk takes.
-_REFUSALS = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EPERM, errno.EACCES, errno.EBUSY, errno.EXDEV)
-_without_rename: set[Path] = set()  # folders
+# The errors with which a mounted bucket, a network share or a bind-mounted file refuses an fsync.
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EPERM, errno.EACCES, errno.EBUSY, errno.EXDEV)
+_without_rename: set[Path] = set()  # folders whose file system cannot rename
 
 
 @contextmanager
@@ -33,19 +33,19 @@ def replacing(path: Path) -> Iterator[Path]:
         with suppress(OSError):
             if old.name.startswith(f".{path.name[:100]}.") and time.time() - old.stat().st_mtime > 600:
                 old.unlink()
-    draft = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
+    temporary = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
     try:
-        yield draft
-        _sync(draft)
-        with draft.open("rb") as written:
+        yield temporary
+        _sync(temporary)
+        with temporary.open("rb") as written:
             if written.read(2) == b"PK" and not zipfile.is_zipfile(written):  # torch 2.9 can miss a failed write
                 raise OSError(f"{path} could not be written in full, and is left as it was. Is the disk full?")
         with suppress(OSError):
-            draft.chmod(path.stat().st_mode)
+            temporary.chmod(path.stat().st_mode)
     except BaseException:
-        _discard(draft)
+        _discard(temporary)
         raise
-    _move(draft, path)
+    _move(temporary, path)
 
 
 def _sync(file: Path) -> None:
@@ -53,28 +53,29 @@ def _sync(file: Path) -> None:
         with file.open("r+b" if os.name == "nt" else "rb") as opened:  # Windows syncs only what is open for writing
             os.fsync(opened.fileno())
     except OSError as error:
-        if error.errno not in _REFUSALS:
+        if error.errno not in _UNSUPPORTED:
             raise
 
 
-def _move(draft: Path, path: Path) -> None:
-    """Rename a complete draft, or else copy it. If that fails too, the draft is kept, and the error names it."""
+def _move(temporary: Path, path: Path) -> None:
+    """Rename a complete temporary file, or else copy it. If that fails too, keep it, and name it in the error."""
     try:
-        draft.replace(path)
+        temporary.replace(path)
         return
     except OSError as error:
         if error.errno in (errno.ENOSYS, errno.ENOTSUP):
             _without_rename.add(path.parent)
     try:
-        shutil.copyfile(draft, path)
+        shutil.copyfile(temporary, path)
     except OSError as error:
-        raise OSError(error.errno, f"{path} cannot be written ({error.strerror}). Its content is in {draft}") from None
-    _discard(draft)
+        message = f"{path} cannot be written ({error.strerror}). Its content is in {temporary}"
+        raise OSError(error.errno, message) from None
+    _discard(temporary)
 
 
-def _discard(draft: Path) -> None:
+def _discard(temporary: Path) -> None:
     try:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     except OSError:  # a bucket may be mounted without the right to delete
         with suppress(OSError):
-            os.truncate(draft, 0)
+            os.truncate(temporary, 0)

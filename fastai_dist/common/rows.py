@@ -26,14 +26,15 @@ class Rows(NamedTuple):
 
 
 class Special(Enum):
-    """The layouts of parts that have no dimension for the rows."""
+    """The layouts of the parts that have no dimension for the rows."""
 
     EACH = "a list with an entry for each row"
     MEAN = "a number that is a mean over the rows"
 
 
 EACH, MEAN = Special.EACH, Special.MEAN
-Layout: TypeAlias = Rows | Special | dict[Any, "Layout"] | None
+PartLayout: TypeAlias = Rows | Special
+Layout: TypeAlias = PartLayout | dict[Any, "Layout"] | None
 
 
 class NotRowWise(Exception):
@@ -41,7 +42,7 @@ class NotRowWise(Exception):
 
 
 class Partition(NamedTuple):
-    """How many rows of a global batch each rank has. A rank with none runs a dummy batch of no weight."""
+    """How many rows of a global batch each rank has. A rank with none runs a dummy batch, whose weight is zero."""
 
     counts: tuple[int, ...]
     rank: int
@@ -54,7 +55,7 @@ class Partition(NamedTuple):
         return cls(counts, rank, 0 if counts[rank] else min(DUMMY_ROWS, total))
 
     def first(self, total: int) -> "Partition":
-        """The partition of the batch's first `total` rows."""
+        """Return the partition of the batch's first `total` rows."""
         starts = [self.span(rank).start for rank in range(len(self.counts))]
         counts = tuple(max(0, min(count, total - start)) for count, start in zip(self.counts, starts))
         return Partition(counts, self.rank, 0 if counts[self.rank] else 1)
@@ -77,35 +78,37 @@ class Partition(NamedTuple):
         return self.rows / (self.total or 1)
 
     def span(self, rank: int | None = None) -> range:
-        """The positions of a rank's rows in the global batch; by default, of this rank's."""
+        """Return the positions of a rank's rows in the global batch; by default, of this rank's."""
         rank = self.rank if rank is None else rank
         start = sum(self.counts[:rank])
         return range(start, start + self.counts[rank])
 
 
 class Sliced(NamedTuple):
-    """Says that a value is this rank's slice of a global one. Where one is expected, None says that it is whole."""
+    """Describes a value that is this rank's slice of a global one. In its place, None describes a whole value."""
 
     partition: Partition
     layout: Layout
 
 
 def _is_column(obj: Any) -> bool:
-    """A list with an entry for each row (file names, say), as opposed to a list of a batch's fields."""
+    """Return whether `obj` is a list with an entry for each row, such as file names, and not one of fields."""
     return isinstance(obj, SEQUENCES) and not any(isinstance(o, (Tensor, np.ndarray, Mapping, *SEQUENCES)) for o in obj)
 
 
 def count_rows(batch: Any) -> int:
-    """The size of a batch: that of its first field, as fastai reckons it."""
+    """Return the size of a batch: that of its first field, as in fastai's `find_bs`."""
     if isinstance(batch, Mapping):
         return count_rows(next(iter(batch.values())))
     if isinstance(batch, SEQUENCES) and not _is_column(batch):
         return count_rows(batch[0])
     shape = getattr(batch, "shape", None)
-    return (shape[0] if len(shape) else 1) if shape is not None else len(batch) if isinstance(batch, SEQUENCES) else 1
+    if shape is not None:
+        return shape[0] if len(shape) else 1
+    return len(batch) if isinstance(batch, SEQUENCES) else 1
 
 
-def map_parts(func: Callable[[Any, Any], Any], value: Any, layout: Layout) -> Any:
+def map_parts(func: Callable[[Any, PartLayout], Any], value: Any, layout: Layout) -> Any:
     """Replace each part of `value` that has rows with `func(part, its layout)`."""
     if layout is None or value is None:
         return value
@@ -116,7 +119,7 @@ def map_parts(func: Callable[[Any, Any], Any], value: Any, layout: Layout) -> An
 
 
 def parts_of(value: Any, layout: Layout) -> list[tuple[Any, Any]]:
-    """Each part of `value` that has rows, with its layout, in the order in which `map_parts` visits them."""
+    """Return each part of `value` that has rows, with its layout, in the order in which `map_parts` visits them."""
     if layout is None or value is None:
         return []
     if not isinstance(layout, dict):
@@ -140,7 +143,10 @@ def _memory_order(array: Tensor | np.ndarray) -> tuple[int, ...] | None:
 
 
 def infer_layout(large: Any, rows: int, small: Any, fewer_rows: int, depth: int = MAX_DEPTH) -> Layout:
-    """Find the rows from what some code has made of two batch sizes. Raises NotRowWise if the shapes do not agree."""
+    """Return the layout of some code's result, given its results for `rows` rows and for `fewer_rows`.
+
+    Raises NotRowWise if the shapes differ in any other way than by their rows.
+    """
     if _is_array(large) and _is_array(small) and large.ndim == small.ndim:
         dims = [dim for dim in range(large.ndim) if large.shape[dim] != small.shape[dim]]
         if not dims:
@@ -164,7 +170,10 @@ def infer_layout(large: Any, rows: int, small: Any, fewer_rows: int, depth: int 
 
 
 def assume_layout(value: Any, rows: int, dims: Sequence[int] = (0,), depth: int = MAX_DEPTH) -> Layout:
-    """The layout of a batch as torch and fastai collate one. With other `dims`, a hypothesis for the probe to test."""
+    """Return the layout of a batch as torch and fastai collate one: by the first of `dims` whose size is `rows`.
+
+    With other `dims` than 0 this is only a hypothesis, which the probe has to test.
+    """
     if _is_array(value):
         dim = next((dim for dim in dims if dim < value.ndim and value.shape[dim] == rows), None)
         return None if dim is None else Rows(dim)
@@ -176,7 +185,7 @@ def assume_layout(value: Any, rows: int, dims: Sequence[int] = (0,), depth: int 
 
 
 def declared_layout(value: Any, rows: int) -> Layout:
-    """The layout of what declared code has made of a slice: rows in dimension 0, and numbers that are means."""
+    """Return the layout of what `per_rank` code has made of a slice: rows in dimension 0, and scalars as means."""
     if isinstance(value, Tensor) and value.ndim == 0:
         return MEAN if value.is_floating_point() else None
     if _is_array(value):
@@ -187,15 +196,15 @@ def declared_layout(value: Any, rows: int) -> Layout:
 
 
 def fits(value: Any, layout: Layout, rows: int) -> bool:
-    """Whether each part of `value` has exactly `rows` rows where `layout` says."""
+    """Return whether each part of `value` has exactly `rows` rows where `layout` says."""
     return all(
         len(part) == rows if kind is EACH else _is_array(part) and part.shape[kind.dim : kind.dim + 1] == (rows,)
         for part, kind in parts_of(value, layout)
     )
 
 
-def take_part(part: Any, kind: Rows | Special, span: range, total: int) -> Any:
-    """The rows `span` of one part that has `total` rows. A tensor's are a view."""
+def take_part(part: Any, kind: PartLayout, span: range, total: int) -> Any:
+    """Return the rows `span` of one part that has `total` rows. For a tensor, that is a view."""
     if isinstance(kind, Special):
         return rebuild(part, list(part)[span.start : span.stop]) if kind is EACH else part
     per_row = part.shape[kind.dim] // total
@@ -204,12 +213,12 @@ def take_part(part: Any, kind: Rows | Special, span: range, total: int) -> Any:
 
 
 def take(value: Any, layout: Layout, span: range, total: int) -> Any:
-    """The rows `span` of a value that has `total` rows."""
+    """Return the rows `span` of a value that has `total` rows."""
     return map_parts(lambda part, kind: take_part(part, kind, span, total), value, layout)
 
 
-def join_parts(parts: Sequence[Any], kind: Rows | Special, counts: Sequence[int]) -> Any:
-    """One part of the global batch, from the ranks' slices. Raises RuntimeError or ValueError if shapes differ."""
+def join_parts(parts: Sequence[Any], kind: PartLayout, counts: Sequence[int]) -> Any:
+    """Join the ranks' slices of one part. Raises RuntimeError or ValueError if their shapes differ."""
     real = [(part, count) for part, count in zip(parts, counts) if count]
     first = real[0][0]
     if kind is MEAN:
@@ -226,7 +235,7 @@ def join_parts(parts: Sequence[Any], kind: Rows | Special, counts: Sequence[int]
 
 
 def distance(got: Any, expected: Any, depth: int = MAX_DEPTH) -> float:
-    """The largest difference of two nested values, as a share of each tensor's size; inf if their kinds differ."""
+    """Return the largest relative difference between two nested values; inf if their structures differ."""
     if _is_array(got) and _is_array(expected):
         return _array_distance(got, expected) if got.shape == expected.shape else np.inf
     inner, other = children(got), children(expected)

@@ -7,8 +7,10 @@ from typing import Any
 
 from fastai.learner import Learner
 from torch import Tensor, nn
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
+Operator = OpOverload  # what a dispatch mode is given
 MODULE_CONTENTS = ("_parameters", "_buffers", "_modules")  # the private attributes of a module that are its state
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 

@@ -1,1 +1,7 @@
-"""All-gathers that join the ranks' rows: of one tensor, and of whole batches of predictions and targets."""
+"""All-gathers that join the ranks' rows, with gradients.
+
+tensors    of tensors whose shapes differ between the ranks; the public `gather_tensors`
+boundary   `gather` and `split`, which convert nested values between slices and the global batch
+
+May import `coordination` and all below it.
+"""

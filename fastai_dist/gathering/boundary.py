@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from ..common import pickling
 from ..common.nested import map_leaves, plain, tensor_leaves, typed_like
-from ..common.rows import DUMMY_ROWS, EACH, Sliced, join_parts, map_parts, parts_of, take_part
+from ..common.rows import DUMMY_ROWS, EACH, Partition, PartLayout, Sliced, join_parts, map_parts, parts_of, take_part
 from ..compat.pytorch.torch_internals import function_of
 from ..errors import DistributedError
 from ..process.collectives import Collectives
@@ -66,13 +67,13 @@ def _by_rank(items: Sequence[Any], lengths: Sequence[int]) -> list[list[Any]]:
     return [[next(remaining) for _ in range(length)] for length in lengths]
 
 
-def is_boundary(node: Any) -> bool:
-    """Whether a node of an autograd graph leads from the global batch to slices."""
+def is_boundary(node: Node) -> bool:
+    """Return whether a node of an autograd graph leads from the global batch to slices, or back."""
     return function_of(node) in (_Gather, _Split)
 
 
 def as_slice(collectives: Collectives, tensor: Tensor) -> Tensor:
-    """A whole tensor without rows, for use in code that runs on slices: its gradient is averaged over the ranks."""
+    """Prepare a whole tensor without rows for code that runs on slices, so that its gradient is averaged."""
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return tensor
     size = collectives.world_size
@@ -80,18 +81,29 @@ def as_slice(collectives: Collectives, tensor: Tensor) -> Tensor:
 
 
 def sum_over_ranks(collectives: Collectives, what: str, values: Tensor) -> Tensor:
-    """The sum of the ranks' flat `values`, as a whole tensor with a gradient. On a GPU the host does not wait."""
+    """Return the sum of the ranks' flat `values`, as a whole tensor with a gradient. Every rank must call this.
+
+    On a GPU the host does not wait.
+    """
     table = collectives.all_gather(what, values.detach())
     return torch.stack(_Gather.apply(collectives, [[row] for row in table], values)).sum(0)
 
 
+def even_partition(collectives: Collectives, total: int) -> Partition:
+    """Return how `total` rows are split among the ranks, as a loader's batch is."""
+    return Partition.even(total, collectives.rank, collectives.world_size, collectives.shares)
+
+
 def split(collectives: Collectives, value: Any, sliced: Sliced) -> Any:
-    """This rank's slice of a whole value. A rank without rows gets the first ones, as a dummy. No communication."""
+    """Return this rank's slice of a whole value. A rank without rows gets the first ones, as a dummy.
+
+    Only the backward pass communicates.
+    """
     partition = sliced.partition
     spans = [partition.span(rank) or range(min(DUMMY_ROWS, partition.total)) for rank in range(collectives.world_size)]
     taken: set[int] = set()
 
-    def split_part(part: Any, kind: Any) -> Any:
+    def split_part(part: Any, kind: PartLayout) -> Any:
         pieces = [take_part(part, kind, span, partition.total) for span in spans]
         own = pieces[partition.rank]
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensor_leaves(part)):
@@ -108,18 +120,23 @@ def split(collectives: Collectives, value: Any, sliced: Sliced) -> Any:
 
 
 def _refill(value: Any, tensors: Sequence[Tensor]) -> Any:
-    """`value` with other tensors, of the types of those that it has."""
+    """Return `value` with its tensors replaced by `tensors`, which take their subclasses."""
     remaining = iter(tensors)
     return map_leaves(lambda leaf: typed_like(next(remaining), leaf) if isinstance(leaf, Tensor) else leaf, value)
 
 
-class _Message(NamedTuple):
+class _SliceHeader(NamedTuple):
     """What a rank tells the others of its slice, ahead of the tensors."""
 
     rows: int
     specs: list[list[TensorSpec]]  # for each part
-    outlines: list[bytes | None]  # for each part that is no tensor: a pickle of it, with empty tensors
+    pickled: list[bytes | None]  # for each part that is no tensor: a pickle of it, with empty tensors
     free_bytes: int | None
+
+    def restore(self, index: int, tensors: Sequence[Tensor], device: torch.device) -> Any:
+        """Return the rank's slice of part `index`, given the tensors that were received for it."""
+        pickled = self.pickled[index]
+        return tensors[0] if pickled is None else _refill(pickling.loads(pickled, device), tensors)
 
 
 class Gathered(NamedTuple):
@@ -131,37 +148,32 @@ class Gathered(NamedTuple):
 
 @profiled("gathering the global batch")
 def gather(collectives: Collectives, exchange: Exchange, what: str, value: Any, sliced: Sliced) -> Gathered:
-    """The whole value, from the ranks' slices of it. Every rank must call this. `what` is for error messages."""
+    """Join the ranks' slices into the whole value. Every rank must call this. `what` is for error messages."""
     backend = collectives.job.backend
     parts = parts_of(value, sliced.layout)
     own = [[plain(tensor) for tensor in tensor_leaves(part)] for part, _ in parts]
     flat = [tensor for tensors in own for tensor in tensors]
     is_large = sum(tensor.nbytes for tensor in flat) > _LARGE
     specs = [[TensorSpec.of(tensor) for tensor in tensors] for tensors in own]
-    outlines = [None if isinstance(part, Tensor) else pickling.dumps(map_leaves(_emptied, part)) for part, _ in parts]
-    own_message = _Message(sliced.partition.rows, specs, outlines, _free_bytes(flat[0].device) if is_large else None)
-    messages: list[_Message] = exchange("a gather", own_message)
-    if len({len(message.specs) for message in messages}) > 1:
+    pickled = [None if isinstance(part, Tensor) else pickling.dumps(map_leaves(_emptied, part)) for part, _ in parts]
+    own_header = _SliceHeader(sliced.partition.rows, specs, pickled, _free_bytes(flat[0].device) if is_large else None)
+    headers: list[_SliceHeader] = exchange("a gather", own_header)
+    if len({len(header.specs) for header in headers}) > 1:
         raise _cannot_join(what, "they have different fields")
 
-    specs_by_rank = [[spec for specs in message.specs for spec in specs] for message in messages]
+    specs_by_rank = [[spec for specs in header.specs for spec in specs] for header in headers]
     nbytes = sum(spec.nbytes for specs in specs_by_rank for spec in specs)
-    _check_memory(what, nbytes, messages)
+    _check_memory(what, nbytes, headers)
     received = all_gather_tensors(collectives, "the global batch", flat, specs_by_rank)
-    by_part = zip(*(_by_rank(tensors, list(map(len, m.specs))) for tensors, m in zip(received, messages)))
+    by_part = zip(*(_by_rank(tensors, list(map(len, h.specs))) for tensors, h in zip(received, headers)))
 
     wholes = []
     for index, ((part, kind), tensors) in enumerate(zip(parts, by_part)):
-        if torch.is_grad_enabled() and any(spec.requires_grad for m in messages for spec in m.specs[index]):
+        if torch.is_grad_enabled() and any(spec.requires_grad for h in headers for spec in h.specs[index]):
             tensors = _with_gradients(collectives, tensors, own[index])
-        pieces = [
-            of_rank[0]
-            if (outline := m.outlines[index]) is None
-            else _refill(pickling.loads(outline, backend.device), of_rank)
-            for of_rank, m in zip(tensors, messages)
-        ]
+        pieces = [header.restore(index, of_rank, backend.device) for header, of_rank in zip(headers, tensors)]
         try:
-            joined = join_parts(pieces, kind, [message.rows for message in messages])
+            joined = join_parts(pieces, kind, [header.rows for header in headers])
         except (RuntimeError, ValueError) as error:
             raise _cannot_join(what, str(error).rstrip(".")) from None
         wholes.append(joined if kind is EACH else typed_like(joined, part))
@@ -173,15 +185,18 @@ def _emptied(leaf: Any) -> Any:
     return typed_like(torch.empty(0), leaf) if isinstance(leaf, Tensor) else leaf
 
 
-def _with_gradients(collectives: Collectives, received: Parts, own: list[Tensor]) -> Any:
-    """A rank whose own tensors need no gradient still has to take part in the others' backward pass."""
+def _with_gradients(collectives: Collectives, received: Parts, own: list[Tensor]) -> Parts:
+    """Connect the received tensors to this rank's autograd graph.
+
+    A rank whose own tensors need no gradient still has to take part in the others' backward pass.
+    """
     if not any(tensor.requires_grad for tensor in own):
         own = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in own]
     return _by_rank(_Gather.apply(collectives, received, *own), list(map(len, received)))
 
 
-def _check_memory(what: str, nbytes: int, messages: list[_Message]) -> None:
-    free = min((message.free_bytes for message in messages if message.free_bytes is not None), default=None)
+def _check_memory(what: str, nbytes: int, headers: list[_SliceHeader]) -> None:
+    free = min((header.free_bytes for header in headers if header.free_bytes is not None), default=None)
     if free is not None and nbytes * _COPIES > free:
         raise DistributedError(
             f"{what} needs the global batch, which takes about {nbytes * _COPIES >> 20} MiB on each rank, and one has "

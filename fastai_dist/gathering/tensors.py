@@ -40,13 +40,16 @@ class TensorSpec(NamedTuple):
 def all_gather_tensors(
     collectives: Collectives, what: str, own: Sequence[Tensor], specs_by_rank: Sequence[Sequence[TensorSpec]]
 ) -> list[list[Tensor]]:
-    """Every rank's tensors, detached. One all-gather carries all that are on the host, and one those on the device."""
+    """All-gather tensors of known specs, and return each rank's, detached. Every rank must call this.
+
+    One collective carries all that are on the host, and one those on the device.
+    """
     backend = collectives.job.backend
     if backend.lazy:
         backend.flush()
     received: list[dict[int, Tensor]] = [{} for _ in specs_by_rank]
     for on_host in (True, False):
-        layouts = [_layout(specs, on_host) for specs in specs_by_rank]
+        layouts = [_offsets(specs, on_host) for specs in specs_by_rank]
         if not any(offsets for offsets, _ in layouts):
             continue
         length = max(_ALIGNMENT, *(length for _, length in layouts))
@@ -60,8 +63,8 @@ def all_gather_tensors(
     return [[tensors[index] for index in range(len(tensors))] for tensors in received]
 
 
-def _layout(specs: Sequence[TensorSpec], on_host: bool) -> tuple[dict[int, int], int]:
-    """Where in a buffer each tensor of the host, or of the device, begins; and the buffer's length."""
+def _offsets(specs: Sequence[TensorSpec], on_host: bool) -> tuple[dict[int, int], int]:
+    """Return the offset in a buffer of each tensor that is on the host (or on the device), and the buffer's length."""
     offsets = {}
     length = 0
     for index, spec in enumerate(specs):
@@ -76,7 +79,10 @@ def _view(buffer: Tensor, offset: int, spec: TensorSpec) -> Tensor:
 
 
 def all_gather_bytes(collectives: Collectives, what: str, data: bytes) -> list[bytes]:
-    """Every rank's `data`, which may be long. A digest of it is signed, so it is safe to unpickle."""
+    """All-gather bytes of any length. Every rank must call this.
+
+    They are checked against a signed digest, so they are safe to unpickle.
+    """
     heads = collectives.all_gather_object(what, (len(data), hashlib.blake2b(data).digest()))
     own = torch.zeros(max(1, *(length for length, _ in heads)), dtype=torch.uint8)
     own.numpy()[: len(data)] = np.frombuffer(data, np.uint8)
@@ -106,7 +112,7 @@ class _GatherRows(torch.autograd.Function):
 
 
 def gather_rows(collectives: Collectives, tensor: Tensor) -> tuple[Tensor, list[int]]:
-    """The ranks' tensors joined by rows, with gradients, and how many rows each rank gave."""
+    """Return the ranks' tensors joined by rows, with gradients, and each rank's rows. Every rank must call this."""
     specs = collectives.all_gather_object("gather_tensors", TensorSpec.of(tensor))
     _check_joinable(specs)
     source = plain(tensor)
@@ -132,10 +138,17 @@ def _check_joinable(specs: list[TensorSpec]) -> None:
 
 
 def gather_tensors(t: Tensor) -> Tensor:
-    """Every rank's `t`, joined by rows in rank order. Every rank must call this. The ranks' rows may differ, or be 0.
+    """Join every rank's `t` by rows, in rank order. Every rank must call this.
 
     Gradients flow back, summed over the ranks, so every rank must run the backward pass too. In a Learner's dummy
-    batch a rank adds no rows. In one process this returns `t`, as it does in a callback that has seen global batches.
+    batch a rank adds no rows.
+
+    Args:
+        t: This rank's rows. Their number may differ between the ranks, or be 0; the other sizes, the dtype and the kind
+            of device may not.
+
+    Returns:
+        The joined tensor, of the type of `t`. In one process, and in a callback that has seen global batches, `t`.
 
     Example:
         for x, y in DistributedDL(dls.train):

@@ -1,8 +1,17 @@
-"""Code that we do not know sees the global batch. Here it is decided what may run on slices, and the rest is served.
+"""Decides what code may run on slices, and gives all other code the global batch.
 
-probe, verdicts   whether a module or a transform treats rows independently, and when to ask again
-divider           runs a model with its largest row-wise parts on slices
-draws             one process's random numbers, on a slice
-fields            `learn.xb`, `yb`, `pred` and the loss, gathered when unknown code reads them
-audited           fastai's and torch's own code that is right on slices, some of it with a little help
+state                  what one fit or evaluation keeps of the parts below
+divider                runs a model with its largest row-wise parts on slices
+transforms             does the same for a loader's batch transforms
+fields, deferred       `learn.xb`, `yb`, `pred` and the loss, gathered when unknown code reads them
+probe, observer        test whether a module or a transform treats rows independently
+verdicts               caches the probe's results, and says when to probe again
+draws                  one process's random numbers, on a slice
+communication          the user's own collectives
+audited                fastai's and torch's code that is known to be right on slices
+text                   fastai's text layers, corrected for slices
+activation_stats       the same for ActivationStats
+context, summary       whether the running code has a slice; the line that tells the user
+
+May import `losses` and all below it.
 """

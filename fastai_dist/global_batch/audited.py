@@ -30,7 +30,7 @@ _CALLBACKS = {
 
 
 def is_audited_handler(callback: Callback, event: str) -> bool:
-    """Whether the callback's handler of an event within a batch is right on slices, and decides alike on all ranks."""
+    """Return whether a callback's handler of a batch event is right on slices, and decides alike on all ranks."""
     handler = getattr(type(callback), event, None)
     if event in vars(callback) or not is_fastai_code(handler):
         return False
@@ -43,12 +43,12 @@ def is_audited_handler(callback: Callback, event: str) -> bool:
 # Hooks
 
 
-def _is_activation_stats(func: Any) -> bool:
+def _is_activation_stats(func: object) -> bool:
     return getattr(func, "__func__", None) is ActivationStats.hook
 
 
 def _function_of(hook: Any) -> Any:
-    """What a hook calls in the end, through torch's and fastai's wrappers."""
+    """Return the function that a hook calls in the end, through torch's and fastai's wrappers."""
     if isinstance(hook, partial):
         return _function_of(hook.func)
     if isinstance(getattr(hook, "__self__", None), Hook):
@@ -57,24 +57,24 @@ def _function_of(hook: Any) -> Any:
 
 
 def is_part_of_layer(hook: Callable[..., Any]) -> bool:
-    """Whether a hook is torch's or ours, as weight norm's and FSDP2's are. The probe runs those."""
+    """Return whether a hook is torch's or ours, as weight norm's and FSDP2's are. The probe runs those."""
     return str(getattr(_function_of(hook), "__module__", "")).startswith(("torch.", "fastai_dist."))
 
 
 def wants_slices(hook: Callable[..., Any]) -> bool:
-    """Whether a hook is declared, or is that of ActivationStats. The probe leaves those out."""
+    """Return whether a hook is `per_rank`, or is that of ActivationStats. The probe leaves those out."""
     func = _function_of(hook)
     owners = func, getattr(func, "__self__", None)
     return _is_activation_stats(func) or any(map(is_per_rank, owners))
 
 
 def is_unet(module: nn.Module) -> bool:
-    """Whether it is fastai's DynamicUnet. Importing that would import torchvision, which takes seconds."""
+    """Return whether `module` is a DynamicUnet, without importing that: it brings torchvision, which takes seconds."""
     return isinstance(module, getattr(sys.modules.get("fastai.vision.models.unet"), "DynamicUnet", ()))
 
 
 def skip_connections(modules: Sequence[nn.Module]) -> list[Hook]:
-    """The hooks through which the U-Nets among `modules` pass activations from their encoder to their decoder."""
+    """Return the hooks through which the U-Nets among `modules` pass activations from encoder to decoder."""
     return [hook for module in modules if is_unet(module) for hook in vars(module).get("sfs", ())]
 
 
@@ -109,8 +109,8 @@ def _listed(histogram: Tensor | None) -> list[float] | None:
 
 
 @contextmanager
-def ready_for_probe(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Take off the hooks that only record, so that they hear nothing of a probe."""
+def without_recording_hooks(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Remove the hooks that want slices for a while, so that they record nothing of a probe."""
     tables = [(table, dict(table)) for module in (None, *modules) for table in hook_tables(module) if table]
     for table, hooks in tables:
         for key in [key for key, hook in hooks.items() if wants_slices(hook)]:
@@ -131,7 +131,7 @@ def reset_row_states(modules: Sequence[nn.Module]) -> None:
 
 
 def expected_changes(modules: Sequence[nn.Module]) -> set[tuple[int, Any]]:
-    """The state that these layers change in a call, and that is right on slices, as keys of a snapshot's `Changes`."""
+    """Return the state that these layers may change in a call on a slice, as keys of a snapshot's `Changes`."""
     keys: set[tuple[int, Any]] = {(id(vars(hook)), "stored") for hook in skip_connections(modules)}
     for module in modules:
         if isinstance(module, BatchNorm):

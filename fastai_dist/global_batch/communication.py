@@ -1,13 +1,12 @@
-"""Code of the user's that makes collectives of its own, as code that was written for DDP does.
+"""Handles the user's own collectives, such as those of code that was written for DDP.
 
-On the global batch its collectives would count every row N times. So a loss or a module is told that there is no
-process group, and is given its slice if it communicates all the same. A callback's `gather_tensors` does nothing.
+On the global batch they would count every row N times. So a loss or a module is told that there is no process group,
+and is given its slice if it communicates all the same. A callback's `gather_tensors` does nothing.
 """
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch.distributed as dist
@@ -24,8 +23,9 @@ from ..process.collectives import Collectives
 from . import context
 from .draws import site_of
 
+# Collectives that come from these modules are not the user's.
 _ENGINES = ("fastai_dist.", "torch.distributed.fsdp", "torch.distributed.tensor", "torch.distributed.checkpoint")
-_PLUMBING = ("torch.distributed.", "torch.overrides", "fastai.torch_core", "fastai_dist.compat", __name__)
+_WRAPPER_MODULES = ("torch.distributed.", "torch.overrides", "fastai.torch_core", "fastai_dist.compat", __name__)
 
 
 class Communicates(BaseException):
@@ -36,9 +36,9 @@ class Communicates(BaseException):
 
 
 def _is_users_collective() -> bool:
-    """Whether the collective that is being called is the user's, and would add up or join the ranks' data."""
+    """Return whether the collective that is being called is the user's, and would add or join the ranks' data."""
     frame: Any = sys._getframe(1)  # noqa: SLF001
-    while (name := frame.f_globals.get("__name__", "")).startswith(_PLUMBING):
+    while (name := frame.f_globals.get("__name__", "")).startswith(_WRAPPER_MODULES):
         if frame.f_code.co_name.startswith("broadcast") or name.startswith(_ENGINES[1:]):
             return False
         frame = frame.f_back
@@ -52,52 +52,54 @@ def _refuse() -> None:
 @contextmanager
 def refusing_collectives() -> Iterator[None]:
     """Hide the process group, and raise `Communicates` at any collective of the user's."""
-    with ExitStack() as stack:
-        stack.enter_context(process_group_hidden())
-        stack.enter_context(collectives_intercepted(lambda: _refuse() if _is_users_collective() else None))
-        stack.enter_context(gathers.decided_by(_refuse))
+    with (
+        process_group_hidden(),
+        collectives_intercepted(lambda: _refuse() if _is_users_collective() else None),
+        gathers.decided_by(_refuse),
+    ):
         yield
 
 
-@contextmanager
-def in_whole_module() -> Iterator[None]:
-    """The context of a model's code that runs on the global batch."""
+def in_whole_module() -> AbstractContextManager[None]:
+    """Return the context for a model's code that runs on the global batch. It sees no process group."""
 
     def is_whole() -> bool:
         return context.current is None
 
-    with ExitStack() as stack:
-        stack.enter_context(
-            replaced_on_this_thread(dist, "is_initialized", lambda original: original() and not is_whole())
-        )
-        stack.enter_context(collectives_intercepted(partial(_refuse_on_global_batch, "The model", is_whole)))
-        stack.enter_context(gathers.decided_by(is_whole))
-        yield
+    return _guarding("The model", is_whole, lambda original: original() and not is_whole())
 
 
-@contextmanager
-def in_callback(name: str, has_seen_global_batch: Callable[[], bool]) -> Iterator[None]:
-    """The context of a handler of a callback that is not declared."""
+def in_callback(name: str, has_seen_global_batch: Callable[[], bool]) -> AbstractContextManager[None]:
+    """Return the context for a handler of a callback that is not `per_rank`."""
 
     def is_initialized(original: Callable[[], bool]) -> bool:
-        """torchmetrics adds up the ranks by itself whenever there is a process group."""
+        """Hide the process group from torchmetrics, which would add up the ranks by itself."""
         caller = sys._getframe(2).f_globals.get("__name__", "")  # noqa: SLF001
         return original() and not (caller.startswith("torchmetrics.") and has_seen_global_batch())
 
-    with ExitStack() as stack:
-        stack.enter_context(replaced_on_this_thread(dist, "is_initialized", is_initialized))
-        stack.enter_context(collectives_intercepted(partial(_refuse_on_global_batch, name, has_seen_global_batch)))
-        stack.enter_context(gathers.decided_by(has_seen_global_batch))
+    return _guarding(name, has_seen_global_batch, is_initialized)
+
+
+@contextmanager
+def _guarding(
+    name: str, has_seen_global_batch: Callable[[], bool], is_initialized: Callable[..., bool]
+) -> Iterator[None]:
+    """Once the code `name` has seen the global batch, refuse its collectives and make its gathers do nothing."""
+
+    def refuse() -> None:
+        if has_seen_global_batch() and _is_users_collective():
+            raise DistributedError(
+                f"{name} has been given the global batch, and calls a collective of torch.distributed, which would "
+                "count every row once for each rank. Take the collective out, or set `per_rank = True` on the callback "
+                "or the module to have it given slices."
+            )
+
+    with (
+        replaced_on_this_thread(dist, "is_initialized", is_initialized),
+        collectives_intercepted(refuse),
+        gathers.decided_by(has_seen_global_batch),
+    ):
         yield
-
-
-def _refuse_on_global_batch(name: str, has_seen_global_batch: Callable[[], bool]) -> None:
-    if has_seen_global_batch() and _is_users_collective():
-        raise DistributedError(
-            f"{name} has been given the global batch, and calls a collective of torch.distributed, which would count "
-            "every row once for each rank. Take the collective out, or set `per_rank = True` on the callback or the "
-            "module to have it given slices."
-        )
 
 
 class UnevenGathers(TorchFunctionMode):
@@ -109,7 +111,7 @@ class UnevenGathers(TorchFunctionMode):
         self._partition = partition
         self._is_inside = False
 
-    def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call `func` on this rank's slice."""
         with all_gather_replaced(self._gather_parts), self:
             return func(*args, **kwargs)

@@ -1,6 +1,6 @@
-"""What the code that is running has been given: a slice, the global batch, or a probe's sample.
+"""Says whether the running code has been given a slice (`current` is set) or the global batch (it is None).
 
-It is a module's variable, since the functions that ask are called from deep inside the user's code.
+That is a module's variable, since the functions that ask are called from deep inside the user's code.
 """
 
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from ..process.collectives import Collectives
 
 @dataclass
 class OnSlice:
-    """A divided call that is under way. In a probe it has no `collectives`."""
+    """A call on a slice that is under way. In a probe it has no `collectives`."""
 
     partition: Partition
     collectives: Collectives | None = None

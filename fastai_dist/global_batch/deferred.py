@@ -1,4 +1,4 @@
-"""`Deferred`: stands for a tensor of the global batch until code computes with it.
+"""A lazy tensor of the global batch, which is gathered only when code computes with it.
 
 A model that has computed its own loss returns its logits too. Code that only picks the loss out of that result must
 not cause the logits to be gathered.
@@ -13,22 +13,11 @@ from torch import Tensor
 from ..common.nested import map_leaves
 from ..compat.pytorch.torch_internals import ignoring_subclasses
 
-_OF_THE_OUTLINE = {
-    "shape",
-    "dtype",
-    "device",
-    "ndim",
-    "size",
-    "dim",
-    "numel",
-    "__len__",
-    "is_cuda",
-    "is_floating_point",
-}
+_METADATA = {"shape", "dtype", "device", "ndim", "size", "dim", "numel", "__len__", "is_cuda", "is_floating_point"}
 
 
 class Deferred(Tensor):
-    """Has the whole tensor's shape and no memory. `fetch` must set `whole`, on this and on its siblings."""
+    """A proxy with the whole tensor's shape and no memory. `fetch` must gather the tensor, and set `whole`."""
 
     slice: Tensor
     whole: Tensor | None
@@ -36,14 +25,14 @@ class Deferred(Tensor):
 
     @staticmethod
     def of(part: Tensor, shape: list[int], fetch: Callable[[], None]) -> "Deferred":
-        """Make one for this rank's `part`. Code that reads its memory without torch's knowledge finds NaN."""
+        """Return the proxy for this rank's `part`. Code that reads its memory without torch's knowledge finds NaN."""
         filler = torch.full((), torch.nan if part.is_floating_point() else -1, device=part.device).to(part.dtype)
         deferred = _Link.apply(part.as_subclass(Tensor), filler.expand(shape)).as_subclass(Deferred)
         vars(deferred).update(slice=part, whole=None, fetch=fetch)
         return deferred
 
     def resolve(self) -> Tensor:
-        """The whole tensor."""
+        """Return the whole tensor, gathering it if need be."""
         if self.whole is None and self.fetch is not None:
             self.fetch()
         assert self.whole is not None
@@ -55,17 +44,20 @@ class Deferred(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(getattr(func, "__self__", func) if func.__name__ == "__get__" else func, "__name__", "")
-        if name in _OF_THE_OUTLINE:
+        if name in _METADATA:
             with ignoring_subclasses():
                 return func(*args, **(kwargs or {}))
-        args, kwargs = map_leaves(
-            lambda leaf: leaf.resolve() if isinstance(leaf, Deferred) else leaf, (args, kwargs or {})
-        )
+        args, kwargs = resolved((args, kwargs or {}))
         return func(*args, **kwargs)
 
 
+def resolved(value: Any) -> Any:
+    """Return `value` with each `Deferred` in it replaced by the whole tensor."""
+    return map_leaves(lambda leaf: leaf.resolve() if isinstance(leaf, Deferred) else leaf, value)
+
+
 class _Link(torch.autograd.Function):
-    """Refuses a gradient that has come round `__torch_function__`, as through an autograd function of the user's."""
+    """Raises if a gradient reaches a proxy, which happens when an autograd function bypasses `__torch_function__`."""
 
     @staticmethod
     def forward(ctx: Any, part: Tensor, filler: Tensor) -> Tensor:

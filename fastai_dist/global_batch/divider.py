@@ -25,7 +25,7 @@ from ..common.nested import children, tensor_leaves
 from ..common.rows import Partition, Sliced, assume_layout, declared_layout, fits
 from ..compat.patching import patched_attributes
 from ..compat.pytorch.torch_internals import entry_point, in_backward_pass, is_compile_wrapper, uncompiled_name
-from ..gathering.boundary import Exchange, gather, split
+from ..gathering.boundary import Exchange, even_partition, gather, split
 from ..losses.in_model import global_loss, losses_intercepted
 from ..model.batchnorm import BatchNormSync
 from ..process import rng
@@ -33,16 +33,17 @@ from ..process.collectives import Collectives
 from . import audited, context, text
 from .communication import in_whole_module
 from .draws import Draws, SliceDraws, call_on_slice
-from .probe import ADDS_TO_INPUT, Verdict
+from .probe import ADDS_TO_INPUT, Arguments, Verdict
 from .summary import Summary
 from .verdicts import Finding, Verdicts
 
-_MOST_KINDS = 8  # of input for which one module is probed
+_MAX_SIGNATURES = 8  # the kinds of input for which one module is probed
 _DECLARED = Verdict(has_batch_norm=True, reads_values=True, is_declared=True)
+_Handed = tuple[nn.Module, Sliced | None]  # the module that is called next, and how its input is sliced
 
 
 class Divider:
-    """Divides the calls that are made inside `active`. Every rank must make the same ones.
+    """Divides the calls of modules that are made inside `active`. Every rank must make the same calls.
 
     `exchange` is an all-gather of small objects at which a rank may also report a cancel. With `divides` off, the model
     runs whole.
@@ -70,20 +71,22 @@ class Divider:
         self._names: dict[nn.Module, str] = {}
         self._rnns: dict[nn.Module, list[AWD_LSTM]] = {}  # those in each divided module that keep a hidden state
         self._row_states: dict[AWD_LSTM, Partition] = {}
-        self._handed: tuple[nn.Module, Sliced | None] | None = None
-        self.result: Sliced | None = None  # how the module that was last handed its input has left its result
+        self._handed: _Handed | None = None
+        self.result: Sliced | None = None  # how the last result that was not gathered is sliced
 
     @property
     def has_row_states(self) -> bool:
-        """Whether some RNN's hidden state is a slice."""
+        """Whether the hidden state of some RNN is a slice."""
         return bool(self._row_states)
 
     def begin_batch(self) -> None:
         """Forget the last batch's calls."""
-        self.ran_whole = self.may_cancel = False
+        self.ran_whole = False
+        self.may_cancel = False
         self._decided = set()
         self._draws = {}
-        self._last_call = self.changed_input = None
+        self._last_call = None
+        self.changed_input = None
         self.verdict = Verdict()
 
     @contextmanager
@@ -92,8 +95,9 @@ class Divider:
     ) -> Iterator[None]:
         """Divide the calls of the model or, with `everywhere`, of any part of it.
 
-        With `keeps_slices`, the next call is given an input that is as `handed` says, and `result` says how its output
-        is. The modules are ordinary again afterwards, so callbacks may copy them.
+        With `keeps_slices`, the model's next input is the slice that `handed` describes (whole if that is None), its
+        output is not gathered, and `result` describes that. The modules are ordinary again afterwards, so callbacks may
+        copy them.
         """
         outer = self._wrappers
         with ExitStack() as self._wrappers:
@@ -108,24 +112,26 @@ class Divider:
 
     @contextmanager
     def in_backward(self) -> Iterator[None]:
-        """The context of a backward pass, in which activation checkpointing may repeat parts of the forward pass."""
+        """Divide the calls that activation checkpointing repeats during a backward pass."""
         call = self._last_call
-        with self.active(), context.on_slice(call), self._syncing(call.partition if call else None):
+        with self.active(), context.on_slice(call), self._syncing_batch_norm(call.partition if call else None):
             yield
 
     def as_now(self) -> Callable[[], AbstractContextManager[None]]:
-        """Gives a context in which the call of a module that is about to be made can be repeated, with its input."""
-        return partial(self._as_then, context.current, self._handed, set(self._decided))
+        """Return a factory of contexts in which the next call of a module can be repeated, divided in the same way."""
+        return partial(self._repeating, context.current, self._handed, set(self._decided))
 
     @contextmanager
-    def _as_then(self, call: context.OnSlice | None, handed: Any, decided: set[nn.Module]) -> Iterator[None]:
+    def _repeating(
+        self, call: context.OnSlice | None, handed: _Handed | None, decided: set[nn.Module]
+    ) -> Iterator[None]:
         kept = {name: vars(self)[name] for name in ("result", "verdict", "_last_call")}
         with self.active(), patched_attributes(self, _handed=handed, _decided=set(decided), **kept):
-            with context.on_slice(call), self._syncing(call.partition if call else None):
+            with context.on_slice(call), self._syncing_batch_norm(call.partition if call else None):
                 yield
 
     def _parts_of(self, module: nn.Module) -> list[nn.Module]:
-        """The modules inside this one that may be divided by themselves. Those of compiled code may not."""
+        """Return the modules inside this one that may be divided by themselves. Those of compiled code may not."""
         is_compiled = is_compile_wrapper(module) or entry_point(module) != "forward"
         if (
             is_compiled
@@ -164,7 +170,7 @@ class Divider:
         return self.gather(module, result, sliced)
 
     def gather(self, module: nn.Module, value: Any, sliced: Sliced | None) -> Any:
-        """The whole of a module's input or output."""
+        """All-gather a module's input or output, unless it is whole already. Every rank must call this."""
         if sliced is None:
             return value
         name = self._name(module)
@@ -180,7 +186,10 @@ class Divider:
 
     # Deciding
 
-    def _run(self, module: nn.Module, forward: Any, value: Any, sliced: Sliced | None) -> tuple[Any, Sliced | None]:
+    def _run(
+        self, module: nn.Module, forward: Callable[..., Any], value: Arguments, sliced: Sliced | None
+    ) -> tuple[Any, Sliced | None]:
+        """Call a module on slices or whole. Return its result, and how that is sliced."""
         verdict, place = self._decide(module, forward, value, sliced)
         if verdict.reason is None and place is not None:
             if sliced is None:
@@ -206,30 +215,33 @@ class Divider:
         self.ran_whole = self.may_cancel = True
         if isinstance(module, AWD_LSTM) and module in self._row_states:
             text.follow_rows(self._collectives, module, self._row_states.pop(module), None)
-        with context.on_slice(None), self._syncing(None), in_whole_module():
+        with context.on_slice(None), self._syncing_batch_norm(None), in_whole_module():
             return forward(*args, **kwargs), None
 
     def _run_in_sequence(self, layers: nn.Module, value: Any, sliced: Sliced | None) -> tuple[Any, Sliced | None]:
+        """Run the layers of a Sequential, passing slices from one to the next without a gather."""
         if sliced is not None:
             assert isinstance(sliced.layout, dict)
             sliced = Sliced(sliced.partition, (sliced.layout[0] or {}).get(0))  # type: ignore[union-attr]
         for layer in layers:  # type: ignore[attr-defined]
             if layer in self._verdicts.hooked:
                 self.ran_whole = self.may_cancel = True
-                value, sliced = layer(self.gather(layer, value, sliced)), None
+                value = layer(self.gather(layer, value, sliced))
+                sliced = None
             else:
                 self._handed = layer, sliced and Sliced(sliced.partition, {0: sliced.layout})
-                value, sliced = layer(value), self.result
+                value = layer(value)
+                sliced = self.result
         return value, sliced
 
     def _decide(
-        self, module: nn.Module, forward: Any, value: Any, sliced: Sliced | None
+        self, module: nn.Module, forward: Callable[..., Any], value: Arguments, sliced: Sliced | None
     ) -> tuple[Verdict, Sliced | None]:
-        """The verdict on this call and, if it is to run on slices, how its input is cut."""
+        """Return the verdict on this call and, if it is to run on slices, how its input is cut."""
         if not self.divides or (torch.is_grad_enabled() and not self.has_reducer):
             return Verdict(), None
         if is_per_rank(module):
-            return _DECLARED, sliced or self._even(value, 0, least=1)
+            return _DECLARED, sliced or self._guess_cut(value, 0, least=1)
         if reason := self._verdicts.obstacles.get(module):
             return Verdict(reason), None
         if sliced is None and next(module.parameters(), None) is None:
@@ -246,34 +258,41 @@ class Divider:
             return verdict, None
         return verdict, sliced
 
-    def _even(self, value: Any, dim: int, least: int) -> Sliced | None:
-        """The hypothesis that the first tensor has rows in dimension `dim`, and the others where they have as many."""
+    def _guess_cut(self, value: Arguments, dim: int, least: int) -> Sliced | None:
+        """Guess how to cut an input: the first tensor's rows are in `dim`, and the others' where they have as many."""
         first = next((tensor for tensor in tensor_leaves(value) if tensor.ndim), None)
         if first is None or isinstance(first, nn.Parameter) or first.ndim <= dim or first.shape[dim] < least:
             return None
         rows = first.shape[dim]
         layout = assume_layout(value[0], rows, (dim, *range(4))), assume_layout(value[1], rows, (dim, *range(4)))
-        partition = Partition.even(rows, self._collectives.rank, self._collectives.world_size, self._collectives.shares)
-        return Sliced(partition, dict(enumerate(layout)))
+        return Sliced(even_partition(self._collectives, rows), dict(enumerate(layout)))
 
-    def _cut(self, value: Any, finding: Finding, verdict: Verdict) -> Sliced | None:
+    def _cut(self, value: Arguments, finding: Finding, verdict: Verdict) -> Sliced | None:
+        """Return how to cut a whole input that has the finding's layout, or None if it does not fit."""
         least = 1 if verdict.is_declared else self._collectives.world_size
         for dim in (0, 1):
-            place = self._even(value, dim, least)
+            place = self._guess_cut(value, dim, least)
             if place and fits(value, finding.layout, place.partition.total):
                 return Sliced(place.partition, finding.layout)
         return None
 
-    def _find(self, module: nn.Module, forward: Any, value: Any, sliced: Sliced | None) -> Finding | None:
-        kind = "a slice" if sliced else _outline(value)
+    def _find(
+        self, module: nn.Module, forward: Callable[..., Any], value: Arguments, sliced: Sliced | None
+    ) -> Finding | None:
+        """Return the cached finding for this kind of input, or probe the module. None if it cannot be probed."""
+        kind = "a slice" if sliced else _signature(value)
         if finding := self._verdicts.recall(module, kind):
             return finding
-        if self._verdicts.kinds_of_input(module) > _MOST_KINDS or any(map(nn.parameter.is_lazy, module.parameters())):
+        if self._verdicts.kinds_of_input(module) > _MAX_SIGNATURES or any(
+            map(nn.parameter.is_lazy, module.parameters())
+        ):
             return None
         if sliced and sliced.partition.total == 1:  # a resumed fit must round as an unbroken one, which divides it
             verdict = self._verdicts.probe(self.exchange, module, forward, value, sliced, is_whole=False)
             return Finding(verdict, sliced.layout)  # one row proves too little for it to be kept
-        hypotheses = [sliced] if sliced else [self._even(value, dim, self._collectives.world_size) for dim in (0, 1)]
+        hypotheses = (
+            [sliced] if sliced else [self._guess_cut(value, dim, self._collectives.world_size) for dim in (0, 1)]
+        )
         found = []
         for place in hypotheses:
             if place is not None and place.layout is not None:
@@ -285,7 +304,9 @@ class Divider:
 
     # Running on a slice
 
-    def on_slice(self, owner: object, func: Any, value: Any, partition: Partition, verdict: Verdict) -> Any:
+    def on_slice(
+        self, owner: object, func: Callable[..., Any], value: Arguments, partition: Partition, verdict: Verdict
+    ) -> Any:
         """Call `func` on this rank's slice, with the global batch's statistics, random numbers and losses."""
         collectives = self._collectives
         call = self._last_call = context.OnSlice(partition, collectives)
@@ -297,7 +318,7 @@ class Divider:
             stack.enter_context(context.on_slice(call))
             stack.enter_context(patched_attributes(collectives, in_dummy_batch=not partition.rows))
             if verdict.has_batch_norm:
-                stack.enter_context(self._syncing(partition, polls=verdict.reads_values))
+                stack.enter_context(self._syncing_batch_norm(partition, polls=verdict.reads_values))
             if verdict.has_loss:
                 stack.enter_context(losses_intercepted(partial(global_loss, collectives, partition.rows > 0)))
             if verdict.is_declared:
@@ -316,6 +337,7 @@ class Divider:
         return result
 
     def _follow_rows(self, module: nn.Module, partition: Partition) -> None:
+        """Move the hidden states of the RNNs in `module` to the ranks that now have their rows."""
         if module not in self._rnns:
             restarted = {found.module for found in module.modules() if isinstance(found, SentenceEncoder)}
             self._rnns[module] = [m for m in module.modules() if isinstance(m, AWD_LSTM) and m not in restarted]
@@ -329,6 +351,7 @@ class Divider:
 
     @contextmanager
     def _drawing(self, module: nn.Module | None) -> Iterator[None]:
+        """Make the random draws of `module` those of one process, if it draws for each row."""
         call = context.current
         if module not in self._draws or self._mode is not None or call is None or call.collectives is None:
             yield
@@ -341,17 +364,17 @@ class Divider:
         finally:
             self._mode = None
 
-    def _syncing(self, partition: Partition | None, polls: bool = False) -> Any:
+    def _syncing_batch_norm(self, partition: Partition | None, polls: bool = False) -> AbstractContextManager[None]:
         if self.batch_norm is None:
             return nullcontext()
         poll = partial(self.exchange, "batch norm", None) if polls else None
         return self.batch_norm.syncing(partition and partition.counts, poll)
 
 
-def _outline(value: Any, depth: int = 4) -> Hashable:
-    """What two inputs must have in common for one verdict to serve both: all but their tensors' sizes and values."""
+def _signature(value: Any, depth: int = 4) -> Hashable:
+    """Return what two inputs must share for one verdict to serve both: all but their tensors' sizes and values."""
     if isinstance(value, Tensor):
         return value.ndim, value.dtype, value.requires_grad
     if depth and (inner := children(value)) is not None:
-        return tuple((key, _outline(child, depth - 1)) for key, child in inner.items())
+        return tuple((key, _signature(child, depth - 1)) for key, child in inner.items())
     return value if isinstance(value, bool | int | str | None) else type(value).__name__

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from ..common.rows import Rows, take_part
-from ..compat.probe_internals import EagerDispatchMode
+from ..compat.probe_internals import EagerDispatchMode, Operator
 from ..compat.pytorch.torch_internals import MODULE_CALL, operator_name, written_positions
 
-_PLUMBING = ("torch.", "fastai.torch_core", "fastai_dist.")
+_WRAPPER_MODULES = ("torch.", "fastai.torch_core", "fastai_dist.")
 
 
 class Site(NamedTuple):
@@ -36,20 +36,20 @@ def call_on_slice(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def site_of(operator: str) -> Site:
-    """The site of the operator that is being dispatched."""
+    """Return the call site of the operator that is being dispatched."""
     calls: list[tuple[Any, int]] = []
     frame: Any = sys._getframe(1)  # noqa: SLF001
     while frame and frame.f_code is not call_on_slice.__code__:
         if frame.f_code is MODULE_CALL:
             return Site(frame.f_locals["self"], operator, tuple(calls))
-        if not frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+        if not frame.f_globals.get("__name__", "").startswith(_WRAPPER_MODULES):
             calls.append((frame.f_code, frame.f_lasti))
         frame = frame.f_back
     return Site(None, operator, tuple(calls))
 
 
 def is_in_compiled_code() -> bool:
-    """Whether torch.compile has been applied to some caller. Its kernels draw in their own way."""
+    """Return whether torch.compile has been applied to some caller. Its kernels draw in their own way."""
     frame: Any = sys._getframe(1)  # noqa: SLF001
     while frame and frame.f_code is not call_on_slice.__code__:
         if frame.f_code.co_name == "compile_wrapper":
@@ -58,18 +58,18 @@ def is_in_compiled_code() -> bool:
     return False
 
 
-def is_draw(op: Any) -> bool:
-    """Whether the operator may draw random numbers."""
+def is_draw(op: Operator) -> bool:
+    """Return whether the operator may draw random numbers."""
     return torch.Tag.nondeterministic_seeded in op.tags
 
 
-def draws_inside_kernel(op: Any) -> bool:
-    """Whether it is a fused kernel of attention or of an RNN, whose draws cannot be had for other rows."""
+def draws_inside_kernel(op: Operator) -> bool:
+    """Return whether it is a fused kernel of attention or of an RNN, which cannot draw for other ranks' rows."""
     return any(word in operator_name(op) for word in ("attention", "rnn"))
 
 
 def drawn_like(args: tuple[Any, ...]) -> Tensor | None:
-    """A tensor with the shape and strides of what a random operator draws, from its arguments."""
+    """Return a tensor with the shape and strides of what a random operator draws, given its arguments."""
     for arg in args:
         if isinstance(arg, Tensor) and arg.ndim:
             return arg
@@ -78,7 +78,7 @@ def drawn_like(args: tuple[Any, ...]) -> Tensor | None:
     return None
 
 
-def draw_globally(op: Any, args: tuple[Any, ...], kwargs: Any, rows: Rows, span: range, total: int) -> Any:
+def draw_globally(op: Operator, args: tuple[Any, ...], kwargs: Any, rows: Rows, span: range, total: int) -> Any:
     """Run a random operator on `total` rows, and return what it gives for those in `span`."""
     like = drawn_like(args)
     assert like is not None
@@ -124,7 +124,7 @@ class Draws(NamedTuple):
         return {site.module for site, rows in self.sites.items() if rows is not None}
 
     def all_private(self) -> "Draws":
-        """For code into which we cannot reach: if any draw has rows, each rank makes all its own."""
+        """Return draws that are all the rank's own, if any has rows: for code whose operators we cannot see."""
         return Draws({site: rows for site, rows in self.sites.items() if rows is not None}, False)
 
     @property
@@ -134,7 +134,7 @@ class Draws(NamedTuple):
 
 
 class SliceDraws(EagerDispatchMode):
-    """Makes each draw what it must be on the rows `span` of `total`. `private` gives a rank's own generator."""
+    """Gives the rows `span` of `total` their random numbers. In the context `private`, a rank draws its own."""
 
     def __init__(
         self, draws: Draws, span: range, total: int, private: Callable[[], AbstractContextManager[None]]
@@ -145,7 +145,7 @@ class SliceDraws(EagerDispatchMode):
         self._total = total
         self._private = private
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Operator, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not is_draw(op) or (self._draws.is_exact and draws_inside_kernel(op)):  # such a kernel has no dropout then
             return op(*args, **kwargs)

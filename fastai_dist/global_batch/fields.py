@@ -1,4 +1,4 @@
-"""`Fields`: whether `learn.xb`, `yb`, `pred` and the loss are slices or whole, and turning the one into the other.
+"""Tracks whether `learn.xb`, `yb`, `pred` and the loss are slices or whole, and converts between the two.
 
 While unknown code runs, the fields are hidden from their owner's `__dict__`. A read then reaches a `LazyField`, which
 has the ranks gather that field. So only what is touched is gathered.
@@ -21,6 +21,7 @@ from ..common.rows import (
     DUMMY_ROWS,
     MEAN,
     Partition,
+    PartLayout,
     Rows,
     Sliced,
     assume_layout,
@@ -30,9 +31,9 @@ from ..common.rows import (
     parts_of,
 )
 from ..errors import DistributedError
-from ..gathering.boundary import ADVICE, Exchange, as_slice, gather, split
+from ..gathering.boundary import ADVICE, Exchange, as_slice, even_partition, gather, split
 from ..process.collectives import Collectives
-from .deferred import Deferred
+from .deferred import Deferred, resolved
 from .summary import Summary
 
 LOSSES = ("loss", "loss_grad")
@@ -42,12 +43,13 @@ OWNERS: dict[str, type] = {
     **dict.fromkeys(("raw_out", "out"), RNNCallback),
 }
 _TARGETS = ("yb", "yb1", "lam")  # MixUp's loss needs these alike
+# The other fields that are gathered with a field.
 _TOGETHER = {"pred": _TARGETS, **dict.fromkeys(_TARGETS, _TARGETS), "raw_out": ("out",), "out": ("raw_out",)}
 _hiding: list["Fields"] = []
 
 
 class LazyField:
-    """A class attribute that Python asks only if the instance has none of that name."""
+    """A non-data descriptor: Python asks it only while the instance's attribute of that name is hidden or unset."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -60,12 +62,12 @@ class LazyField:
 
 
 class Fields:
-    """All ranks have the same fields sliced. `gather` is a collective, and every rank must call `split` too."""
+    """The fields of the current batch. All ranks have the same ones sliced, so all must call `gather` and `split`."""
 
     def __init__(self, learn: Learner, collectives: Collectives, summary: Summary) -> None:
         self.exchange: Exchange = collectives.all_gather_object
         self.sliced: dict[str, Sliced] = {}  # the others are whole
-        self.partition = Partition.even(0, collectives.rank, collectives.world_size)  # of the loader's batch
+        self.partition = even_partition(collectives, 0)  # of the loader's batch
         self.defers_pred = False  # the model has computed a loss, which may be all that is wanted of it
         self.was_read: set[str] = set()  # since the fields were hidden
         self._learn = learn
@@ -82,7 +84,7 @@ class Fields:
         return next((callback for callback in self._learn.cbs if isinstance(callback, OWNERS[name])), None)
 
     def get(self, name: str) -> Any:
-        """A field as this rank has it, with no gather."""
+        """Return a field as this rank has it, with no gather."""
         return self._hidden[name][1] if name in self._hidden else getattr(self._owner(name), "__dict__", {}).get(name)
 
     def _set(self, name: str, value: Any) -> None:
@@ -97,20 +99,20 @@ class Fields:
         self.mark(name, None)
 
     def mark(self, name: str, sliced: Sliced | None) -> None:
-        """Note how a field that has just been set is."""
+        """Record how a field that has just been set is sliced. None says that it is whole."""
         if sliced is None or sliced.layout is None:
             self.sliced.pop(name, None)
         else:
             self.sliced[name] = sliced
 
     def mark_declared(self, name: str, partition: Partition) -> None:
-        """Note that audited or declared code has made a field from a slice."""
+        """Record that audited or `per_rank` code has made a field from a slice."""
         self.mark(name, Sliced(partition, declared_layout(self.get(name), partition.local_rows)))
 
     # Gathering and splitting
 
     def gather(self, names: Iterable[str], reader: str) -> None:
-        """Make these fields whole. `reader` is the code that needs them."""
+        """Make these fields whole. Every rank must call this. `reader` names the code that needs them, for errors."""
         wanted = {name for asked in names for name in (asked, *_TOGETHER.get(asked, ()))}
         while pending := sorted(wanted & self.sliced.keys()):
             partition = self.sliced[pending[0]].partition
@@ -127,7 +129,7 @@ class Fields:
                 self._fill_deferred(values["pred"], gathered.value["pred"])
 
     def check_joinable(self, reader: str, batch: Any, sliced: Sliced) -> None:
-        """Refuse to gather a loader's batch that has a tensor with no entry for each row, unless all have the same."""
+        """Raise if a loader's batch has a tensor without rows that differs between ranks. Every rank must call this."""
         with_rows = {id(tensor) for part, _ in parts_of(batch, sliced.layout) for tensor in tensor_leaves(part)}
         others = [tensor for tensor in tensor_leaves(batch) if id(tensor) not in with_rows]
         if others and len(set(self.exchange("a gather", digest(others)))) > 1:
@@ -161,15 +163,10 @@ class Fields:
     def _partition_of(self, total: int) -> Partition | None:
         if total == self.partition.total:
             return self.partition
-        is_enough = total >= self._collectives.world_size
-        return (
-            Partition.even(total, self._collectives.rank, self._collectives.world_size, self._collectives.shares)
-            if is_enough
-            else None
-        )
+        return even_partition(self._collectives, total) if total >= self._collectives.world_size else None
 
     def has_plain_rows(self, name: str) -> bool:
-        """Whether a field is a slice all of whose tensors have their rows in dimension 0."""
+        """Return whether a field is a slice all of whose tensors have their rows in dimension 0."""
         if name not in self.sliced:
             return False
         parts = parts_of(self.get(name), self.sliced[name].layout)
@@ -177,7 +174,7 @@ class Fields:
         return is_plain and len(parts) == sum(1 for _ in leaves(self.get(name)))
 
     def align(self, reader: str) -> Partition | None:
-        """Make the predictions and the targets slices of the same rows, and return those. Failing that, gather both."""
+        """Make the predictions and targets slices of the same rows, and return their partition; or else gather both."""
         if (pred := self.sliced.get("pred")) and self.split("yb", pred.partition):
             return pred.partition
         self.gather(["pred", "yb"], reader)
@@ -186,7 +183,7 @@ class Fields:
     # Hiding
 
     def hide(self, request: Callable[[set[str]], None]) -> None:
-        """Until `reveal`, a read of a field that is a slice calls `request`, which is to have all ranks gather it."""
+        """Hide the fields until `reveal`. Reading a slice then calls `request`, which must have all ranks gather it."""
         self.reveal()
         self._request = request
         self._thread = threading.get_ident()
@@ -198,11 +195,11 @@ class Fields:
         _hiding.append(self)
 
     def hides(self, owner: object, name: str) -> bool:
-        """Whether this attribute of `owner` is hidden."""
+        """Return whether this attribute of `owner` is hidden."""
         return name in self._hidden and self._hidden[name][0] is owner
 
     def read(self, name: str) -> Any:
-        """A hidden field's whole value."""
+        """Return a hidden field's whole value, gathering it if need be."""
         if threading.get_ident() != self._thread:
             return self.get(name)
         if name == "pred" and self.defers_pred and name in self.sliced:
@@ -216,7 +213,7 @@ class Fields:
             self._request({name})
 
     def written(self) -> set[str]:
-        """The hidden fields that have been set."""
+        """Return the names of the hidden fields that have been set."""
         return {name for name, (owner, _) in self._hidden.items() if name in vars(owner)}
 
     def reveal(self) -> None:
@@ -233,10 +230,10 @@ class Fields:
     # Deferred predictions
 
     def deferred_pred(self) -> Any:
-        """The predictions, with a `Deferred` for each tensor that has rows."""
+        """Return the predictions, with a `Deferred` for each tensor that has rows."""
         partition, layout = self.sliced["pred"]
 
-        def defer(part: Any, kind: Any) -> Any:
+        def defer(part: object, kind: PartLayout) -> Deferred:
             if not (isinstance(part, Tensor) and isinstance(kind, Rows)):
                 raise LookupError
             shape = list(part.shape)
@@ -258,8 +255,10 @@ class Fields:
         self._deferred = []
 
     def settle_deferred(self) -> None:
-        """Unknown code has returned. If it has only picked tensors out of `pred`, those become slices again. If it
-        has kept one for later, or changed `pred` otherwise, the predictions have to be gathered.
+        """Replace the `Deferred` tensors in `learn.pred`, after unknown code has returned.
+
+        If that code has only picked tensors out of `pred`, those become slices again. If it has kept one for later, or
+        changed `pred` otherwise, the predictions are gathered.
         """
         if not self.defers_pred:
             return
@@ -272,7 +271,7 @@ class Fields:
             self._fetch("pred")
         if not (is_picked and "pred" in self.sliced):
             if new is not None:
-                self._learn.pred = map_leaves(lambda leaf: leaf.resolve() if isinstance(leaf, Deferred) else leaf, new)
+                self._learn.pred = resolved(new)
         else:
             del vars(self._learn)["pred"]
             partition = self.sliced["pred"].partition
@@ -281,6 +280,6 @@ class Fields:
         self._deferred = []
 
     def rows_of(self, name: str) -> int:
-        """How many rows a field has on this rank."""
+        """Return how many rows a field has on this rank."""
         value = self.get(name)
         return count_rows(value) if tensor_leaves(value) else 0

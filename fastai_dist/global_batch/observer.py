@@ -1,4 +1,4 @@
-"""`Observer`: watches one run of a probe, and stands in for the operations that we make global ourselves."""
+"""Records what one run of a probe does, and replaces the operations that we make global ourselves."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from ..common.nested import tensors_in
 from ..common.rows import NotRowWise, Rows, infer_layout
 from ..compat.patching import replaced_on_this_thread
-from ..compat.probe_internals import EagerDispatchMode, written_arguments
+from ..compat.probe_internals import EagerDispatchMode, Operator, written_arguments
 from ..compat.pytorch.torch_internals import local_shard, operator_name
 from ..compat.pytorch.torch_patches import original_batch_norm
 from ..losses.in_model import losses_intercepted
@@ -26,8 +26,10 @@ _SELECTING = ("nonzero", "masked_select", "_unique2", "unique_dim", "unique_cons
 
 
 class Observer(EagerDispatchMode):
-    """Watches a run on the rows `span` of `total`. With `whole`, the observer of the run on all of them, each draw that
-    turns out to have rows is made for all. With `nan_row`, embeddings give NaN for that row.
+    """Watches a run on the rows `span` of `total`.
+
+    `whole` is the observer of the run on all the rows. With it, each random draw that turns out to have rows is made
+    for all of them. Unless `nan_row` is -1, embeddings give NaN for that row.
     """
 
     def __init__(self, span: range, total: int, whole: "Observer | None", nan_row: int, counts_flops: bool) -> None:
@@ -41,7 +43,7 @@ class Observer(EagerDispatchMode):
         self.draws_in_compiled_code = False
         self.modules: set[nn.Module] = set()
         self.normalised: list[int] = []  # the size of each input of batch norm
-        self.loss_arguments: dict[int, Any] = {}
+        self.loss_arguments: dict[int, dict[int, Tensor]] = {}
         self.embedded: dict[Site, tuple[int, ...]] = {}  # the length of what each embedding has looked up
         self.embeds_rows: set[Site] = set()  # those for which a run on fewer rows has looked up less
         self.reads_values = False
@@ -62,7 +64,7 @@ class Observer(EagerDispatchMode):
 
     @contextmanager
     def watching(self, weights: Sequence[Tensor]) -> Iterator[None]:
-        """The context of the run. It is stopped before it would write to the `weights`, which so need no copy."""
+        """Observe the code in this context. It is stopped before it writes to the `weights`, so they need no copy."""
         storages = (weight.untyped_storage() for weight in weights if local_shard(weight) is weight)
         self._weights = {id(storage): storage for storage in storages}
         replacements: list[tuple[object, str, Callable[..., Any]]] = [
@@ -75,17 +77,17 @@ class Observer(EagerDispatchMode):
                 stack.enter_context(replaced_on_this_thread(owner, name, replacement))
             stack.enter_context(losses_intercepted(self._loss))
             stack.enter_context(nn.modules.module.register_module_forward_pre_hook(self._before_module))
-            stack.enter_context(self._noting_tensor_hooks())
+            stack.enter_context(self._recording_tensor_hooks())
             counter = stack.enter_context(FlopCounterMode(display=False)) if self._counts_flops else None
             with self:
                 yield
             self.flops = counter.get_total_flops() if counter else 0
 
     @contextmanager
-    def _noting_tensor_hooks(self) -> Iterator[None]:
+    def _recording_tensor_hooks(self) -> Iterator[None]:
         original = Tensor.register_hook
 
-        def register_hook(tensor: Tensor, hook: Any) -> Any:
+        def register_hook(tensor: Tensor, hook: Callable[..., Any]) -> Any:
             origin = getattr(getattr(hook, "func", hook), "__module__", None) or ""
             self.hooks_a_tensor |= not origin.startswith("torch.")
             return original(tensor, hook)
@@ -96,27 +98,27 @@ class Observer(EagerDispatchMode):
         finally:
             Tensor.register_hook = original  # type: ignore[method-assign]
 
-    def _before_module(self, module: nn.Module, args: Any) -> None:
+    def _before_module(self, module: nn.Module, args: object) -> None:
         self.modules.add(module)
         if isinstance(module, nn.RNNBase):
-            self._note_rnn(module)
+            self._record_rnn(module)
 
-    def _note_rnn(self, rnn: nn.RNNBase) -> None:
-        """cuDNN draws inside its kernel."""
+    def _record_rnn(self, rnn: nn.RNNBase) -> None:
+        """Record an RNN's dropout on a GPU, and switch it off for this run: cuDNN draws inside its kernel."""
         if rnn.training and rnn.dropout and rnn.num_layers > 1 and any(param.is_cuda for param in rnn.parameters()):
-            self._note_fused_dropout(Site(rnn, "an RNN", ()))
+            self._record_fused_dropout(Site(rnn, "an RNN", ()))
             self._stack.callback(setattr, rnn, "dropout", rnn.dropout)
             rnn.dropout = 0.0
 
-    def _note_fused_dropout(self, site: Site) -> None:
+    def _record_fused_dropout(self, site: Site) -> None:
         self.has_fused_dropout = True
         self.draws_in_compiled_code |= is_in_compiled_code()
         self.sites[site] = Rows()
 
-    # Stand-ins
+    # Replacements
 
-    def _batch_norm(self, _: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """With fixed statistics, since the real call will have the global batch's."""
+    def _batch_norm(self, _: object, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Run batch norm with fixed statistics, since the real call will have the global batch's."""
         names = "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"
         given = dict(zip(names, args), **kwargs)
         if given.pop("training", False):
@@ -127,13 +129,15 @@ class Observer(EagerDispatchMode):
         return original_batch_norm(input, **given)
 
     def _attention(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        """Run attention without its dropout, which is drawn inside the kernel."""
         if (args[4] if len(args) > 4 else kwargs.get("dropout_p", 0)) > 0:
-            self._note_fused_dropout(site_of("attention"))
+            self._record_fused_dropout(site_of("attention"))
         if len(args) > 4:
             return original(*args[:4], 0.0, *args[5:], **kwargs)
         return original(*args, **{**kwargs, "dropout_p": 0.0})
 
     def _embedding(self, original: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Run a lookup, and put NaN in `nan_row`, which its integer input could not hold."""
         vectors = original(input, *args, **kwargs)
         site = site_of("embedding")
         self.embedded[site] = input.shape[:1]
@@ -145,14 +149,14 @@ class Observer(EagerDispatchMode):
             vectors[self._nan_row] = torch.nan
         return vectors
 
-    def _loss(self, func: Any, arguments: list[Tensor], options: Any) -> Tensor:
-        """The arguments count as results, which must be row-wise. The real call will give the global batch's value."""
+    def _loss(self, func: object, arguments: list[Tensor], options: object) -> Tensor:
+        """Record a loss's arguments as results that must be row-wise. The real call gives the global batch's loss."""
         self.loss_arguments[len(self.loss_arguments)] = dict(enumerate(arguments))
         return arguments[0].flatten()[:0].sum() + 1
 
     # Operators
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Operator, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = operator_name(op)
         is_masked = name == "index" and any(getattr(index, "dtype", None) is torch.bool for index in args[1])
@@ -168,25 +172,25 @@ class Observer(EagerDispatchMode):
             return self._draw(op, site_of(name), args, kwargs)
         return op(*args, **kwargs)
 
-    def _draw(self, op: Any, site: Site, args: tuple[Any, ...], kwargs: Any) -> Any:
+    def _draw(self, op: Operator, site: Site, args: tuple[Any, ...], kwargs: Any) -> Any:
         like = drawn_like(args)
-        outline = None if like is None else torch.empty_strided(like.shape, like.stride(), device="meta")
-        self.drawn[site].append(outline)
+        meta = None if like is None else torch.empty_strided(like.shape, like.stride(), device="meta")
+        self.drawn[site].append(meta)
         self.draws_in_compiled_code |= is_in_compiled_code()
         if self._whole is None or len(self.span) == self._total:
             return op(*args, **kwargs)
         for_all = self._whole.drawn[site][len(self.drawn[site]) - 1 :][:1]
-        rows = infer_layout(for_all[0], self._total, outline, len(self.span)) if for_all else False
+        rows = infer_layout(for_all[0], self._total, meta, len(self.span)) if for_all else False
         if rows is False or self.sites.setdefault(site, rows) != rows:  # type: ignore[arg-type]
             raise NotRowWise("its random numbers depend on the whole batch")
-        if not isinstance(rows, Rows) or outline is None:
+        if not isinstance(rows, Rows) or meta is None:
             return op(*args, **kwargs)
-        self.row_draws += outline.numel()
+        self.row_draws += meta.numel()
         return draw_globally(op, args, kwargs, rows, self.span, self._total)
 
 
 def _may_fail_on_nan(name: str, args: tuple[Any, ...], kwargs: Any) -> bool:
-    """Whether the operator checks its values, or makes integers of them that may be used as indices."""
+    """Return whether the operator checks its values, or makes integers of them that may be used as indices."""
     if name == "_to_copy":
         dtype = kwargs.get("dtype")
         return (

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..backends.base import Backend
 from ..common.nested import map_leaves, plain, tensor_leaves, typed_like
-from ..common.rows import Layout, NotRowWise, Partition, distance, infer_layout, map_parts, take
+from ..common.rows import Layout, NotRowWise, Partition, PartLayout, distance, infer_layout, map_parts, take
 from ..common.snapshot import Changes, Snapshot
 from ..compat.patching import replaced_on_this_thread
 from ..compat.pytorch.torch_internals import function_of, graph_nodes, saving_tensors_plainly
@@ -30,6 +30,7 @@ from .context import OnSlice, on_slice
 from .draws import Draws, call_on_slice
 from .observer import CHANGES_WEIGHTS, Observer
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # of a call: `(args, kwargs)`
 ADDS_TO_INPUT = "it adds to its input"
 _TOLERANCE = 1e-4  # of a tensor's largest value. Kernels round otherwise at another batch size.
 _NOISE_FACTOR = 8  # times the difference between two equal runs is allowed as well
@@ -60,7 +61,7 @@ class _Run(NamedTuple):
     seen: Observer
     state: Changes
     random_state: rng.State
-    inputs: Any
+    inputs: Arguments
     changed_input: bool
 
 
@@ -75,7 +76,7 @@ class Probe:
         self,
         func: Callable[..., Any],
         owner: object,
-        sample: Any,
+        sample: Arguments,
         layout: Layout,
         rows: int,
         backend: Backend,
@@ -100,7 +101,7 @@ class Probe:
         self._noise: float | None = None
 
     def verdict(self, skip: Iterable[object]) -> Verdict:
-        """Run the probe. The objects in `skip` are no part of the function's state."""
+        """Run the probe, and return what it finds. The objects in `skip` are no part of the function's state."""
         with ExitStack() as stack:
             stack.enter_context(rng.forked(self._backend))
             stack.enter_context(exact_float32())
@@ -108,10 +109,11 @@ class Probe:
             stack.enter_context(embeddings.unwatched())
             if "torch._dynamo" in sys.modules:  # which takes seconds to import
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            for owner, name in ((warnings, "warn"), (builtins, "print")):  # catch_warnings would make old ones repeat
+            # catch_warnings would make old warnings repeat: https://github.com/python/cpython/issues/73858
+            for owner, name in ((warnings, "warn"), (builtins, "print")):
                 stack.enter_context(replaced_on_this_thread(owner, name, lambda *args, **kwargs: None))
             stack.enter_context(refusing_collectives())
-            stack.enter_context(audited.ready_for_probe(self._modules))
+            stack.enter_context(audited.without_recording_hooks(self._modules))
             self._state = Snapshot(
                 self._owner,
                 data=[self._sample],  # it may write to an argument, such as a cache of keys and values
@@ -157,9 +159,11 @@ class Probe:
         )
 
     def _called(self) -> list[nn.Module]:
+        """Return the submodules that have a forward pass."""
         return [module for module in self._modules[1:] if type(module).forward is not nn.Module.forward]
 
     def _first_run(self) -> _Run:
+        """Run the function on all the rows, and check that it leaves its weights and its counters alone."""
         try:
             whole = self._run(range(self._rows))
         except RuntimeError:  # some kernels exist in half precision only
@@ -197,11 +201,11 @@ class Probe:
         state = {key: value for key, value in state.items() if key not in self._expected_changes}
         return _Run((result, seen.loss_arguments), seen, state, random_state, inputs, distance(inputs, before) > 0)
 
-    def _take(self, span: range) -> Any:
+    def _take(self, span: range) -> Arguments:
         return take(self._sample, self._layout, span, self._rows)
 
     def _fresh(self, leaf: Any, with_gradients: bool) -> Any:
-        """A copy of a tensor of the sample. With gradients it is no leaf, so that it may be changed in place."""
+        """Return a copy of a tensor of the sample. With gradients it is no leaf, so that it may be changed in place."""
         if not isinstance(leaf, Tensor):
             return leaf
         copy = plain(leaf).detach()
@@ -214,7 +218,7 @@ class Probe:
         vars(fresh).update(vars(leaf))
         return fresh
 
-    def _fill_with_nan(self, part: Any, kind: Any, row: int) -> Any:
+    def _fill_with_nan(self, part: Any, kind: PartLayout, row: int) -> Any:
         for tensor in tensor_leaves(take(part, kind, range(row, row + 1), self._rows)):
             if tensor.is_floating_point():
                 tensor.fill_(torch.nan)
@@ -227,6 +231,7 @@ class Probe:
         return {index: infer_layout(whole.result[index], self._rows, part.result[index], rows) for index in (0, 1)}
 
     def _compare_part(self, whole: _Run, span: range, with_gradients: bool = False, layout: Layout = None) -> _Run:
+        """Run the function on the rows `span`, and raise NotRowWise unless that agrees with the `whole` run."""
         part = self._run(span, whole, with_gradients)
         found = self._layout_of(whole, part)
         expected = take(whole.result, layout or found, span, self._rows)
@@ -245,7 +250,7 @@ class Probe:
         return part
 
     def _differs(self, got: Any, expected: Any, whole: _Run) -> bool:
-        """Whether two values differ by more than rounding, and than two equal runs do on this device."""
+        """Return whether two values differ by more than rounding, and by more than two equal runs do on this device."""
         precisions = [torch.finfo(tensor.dtype).eps for tensor in tensor_leaves(expected) if tensor.is_floating_point()]
         narrow = [torch.finfo(param.dtype).eps for param in self._parameters[:1] if param.is_floating_point()]
         excess = distance(got, expected) - max([_TOLERANCE, *(_NOISE_FACTOR * eps for eps in precisions + narrow)])
@@ -258,6 +263,7 @@ class Probe:
         return self._on_any_rank(excess > _NOISE_FACTOR * self._noise)
 
     def _try_one_row(self, whole: _Run, layout: Layout) -> int:
+        """Return the fewest rows that the function can be given: 1, or 2 if it fails on one."""
         try:
             self._compare_part(whole, range(1), layout=layout)
         except Exception as error:
@@ -267,6 +273,7 @@ class Probe:
         return 1
 
     def _check_with_nan(self, whole: _Run, layout: Layout) -> None:
+        """Raise NotRowWise if a row of NaN changes any other row's result."""
         row = self._rows // 2
         try:
             spoilt = self._run(range(self._rows), whole, nan_row=row)
@@ -282,7 +289,7 @@ class Probe:
             raise NotRowWise("a row's result depends on the other rows")
 
     def _check_backward(self, whole: _Run, part: _Run, layout: Layout) -> None:
-        """torch's own operators have the gradient of their forward pass. Any other backward pass is compared too."""
+        """Raise NotRowWise if the backward pass mixes rows. It is run only if it has other functions than torch's."""
         if part.seen.hooks_a_tensor:
             raise NotRowWise("it hooks a gradient")
         nodes = list(graph_nodes(tensor_leaves(part.result)))
@@ -305,12 +312,12 @@ class Probe:
         return [node for node in graph_nodes(tensor_leaves(run.inputs)) if hasattr(node, "variable")]
 
     def _gradients(self, run: _Run, layout: Layout) -> list[Tensor]:
-        """The gradients of a fixed function of the run's rows: for each parameter, and by its square for each input."""
+        """Return the gradients of a fixed function of the run's rows: the parameters', and the inputs' squared norm."""
         span = run.seen.span
         scale = _GRADIENT_SCALE if len(span) < self._rows else 1.0
         terms = []
 
-        def add_term(part: Any, kind: Any) -> Any:
+        def add_term(part: Any, kind: PartLayout) -> Any:
             for index, row in enumerate(span):
                 for tensor in tensor_leaves(take(part, kind, range(index, index + 1), len(span))):
                     if tensor.requires_grad:
@@ -335,12 +342,12 @@ class Probe:
         return self._world_size > _ALWAYS_EXACT_RANKS
 
     def _affords_exact_draws(self, whole: Observer, part: Observer) -> bool:
-        """Decide from shapes alone, so that every run decides alike."""
+        """Return whether drawing for the global batch is cheap enough. Only shapes count, so all runs decide alike."""
         if whole.has_fused_dropout:
             return False
         extra_cost = part.row_draws / len(part.span) * (self._world_size - 1) * _FLOPS_PER_DRAW
         return not self._needs_flops or extra_cost <= _MAX_DRAW_COST * 3 * whole.flops / self._rows
 
 
-def _shape(leaf: Any) -> Any:
+def _shape(leaf: object) -> str | None:
     return str(leaf.shape) if hasattr(leaf, "shape") else None

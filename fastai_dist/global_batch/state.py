@@ -1,4 +1,4 @@
-"""`GlobalBatchState`: all that a fit or an evaluation keeps of what is divided and what is whole."""
+"""Holds all that a fit or an evaluation knows of which code runs on slices, and which on the global batch."""
 
 from fastai.learner import Learner
 
@@ -11,7 +11,7 @@ from .verdicts import Verdicts
 
 
 class GlobalBatchState:
-    """Lasts for a session. Without `divides`, nothing is given a slice, declared or not: that is the reference."""
+    """Lasts for one session. With `divides` off nothing gets a slice, which `verify_distributed` compares against."""
 
     def __init__(self, learn: Learner, collectives: Collectives, placement: Placement) -> None:
         self.divides = True

@@ -1,4 +1,4 @@
-"""`Summary`: what a step has run whole and gathered, for the line that tells the user."""
+"""Records what has run whole and what was gathered, for the line that tells the user."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -35,7 +35,7 @@ class Summary:
             self.exact_draws = draws.is_exact and self.exact_draws is not False
 
     def describe(self, model: nn.Module) -> str:
-        """One line about one step. It is empty if all ran on slices, and drew nothing."""
+        """Return one line about one step. It is empty if everything ran on slices, and drew no random numbers."""
         sentences = []
         innermost = [text for code, text in self.whole.items() if not self._has_whole_part(code)]
         if innermost or not self.divided:

@@ -1,4 +1,4 @@
-"""fastai's text layers on slices. Each function takes fastai's own method as its first argument."""
+"""Runs fastai's text layers on slices."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,9 +17,9 @@ from . import context
 
 
 def encode_sentences(original: Callable[..., Any], encoder: SentenceEncoder, input: Tensor) -> Any:
-    """`SentenceEncoder.forward`, which runs each chunk on as many of the batch's top rows as have text in it.
+    """Replace `SentenceEncoder.forward`, which runs each chunk on as many of the batch's top rows as have text in it.
 
-    A slice has to take that number from the global batch.
+    A slice has to take that number from the global batch, so every rank must call this.
     """
     call = context.current
     if call is None:
@@ -44,18 +44,18 @@ def encode_sentences(original: Callable[..., Any], encoder: SentenceEncoder, inp
     return joined, is_padding[:, input.shape[1] - joined.shape[1] :]
 
 
-def follow_rows(collectives: Collectives, rnn: AWD_LSTM, held: Partition | None, wanted: Partition | None) -> None:
+def follow_rows(collectives: Collectives, rnn: AWD_LSTM, current: Partition | None, wanted: Partition | None) -> None:
     """Move the hidden state from one partition of the rows to another; None stands for the whole batch.
 
     Row i of a batch goes on from row i of the last, on whichever rank that was. Every rank must call this.
     """
     layout: Any = {layer: {0: Rows(1), 1: Rows(1)} for layer in range(rnn.n_layers)}
-    if held is not None:
-        resize_hidden_state(rnn, held.local_rows)
+    if current is not None:
+        resize_hidden_state(rnn, current.local_rows)
         exchange = collectives.all_gather_object
-        rnn.hidden = gather(collectives, exchange, "AWD_LSTM", rnn.hidden, Sliced(held, layout)).value
-        rnn.bs = held.total
-    if wanted is not None and (held is not None or rnn.bs != wanted.local_rows):  # a resumed one is a slice already
+        rnn.hidden = gather(collectives, exchange, "AWD_LSTM", rnn.hidden, Sliced(current, layout)).value
+        rnn.bs = current.total
+    if wanted is not None and (current is not None or rnn.bs != wanted.local_rows):  # a resumed one is a slice already
         resize_hidden_state(rnn, wanted.total)
         hidden = split(collectives, rnn.hidden, Sliced(wanted, layout))
         rnn.hidden = [tuple(state.contiguous() for state in states) for states in hidden]

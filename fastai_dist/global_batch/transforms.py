@@ -1,4 +1,4 @@
-"""A loader's batch transforms: each runs on the slice if it is fastai's, declared or row-wise, and else whole."""
+"""Runs a loader's batch transforms: on the slice if one is fastai's, `per_rank` or row-wise, and else whole."""
 
 from typing import Any
 
@@ -11,13 +11,13 @@ from ..gathering.boundary import gather
 from ..process.collectives import Collectives
 from .divider import Divider
 from .fields import Fields
-from .probe import Verdict
+from .probe import Arguments, Verdict
 from .summary import Summary
 from .verdicts import Verdicts
 
 
 class Transforms:
-    """Finishes the batches of one pass."""
+    """Applies the batch transforms to the batches of one epoch."""
 
     def __init__(
         self,
@@ -52,13 +52,14 @@ class Transforms:
                     batch = take(batch, assume_layout(batch, held), range(partition.local_rows), held)
             else:
                 sliced = Sliced(partition, layout or assume_layout(batch, partition.local_rows))
-                batch, result = self._unknown(stage, batch, sliced)
+                batch, result = self._run_unknown(stage, batch, sliced)
                 partition, layout = result or (None, None)
         batch = self._feed.put(batch)
         return batch, partition and Sliced(partition, layout or assume_layout(batch, partition.local_rows))
 
-    def _unknown(self, stage: Stage, batch: Any, sliced: Sliced) -> tuple[Any, Sliced | None]:
-        value: Any = (batch,), {}
+    def _run_unknown(self, stage: Stage, batch: Any, sliced: Sliced) -> tuple[Any, Sliced | None]:
+        """Run a transform of the user's: on the slice if the probe allows, and otherwise on the gathered batch."""
+        value: Arguments = (batch,), {}
         place = Sliced(sliced.partition, {0: {0: sliced.layout}})
         finding = self._verdicts.recall(id(stage.transform), "a slice")
         if finding is None and sliced.partition.total > 1:
@@ -78,7 +79,7 @@ class Transforms:
         return stage.call(self.gather(name, batch, sliced)), None
 
     def gather(self, reader: str, batch: Any, sliced: Sliced) -> Any:
-        """The global batch. Every rank must call this."""
+        """All-gather the batch for the code `reader`. Every rank must call this."""
         reader = reader[0].upper() + reader[1:]
         self._fields.check_joinable(reader, batch, sliced)
         gathered = gather(self._collectives, self._divider.exchange, reader, batch, sliced)

@@ -22,7 +22,7 @@ _WHAT = "batch norm"
 class BatchNormSync:
     """Makes batch norm use the statistics of the global batch, inside `syncing`.
 
-    Without `collectives` it stands for a world of one on XLA, whose own batch norm keeps a biased running variance.
+    Without `collectives` it serves a single process on XLA, whose own batch norm keeps a biased running variance.
     """
 
     def __init__(self, collectives: Collectives | None) -> None:
@@ -35,7 +35,7 @@ class BatchNormSync:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """Route `F.batch_norm` here, for the length of a pass."""
+        """Route `F.batch_norm` here, for the length of an epoch."""
         global _active
         outer = _active
         _active = self
@@ -49,7 +49,7 @@ class BatchNormSync:
     def syncing(
         self, rows_by_rank: Sequence[int] | None, before_forward: Callable[[], object] | None = None
     ) -> Iterator[None]:
-        """The context of code that runs on slices of so many rows; with None, of code that runs on the global batch."""
+        """Sync batch norm over slices of `rows_by_rank` rows. With None, do not: the code has the global batch."""
         outer = self.enabled, self.before_forward
         self.enabled = rows_by_rank is not None
         self.before_forward = before_forward
@@ -62,7 +62,7 @@ class BatchNormSync:
             self.enabled, self.before_forward = outer
 
     def all_reduce(self, values: Tensor) -> Tensor:
-        """Sum `values`, which may be changed in place, over the ranks that have real rows."""
+        """Sum `values` over the ranks that have real rows, perhaps in place. Every rank must call this."""
         if not self.is_real:
             values = torch.zeros_like(values)
         return self.collectives.all_reduce(_WHAT, values) if self.collectives else values
@@ -90,7 +90,7 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Stands in for `F.batch_norm`."""
+    """Replace `F.batch_norm`, with the implementation that suits the device."""
     sync = _active
     if sync is None or not (training and sync.enabled and _is_training_thread(sync)):
         return original_batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
@@ -128,7 +128,7 @@ def _at_least_float32(tensor: Tensor) -> Tensor:
 def _global_statistics(
     x: Tensor, mean: Tensor, var: Tensor, layer: _Layer, all_reduce: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The global mean, variance and count, from this rank's. Also moves the running statistics."""
+    """Return the global mean, variance and count, from this rank's, and update the running statistics."""
     dtype = mean.dtype
     centre: Tensor | float = 0.0
     if x.device.type != "xla":
@@ -150,7 +150,7 @@ def _global_statistics(
 
 
 def _composed(x: Tensor, weight: Tensor | None, bias: Tensor | None, layer: _Layer) -> Tensor:
-    """Synced batch norm in plain, differentiable operations."""
+    """Compute synced batch norm in plain, differentiable operations."""
     wide = _at_least_float32(x)
     mean = wide.mean(_other_dims(x))
     var = (wide - _by_channel(mean, x)).square().mean(_other_dims(x))
@@ -165,7 +165,7 @@ def _composed(x: Tensor, weight: Tensor | None, bias: Tensor | None, layer: _Lay
 
 
 def _sum_over_ranks(values: Tensor, is_gradient: bool) -> Tensor:
-    """The sum over the ranks. A dummy batch adds nothing to it, and takes no gradient from it."""
+    """All-reduce `values`. A dummy batch adds nothing to the sum, and takes no gradient from it."""
     assert _active is not None, "a backward pass through synced batch norm must run within the pass of its forward"
     total = _active.all_reduce(values.clone())
     return total if _active.is_real or not is_gradient else torch.zeros_like(total)
@@ -197,7 +197,7 @@ def _differentiable_sum(values: Tensor) -> Tensor:
 
 
 def _differentiable_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """A backward pass that can itself be differentiated, for a gradient penalty."""
+    """Run a backward pass that can itself be differentiated, for a gradient penalty."""
     x, weight, *_ = ctx.saved_tensors
     out = _composed(x, weight, None, _Layer(None, None, 0.0, ctx.eps))
     wanted = [tensor for tensor, needed in zip((x, weight), ctx.needs_input_grad) if needed]
@@ -245,7 +245,7 @@ class _HostBatchNorm(torch.autograd.Function):
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    """The fused kernels take contiguous and channels-last tensors only."""
+    """Return the tensor in a layout that the fused kernels take: contiguous, or channels-last."""
     channels_last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.ndim)
     if channels_last and tensor.is_contiguous(memory_format=channels_last):
         return tensor

@@ -25,14 +25,14 @@ def group_by_size(params: Sequence[Tensor], max_bytes: int, owners: Mapping[Tens
 class Bucket:
     """A flat buffer that the parameters' gradients are views of, so that they accumulate in it and are never copied.
 
-    `spare` elements at its end can carry other values through the same all-reduce. The methods from `buffer` on are
+    `extra` elements at its end can carry other values through the same all-reduce. The methods from `buffer` on are
     those of torch's `GradBucket`, which is what a DDP communication hook expects.
     """
 
-    def __init__(self, params: list[Tensor], position: int, is_last: bool, spare: int = 0) -> None:
+    def __init__(self, params: list[Tensor], position: int, is_last: bool, extra: int = 0) -> None:
         self.params = params
         self.size = sum(param.numel() for param in params)
-        self.flat = torch.zeros(self.size + spare, dtype=params[0].dtype, device=params[0].device)
+        self.flat = torch.zeros(self.size + extra, dtype=params[0].dtype, device=params[0].device)
         self.had_gradient: list[bool] = []  # for each parameter, at the last `collect`
         self._position = position
         self._is_last = is_last
@@ -43,10 +43,10 @@ class Bucket:
 
     @torch.no_grad()
     def collect(self) -> None:
-        """Take the gradients from the parameters. One that arrives after this starts a new `param.grad`."""
+        """Move the parameters' gradients into the buffer. One that arrives after this starts a new `param.grad`."""
         self._grads = [param.grad for param in self.params]
         self.had_gradient = [grad is not None for grad in self._grads]
-        slots, strays = [], []
+        slots, sources = [], []
         for index, grad in enumerate(self._grads):
             if grad is None:
                 self._slots[index].zero_()
@@ -54,15 +54,15 @@ class Bucket:
             self.params[index].grad = None
             if grad.is_sparse or grad.data_ptr() != self._addresses[index]:
                 slots.append(self._slots[index])
-                strays.append(grad.to_dense())
+                sources.append(grad.to_dense())
                 if not (grad.is_sparse or grad.requires_grad):
-                    self._grads[index] = None  # `give_back` puts a view of the slot in its place
+                    self._grads[index] = None  # `assign_gradients` puts a view of the slot in its place
         if slots:
-            foreach_copy_(slots, strays)
+            foreach_copy_(slots, sources)
 
     @torch.no_grad()
-    def give_back(self, used: Sequence[float]) -> None:
-        """Give the parameters the reduced gradients, added to any that came late.
+    def assign_gradients(self, used: Sequence[float]) -> None:
+        """Set each `param.grad` to the reduced gradient, plus any that arrived after `collect`.
 
         A parameter that no rank has `used` keeps no gradient, so that the optimizer skips it as in one process.
         """
@@ -100,7 +100,7 @@ class Bucket:
 
 
 def _shaped_like(flat: Tensor, param: Tensor) -> Tensor:
-    """A view with the parameter's shape and memory format, as autograd and the fused optimizers want a gradient."""
+    """Return a view with the parameter's shape and strides, which autograd and fused optimizers want of a gradient."""
     return flat.as_strided(param.shape, torch.empty_like(param, device="meta").stride())
 
 
@@ -115,7 +115,7 @@ class TracedBucket:
 
     @torch.no_grad()
     def collect(self) -> None:
-        """Take the gradients from the parameters."""
+        """Move the parameters' gradients into a new flat tensor."""
         self.had_gradient = [param.grad is not None for param in self.params]
         self._grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in self.params]
         self.flat = torch.cat([grad.reshape(-1) for grad in self._grads])
@@ -123,8 +123,8 @@ class TracedBucket:
             param.grad = None
 
     @torch.no_grad()
-    def give_back(self, used: Sequence[float]) -> None:
-        """Give the reduced gradients to the parameters that some rank has `used`."""
+    def assign_gradients(self, used: Sequence[float]) -> None:
+        """Set `param.grad` to the reduced gradient, for the parameters that some rank has `used`."""
         parts = self.flat.split([param.numel() for param in self.params])
         for param, grad, part, is_used in zip(self.params, self._grads, parts, used):
             if is_used:

@@ -1,7 +1,7 @@
 """Averaging the gradients of large embedding tables by exchanging only the rows that were looked up.
 
 A table's `.grad` stays dense, so clipping and the optimizer see what they would in one process. The backward pass of a
-lookup adds to its rows in place, and notes them. The gradient's version counter then shows whether anything else has
+lookup adds to its rows in place, and records them. The gradient's version counter then shows whether anything else has
 written to it, such as a tied decoder, a penalty or a callback. If so on any rank, the whole table is all-reduced.
 """
 
@@ -29,11 +29,11 @@ from .optimizers import AnyOptimizer, parameters
 
 _LEAST_BYTES = 1 << 19  # a smaller table costs less in a bucket than the two collectives for its rows do
 _MOST_LOOKUPS = 1 << 23  # the ranks' counts are summed in float32
-_watched: list["Table"] = []
+_watched: list["EmbeddingBucket"] = []
 
 
 def large_tables(model: nn.Module) -> list[Tensor]:
-    """The weights that are worth following: those of large embedding layers, unless another layer has them too."""
+    """Return the weights of the large embedding layers, unless another layer shares them."""
     owners = Counter(id(param) for module in model.modules() for param in module.parameters(recurse=False))
     layers = [module for module in model.modules() if isinstance(module, nn.Embedding) and not module.sparse]
     weights = [param for layer in layers for param in layer.parameters(recurse=False) if param.ndim == 2]
@@ -41,12 +41,12 @@ def large_tables(model: nn.Module) -> list[Tensor]:
 
 
 def _gradient_of(weight: Tensor) -> Tensor | None:
-    """`weight.grad`, read so that a backward pass in a callback is not taken for the callback asking for it."""
+    """Return `weight.grad`, past the patch that tells when a callback reads a gradient."""
     grad: Tensor | None = Tensor.grad.__get__(weight)  # type: ignore[union-attr]
     return grad
 
 
-class Table(Bucket):
+class EmbeddingBucket(Bucket):
     """The bucket of one embedding table. It knows in which rows this rank's gradient may differ from the others'."""
 
     def __init__(self, weight: Tensor) -> None:
@@ -59,7 +59,7 @@ class Table(Bucket):
         self._known: tuple[Tensor | None, int] = None, 0  # the gradient and its version, as this object has left them
 
     def reset(self) -> None:
-        """Note that the gradient is the same on all ranks now."""
+        """Record that the gradient is the same on all ranks now."""
         self.looked_up = []
         self._lookups = 0
         self._remember_gradient()
@@ -68,17 +68,17 @@ class Table(Bucket):
         grad = _gradient_of(self.weight)
         self._known = grad, 0 if grad is None else version_of(grad)
 
-    def give_up(self) -> None:
-        """Have the whole table all-reduced, the next time."""
+    def require_dense(self) -> None:
+        """Have the next `average` all-reduce the whole table."""
         self.looked_up = []
         self._lookups = self.most_lookups + 1
 
     def lookups(self) -> int:
-        """How many rows this rank has added to; more than `most_lookups` if that may not be all."""
+        """Return how many rows this rank has added to; more than `most_lookups` if other code has written too."""
         grad = _gradient_of(self.weight)
         known, version = self._known
         if grad is not None and (grad is not known or version_of(grad) != version):
-            self.give_up()
+            self.require_dense()
         return self._lookups
 
     def add(self, indices: Tensor, grad: Tensor, padding_idx: int) -> bool:
@@ -106,7 +106,14 @@ class _Lookup(torch.autograd.Function):
     """`torch.embedding`, with a backward pass that makes no gradient of the table's size unless something needs one."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, indices: Tensor, padding_idx: int, table: Table, lookup: Any) -> Tensor:
+    def forward(
+        ctx: Any,
+        weight: Tensor,
+        indices: Tensor,
+        padding_idx: int,
+        table: EmbeddingBucket,
+        lookup: Callable[..., Tensor],
+    ) -> Tensor:
         ctx.save_for_backward(indices)
         ctx.padding_idx = padding_idx
         ctx.table = table
@@ -116,17 +123,17 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (indices,) = ctx.saved_tensors
-        table: Table = ctx.table
+        table: EmbeddingBucket = ctx.table
         is_ordinary = not (torch.is_grad_enabled() or is_transformed()) and accumulates_unseen(ctx, table.weight)
         if is_ordinary and table.add(indices, grad.as_subclass(Tensor), ctx.padding_idx):
             return None, None, None, None, None
-        table.give_up()
+        table.require_dense()
         dense = embedding_dense_backward(grad, indices, len(table.weight), ctx.padding_idx, False)
         return dense, None, None, None, None
 
 
 def _look_up(
-    tables: dict[int, Table],
+    tables: dict[int, EmbeddingBucket],
     original: Callable[..., Tensor],
     weight: Tensor,
     indices: Tensor,
@@ -134,7 +141,7 @@ def _look_up(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    """Stands in for `torch.embedding`."""
+    """Replace `torch.embedding`."""
     table = tables.get(id(weight))
     is_special = scale_grad_by_freq or sparse or has_torch_function_variadic(weight, indices) or is_transformed()
     if table not in _watched or is_special or indices.is_nested or not torch.is_grad_enabled():
@@ -144,8 +151,8 @@ def _look_up(
 
 
 @contextmanager
-def watching(tables: Sequence[Table]) -> Iterator[None]:
-    """Follow the lookups in these tables."""
+def watching(tables: Sequence[EmbeddingBucket]) -> Iterator[None]:
+    """Record the lookups in these tables."""
     with lookups_intercepted(partial(_look_up, {id(table.weight): table for table in tables})):
         _watched.extend(tables)
         try:
@@ -174,8 +181,8 @@ def note_zeroed(opt: AnyOptimizer) -> None:
             table.reset()
 
 
-def describe(tables: Sequence[Table], collectives: Collectives) -> np.ndarray:
-    """What `average` needs the sum of, over the ranks: for each table, each rank's lookups and whether it is used."""
+def count_lookups(tables: Sequence[EmbeddingBucket], collectives: Collectives) -> np.ndarray:
+    """Return this rank's lookups and whether it has a gradient, for each table. Give the ranks' sum to `average`."""
     counts = np.zeros((len(tables), collectives.world_size + 1))
     for row, table in zip(counts, tables):
         row[collectives.rank] = table.lookups()
@@ -184,13 +191,13 @@ def describe(tables: Sequence[Table], collectives: Collectives) -> np.ndarray:
 
 
 @torch.no_grad()
-def average(tables: Sequence[Table], described: np.ndarray, collectives: Collectives) -> None:
+def average(tables: Sequence[EmbeddingBucket], summed_counts: np.ndarray, collectives: Collectives) -> None:
     """Average the tables' gradients. Every rank must call this. On a GPU the host does not wait."""
     factor = 1 / collectives.world_size
-    by_rows: dict[tuple[torch.dtype, torch.device], dict[Table, list[int]]] = {}
+    by_rows: dict[tuple[torch.dtype, torch.device], dict[EmbeddingBucket, list[int]]] = {}
     used = []
     completions = []
-    for table, (*counts, users) in zip(tables, described.reshape(len(tables), -1).astype(int).tolist()):
+    for table, (*counts, users) in zip(tables, summed_counts.reshape(len(tables), -1).astype(int).tolist()):
         if not users:
             continue
         used.append(table)
@@ -204,12 +211,12 @@ def average(tables: Sequence[Table], described: np.ndarray, collectives: Collect
     for group in by_rows.values():
         _average_rows(group, collectives)
     for table in used:
-        table.give_back([True])
+        table.assign_gradients([True])
     for table in tables:
         table.reset()
 
 
-def _average_rows(counts: dict[Table, list[int]], collectives: Collectives) -> None:
+def _average_rows(counts: dict[EmbeddingBucket, list[int]], collectives: Collectives) -> None:
     """Two collectives serve all the tables: one tells every rank all the rows, and one averages those."""
     totals = [sum(by_rank) for by_rank in counts.values()]
     indices = next(iter(counts)).flat.new_zeros(sum(totals), dtype=torch.int64)

@@ -12,12 +12,15 @@ from torch import Tensor
 from ..compat.pytorch import torch_internals as kernels
 from ..compat.pytorch.torch_internals import local_shard
 from ..process.timing import profiled
+from .optimizers import AnyOptimizer
 
-ParamState = dict[str, Any]
-Kernel = Callable[[list[Tensor], list[Tensor], list[ParamState], dict[str, float], float, bool], None]
+Tensors = list[Tensor]
+States = list[dict[str, Any]]  # each parameter's, in `opt.state`
+Hypers = dict[str, float]
+Kernel = Callable[[Tensors, Tensors, States, Hypers, float, bool], None]
 
 
-def _buffers(states: list[ParamState], name: str) -> list[Tensor]:
+def _buffers(states: States, name: str) -> list[Tensor]:
     return [local_shard(state[name]) for state in states]
 
 
@@ -28,19 +31,23 @@ def _decay(params: list[Tensor], grads: list[Tensor], lr: float, wd: float, deco
         kernels.foreach_add_(grads, params, alpha=wd)
 
 
-def _momentum(grads: list[Tensor], states: list[ParamState], mom: float) -> list[Tensor]:
+def _momentum(grads: list[Tensor], states: States, mom: float) -> list[Tensor]:
     averages = _buffers(states, "grad_avg")
     kernels.foreach_mul_(averages, mom)
     kernels.foreach_add_(averages, grads)
     return averages
 
 
-def _sgd(momentum: bool, params: Any, grads: Any, states: Any, hyper: Any, wd: float, decoupled: bool) -> None:
+def _sgd(
+    momentum: bool, params: Tensors, grads: Tensors, states: States, hyper: Hypers, wd: float, decoupled: bool
+) -> None:
     _decay(params, grads, hyper["lr"], wd, decoupled)
     kernels.foreach_add_(params, _momentum(grads, states, hyper["mom"]) if momentum else grads, alpha=-hyper["lr"])
 
 
-def _rms_prop(momentum: bool, params: Any, grads: Any, states: Any, hyper: Any, wd: float, decoupled: bool) -> None:
+def _rms_prop(
+    momentum: bool, params: Tensors, grads: Tensors, states: States, hyper: Hypers, wd: float, decoupled: bool
+) -> None:
     _decay(params, grads, hyper["lr"], wd, decoupled)
     squares = _buffers(states, "sqr_avg")
     kernels.foreach_mul_(squares, hyper["sqr_mom"])
@@ -50,7 +57,7 @@ def _rms_prop(momentum: bool, params: Any, grads: Any, states: Any, hyper: Any, 
     kernels.foreach_addcdiv_(params, _momentum(grads, states, hyper["mom"]) if momentum else grads, roots, -hyper["lr"])
 
 
-def _adam(params: Any, grads: Any, states: Any, hyper: Any, wd: float, decoupled: bool) -> None:
+def _adam(params: Tensors, grads: Tensors, states: States, hyper: Hypers, wd: float, decoupled: bool) -> None:
     for state in states:
         state["step"] = state.get("step", 0) + 1
     step = torch.full((), states[0]["step"], dtype=torch.float32, device=params[0].device)
@@ -82,8 +89,8 @@ _KERNELS: dict[tuple[Any, ...], tuple[Kernel, tuple[str, ...]]] = {
 }
 
 
-def _recipe(opt: Any) -> tuple[Any, ...] | None:
-    """The kernel for `opt`, the names of its state, and whether its weight decay is decoupled."""
+def _recipe(opt: AnyOptimizer) -> tuple[Kernel, tuple[str, ...], bool] | None:
+    """Return the kernel for `opt`, its state's names, and whether its weight decay is decoupled; None if unknown."""
     if type(opt) is not fastai_optimizer.Optimizer:
         return None
     decay, *rest = (
@@ -93,27 +100,26 @@ def _recipe(opt: Any) -> tuple[Any, ...] | None:
         for cb in opt.cbs.items or [None]
     )
     known = next((found for steps, found in _KERNELS.items() if list(steps) == rest), None)
-    return (
-        (*known, decay is fastai_optimizer.weight_decay)
-        if known and decay in (fastai_optimizer.weight_decay, fastai_optimizer.l2_reg)
-        else None
-    )
+    if known is None or decay not in (fastai_optimizer.weight_decay, fastai_optimizer.l2_reg):
+        return None
+    return *known, decay is fastai_optimizer.weight_decay
 
 
 @profiled("fused optimizer step")
-def step(opt: Any) -> bool:
-    """Step `opt` and return True, or False with nothing done if it is not one of the three, as fastai makes them."""
+def step(opt: AnyOptimizer) -> bool:
+    """Step `opt` and return True. Return False, with nothing done, unless it is fastai's own SGD, RMSProp or Adam."""
     recipe = _recipe(opt)
     if recipe is None:
         return False
     kernel, names, decoupled = recipe
-    groups: dict[tuple[Any, ...], tuple[list[Any], ...]] = defaultdict(lambda: ([], [], []))
+    groups: dict[tuple[Any, ...], tuple[list[Any], list[Any], list[Any]]] = defaultdict(lambda: ([], [], []))
     hypers = list(opt.hypers)
     for index, params in enumerate(opt.param_lists):
         for param in params.items:
             if param.grad is None:
                 continue
-            state, data, grad = opt.state[param], local_shard(param), local_shard(param.grad)
+            state = opt.state[param]
+            data, grad = local_shard(param), local_shard(param.grad)
             if (
                 grad.is_sparse
                 or data.dtype not in (torch.float32, torch.float64)
@@ -146,8 +152,8 @@ def _same_layout(data: Tensor, others: list[Tensor]) -> bool:
     return data.ndim == 4 and all(tensor.is_contiguous(memory_format=form) for tensor in (data, *others))
 
 
-def zero_grad(opt: Any) -> bool:
-    """Zero the gradients and return True, or False with nothing done if fastai has to."""
+def zero_grad(opt: AnyOptimizer) -> bool:
+    """Zero the gradients and return True. Return False, with nothing done, if fastai has to."""
     if _recipe(opt) is None:
         return False
     grads = [param.grad for params in opt.param_lists for param in params.items if param.grad is not None]

@@ -1,4 +1,4 @@
-"""One view of the three shapes that a Learner's optimizer has: fastai's own, Lookahead, and a wrapped torch one."""
+"""One interface to the three kinds of optimizer that a Learner has: fastai's own, Lookahead, and a torch one."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -8,31 +8,31 @@ from fastai.optimizer import Lookahead, Optimizer, OptimWrapper
 from torch import Tensor, nn
 
 AnyOptimizer: TypeAlias = Optimizer | Lookahead | OptimWrapper
-KEPT_ON_CLEAR = ("do_wd", "force_train")
+KEPT_ON_CLEAR = ("do_wd", "force_train")  # the entries of a parameter's state that fastai's `clear_state` keeps
 
 
 def innermost(opt: AnyOptimizer | None) -> Any:
-    """The object whose `state` holds each parameter's moments."""
+    """Return the optimizer whose `state` holds each parameter's moments."""
     return innermost(opt.opt) if isinstance(opt, Lookahead | OptimWrapper) else opt
 
 
 def parameters(opt: AnyOptimizer | None) -> list[Tensor]:
-    """The parameters of all the optimizer's groups."""
+    """Return the parameters of all the optimizer's groups."""
     return [] if opt is None else [param for params in opt.param_lists for param in params]
 
 
 def all_parameters(learn: Learner) -> list[Tensor]:
-    """The model's parameters, and any others that the optimizer trains: a loss function's, say."""
+    """Return the model's parameters, and any others that the optimizer trains, such as a loss function's."""
     return list({id(p): p for p in (*learn.model.parameters(), *parameters(learn.opt))}.values())
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    """Whether the tensor is a DTensor."""
+    """Return whether the tensor is a DTensor."""
     return hasattr(tensor, "placements")
 
 
 def replicated_parameters(learn: Learner) -> list[Tensor]:
-    """The parameters of which every rank has a copy: those of `all_parameters` and the loss function's, if whole."""
+    """Return the parameters that every rank has a copy of: `all_parameters` and the loss function's, unless sharded."""
     func = learn.loss_func
     owners = (func, getattr(func, "func", None), getattr(func, "__self__", None))
     of_loss = [param for owner in owners if isinstance(owner, nn.Module) for param in owner.parameters()]
@@ -53,7 +53,7 @@ def map_state(opt: AnyOptimizer | None, func: Callable[[Tensor, Tensor], Tensor]
 
 
 def slow_weights(opt: AnyOptimizer | None) -> list[tuple[Any, Any]]:
-    """Each group of parameters, with Lookahead's copies of them."""
+    """Return each group of parameters, paired with Lookahead's copies of them."""
     return list(zip(opt.param_lists, opt.slow_weights or ())) if isinstance(opt, Lookahead) else []
 
 

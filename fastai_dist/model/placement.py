@@ -14,7 +14,7 @@ from . import optimizers
 
 
 class Placement:
-    """Every rank has the whole model and optimizer, where fastai puts them."""
+    """The default placement: every rank has the whole model and optimizer, where fastai puts them."""
 
     sharded = False  # some state is on one rank only, so `whole` needs every rank
     device: torch.device | None = None  # where batches go, if not where fastai would send them
@@ -36,7 +36,7 @@ class Placement:
         """Put the model and the optimizer in place."""
 
     def leave(self, final: bool = True) -> None:
-        """Undo `enter`. Unless `final`, the caller only reads or writes state, so the host will do."""
+        """Undo `enter`. Unless `final`, the caller only reads or writes state, so the weights may stay on the host."""
 
     def abandon(self) -> None:
         """Leave after an exception that the other ranks may not share."""
@@ -48,7 +48,7 @@ class Placement:
 
     @contextmanager
     def whole(self) -> Iterator[None]:
-        """An ordinary model and optimizer for a moment, to save or load."""
+        """Make the model and the optimizer ordinary ones for a while, to save or load them."""
         self.leave(final=False)
         try:
             yield
@@ -57,7 +57,7 @@ class Placement:
 
 
 class OnBackend(Placement):
-    """For a device that fastai does not know. The loaders stay on the host."""
+    """Places the model on a device that fastai does not know, such as XLA's. The loaders stay on the host."""
 
     def __init__(self, learn: Learner, backend: Backend) -> None:
         super().__init__(learn)

@@ -24,7 +24,7 @@ from .buckets import Bucket, TracedBucket, group_by_size
 
 CommHook = tuple[Any, Callable[..., Any]]  # the arguments of DDP's `register_comm_hook`
 _WHAT = "the gradients"
-_SPARE = 4096  # elements after the last bucket's gradients, for what travels with them
+_MESSAGE_ROOM = 4096  # elements after the last bucket's gradients, for what travels with them
 
 
 class GradientReducer:
@@ -48,23 +48,27 @@ class GradientReducer:
         self._collectives = collectives
         self._job = collectives.job
         self._comm_hook = comm_hook
-        apart = set() if comm_hook or self._job.backend.lazy else set(map(id, tables))
-        self.tables = [embeddings.Table(param) for param in params if id(param) in apart]
-        groups = list(group_by_size([param for param in params if id(param) not in apart], bucket_bytes, owners))
+        table_ids = set() if comm_hook or self._job.backend.lazy else set(map(id, tables))
+        self.tables = [embeddings.EmbeddingBucket(param) for param in params if id(param) in table_ids]
+        groups = list(group_by_size([param for param in params if id(param) not in table_ids], bucket_bytes, owners))
         on_host = all(param.is_cpu for param in params)
         through_memory = on_host and self._job.memory is not None and comm_hook is None
         # Over gloo each all-reduce costs as much as a small model's backward pass, so the last one carries the rest.
-        self._carries = (
+        self._last_carries_message = (
             bool(groups) and on_host and not (through_memory or comm_hook) and groups[-1][0].dtype == torch.float32
         )
         self._buckets: list[Bucket | TracedBucket] = []
         for index, group in enumerate(groups):
             is_last = index == len(groups) - 1
-            spare = _SPARE + len(params) + len(self.tables) * self._job.world_size if is_last and self._carries else 0
-            self._buckets.append(
-                TracedBucket(group) if self._job.backend.lazy else Bucket(group, index, is_last, spare)
+            extra = (
+                _MESSAGE_ROOM + len(params) + len(self.tables) * self._job.world_size
+                if is_last and self._last_carries_message
+                else 0
             )
-        self._completions: list[Callable[[], object]] = []  # one for each bucket that has started
+            self._buckets.append(
+                TracedBucket(group) if self._job.backend.lazy else Bucket(group, index, is_last, extra)
+            )
+        self._pending: list[Callable[[], object]] = []  # waits for each bucket that has started
 
         self.overlaps = len(groups) > 1 and not (through_memory or self._job.backend.lazy)
         self._is_reducing = False
@@ -89,10 +93,10 @@ class GradientReducer:
 
     @contextmanager
     def backward(self, overlap: bool, only_for: Mapping[Tensor, int]) -> Iterator[None]:
-        """The context of a backward pass. With `overlap`, buckets start during it, and `finish` must follow.
+        """Enclose a backward pass. With `overlap`, buckets are all-reduced during it, and `finish` must follow.
 
-        Otherwise the gradients accumulate on each rank, like under DDP's `no_sync()`. If a gradient is
-        `only_for` one rank, the next `finish` may leave anything in it on the others, until `zero_grad`.
+        Otherwise the gradients accumulate on each rank, as under DDP's `no_sync()`. `only_for` maps a parameter to the
+        one rank that needs its gradient. On the others that is undefined from the next `finish` until `zero_grad`.
         """
         self._only_for = only_for
         self.has_unreduced = True
@@ -106,9 +110,9 @@ class GradientReducer:
         try:
             yield
         except BaseException:
-            for bucket in self._buckets[: len(self._completions)]:
-                bucket.give_back(bucket.had_gradient)
-            self._completions = []
+            for bucket in self._buckets[: len(self._pending)]:
+                bucket.assign_gradients(bucket.had_gradient)
+            self._pending = []
             self._only_for = {}
             raise
         finally:
@@ -121,7 +125,7 @@ class GradientReducer:
             return
         self._arrived[index] += 1
         self._complete_after[index] = self._other_collectives
-        while self._next_is_due() and self._arrived[len(self._completions)] >= self._expected[len(self._completions)]:
+        while self._next_is_due() and self._arrived[len(self._pending)] >= self._expected[len(self._pending)]:
             self._start_next()
 
     def _before_other_collective(self) -> None:
@@ -130,18 +134,18 @@ class GradientReducer:
         self._other_collectives += 1
 
     def _next_is_due(self) -> bool:
-        """The last bucket never is: it waits for `finish`."""
-        index = len(self._completions)
+        """Return whether the next bucket's all-reduce may start now. The last bucket always waits for `finish`."""
+        index = len(self._pending)
         return index < len(self._buckets) - 1 and self._due_after[index] <= self._other_collectives
 
     @profiled("starting a bucket of gradients")
     def _start_next(self) -> None:
-        bucket = self._buckets[len(self._completions)]
+        bucket = self._buckets[len(self._pending)]
         bucket.collect()
-        self._completions.append(self._start(bucket))
+        self._pending.append(self._start(bucket))
 
     def _start(self, bucket: Bucket | TracedBucket) -> Callable[[], object]:
-        """Begin to average a bucket. Returns a function that completes that."""
+        """Start the all-reduce of a bucket, and return a function that waits for it."""
         factor = 1 / self._job.world_size
         if isinstance(bucket, TracedBucket):
             bucket.flat = bucket.flat * factor
@@ -153,12 +157,12 @@ class GradientReducer:
         return lambda: bucket.set_buffer(future.wait())
 
     def _reader_of(self, bucket: Bucket) -> int | None:
-        """The one rank that needs the bucket's gradients; None if all do."""
+        """Return the one rank that needs the bucket's gradients, or None if all do."""
         readers = {self._only_for.get(param) for param in bucket.params} if self._only_for else {None}
         return readers.pop() if len(readers) == 1 else None
 
     def _prepare_second_round(self) -> None:
-        """Where only one rank has a bucket's average, set the buckets so that averaging them again gives it back."""
+        """Scale the buckets whose average only one rank has, so that averaging them again reproduces it."""
         for bucket in self._buckets:
             if isinstance(bucket, Bucket) and (reader := self._reader_of(bucket)) is not None:
                 if reader == self._job.rank:
@@ -168,10 +172,13 @@ class GradientReducer:
 
     @profiled("averaging the gradients")
     def finish(self, values: np.ndarray) -> np.ndarray:
-        """Complete the averaging. Returns the sum over the ranks of the host's `values`, at float32's precision."""
+        """Complete the averaging, and return the sum of `values` over the ranks. Every rank must call this.
+
+        `values` may travel with the gradients, so their sum has float32's precision.
+        """
         if not self.tables:
             return self._finish_buckets(values)
-        total = self._finish_buckets(np.concatenate([values, embeddings.describe(self.tables, self._collectives)]))
+        total = self._finish_buckets(np.concatenate([values, embeddings.count_lookups(self.tables, self._collectives)]))
         on_device = not all(table.flat.is_cpu for table in self.tables)
         with self._job.waiting(_WHAT, computing=on_device):
             embeddings.average(self.tables, total[len(values) :], self._collectives)
@@ -180,7 +187,8 @@ class GradientReducer:
         return total[: len(values)]
 
     def _finish_buckets(self, values: np.ndarray) -> np.ndarray:
-        while len(self._completions) < len(self._buckets) - 1:
+        """All-reduce the remaining buckets, with flags for which gradients were used and whether any came late."""
+        while len(self._pending) < len(self._buckets) - 1:
             self._start_next()
         if self._buckets:
             self._buckets[-1].collect()
@@ -198,7 +206,7 @@ class GradientReducer:
         self._only_for = {}
         position = len(values)
         for bucket in self._buckets:
-            bucket.give_back(total[position : position + len(bucket.params)].tolist())
+            bucket.assign_gradients(total[position : position + len(bucket.params)].tolist())
             position += len(bucket.params)
         self._due_after = np.ceil(total[position:-1] / self._job.world_size).tolist()
         self.has_unreduced = False
@@ -210,18 +218,18 @@ class GradientReducer:
         """Start the last bucket, wait for all of them, and return the sum of `message` over the ranks."""
         last = self._buckets[-1] if self._buckets else None
         carrier = None
-        if isinstance(last, Bucket) and self._carries and last.size + len(message) <= len(last.flat):
+        if isinstance(last, Bucket) and self._last_carries_message and last.size + len(message) <= len(last.flat):
             carrier = last.flat[: last.size + len(message)]
             last.buffer().mul_(1 / self._job.world_size)
             carrier.numpy()[last.size :] = message
-            self._completions.append(self._collectives.start_all_reduce(carrier, 1))
-        completions = self._completions
-        self._completions = []
+            self._pending.append(self._collectives.start_all_reduce(carrier, 1))
+        pending = self._pending
+        self._pending = []
         on_device = last is not None and not last.flat.is_cpu
         with self._job.waiting(_WHAT, computing=on_device):
             if last is not None and carrier is None:
-                completions.append(self._start(last))
-            for complete in completions:
+                pending.append(self._start(last))
+            for complete in pending:
                 complete()
         if on_device:
             self._job.watch_device(_WHAT)
@@ -231,7 +239,7 @@ class GradientReducer:
 
 
 class ReducerCache:
-    """Gives the reducer for the parameters that are trainable now. It keeps two, since a GAN alternates."""
+    """Keeps the reducer for the parameters that are trainable now, and the one before, since a GAN alternates."""
 
     def __init__(self, make: Callable[[list[Tensor]], GradientReducer]) -> None:
         self._make = make
@@ -240,7 +248,7 @@ class ReducerCache:
         self.current: GradientReducer | None = None
 
     def select(self, params: Sequence[Tensor]) -> GradientReducer:
-        """The reducer for those of `params` that require a gradient. Every rank must call this."""
+        """Return the reducer for those of `params` that require a gradient. Every rank must call this."""
         trainable = [param for param in params if param.requires_grad]
         key = tuple(map(id, trainable))
         reducer = self._reducers.get(key)

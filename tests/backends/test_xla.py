@@ -300,7 +300,7 @@ def test_our_reducer_on_xlas_own_all_reduce_between_threads():
                 bucket.collect()
                 bucket.flat = bucket.flat / 4
                 backend.all_reduce(bucket.flat)
-                bucket.give_back(bucket.had_gradient)
+                bucket.assign_gradients(bucket.had_gradient)
                 opt.step()
                 opt.zero_grad()
                 sync()
