@@ -145,6 +145,7 @@ class XlaBackend(Backend):
 
     def move(self, module: nn.Module, device: torch.device) -> None:
         # By default a move to XLA makes new Parameters, which the optimizer does not hold and which untie weights.
+        # https://github.com/pytorch/xla/issues/1623 and https://github.com/pytorch/xla/issues/7042
         before = torch.__future__.get_swap_module_params_on_conversion()
         torch.__future__.set_swap_module_params_on_conversion(True)
         try:

@@ -22,7 +22,7 @@ from .patching import patched_attributes
 
 ENDLESS = sys.maxsize  # the length of a stream that has none
 RANK0_ONLY = (ProgressCallback, ShowGraphCallback, CSVLogger)
-# These do not decide anything on a batch's loss. The Recorder can be told of it later.
+# These decide nothing from a batch's loss, so its all-reduce need not be waited for. See `record_late`.
 IGNORE_THE_LOSS = (
     *(TrainEvalCallback, Recorder, ProgressCallback, ParamScheduler, HookCallback, ShortEpochCallback),
     *(GradientAccumulation, GradientClip, MixedPrecision),
@@ -30,7 +30,10 @@ IGNORE_THE_LOSS = (
 
 
 def call_event(callback: Callback, event: str) -> None:
-    """Call a callback, and let an exception that has no arguments through as it is."""
+    """Call a callback, and let an exception that has no arguments through as it is.
+
+    fastai turns that into an IndexError: https://github.com/fastai/fastai/issues/4019
+    """
     try:
         callback(event)
     except IndexError as error:  # fastai reads args[0] of a callback's exception, and a bare `assert` has none
@@ -42,19 +45,19 @@ def call_event(callback: Callback, event: str) -> None:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """For a callback that would print or warn on every rank what rank 0 says already."""
+    """Drop what a callback prints or warns of, on a rank that would only repeat rank 0."""
     with redirect_stdout(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
 
 
 def asks_for_fp16(callback: MixedPrecision) -> bool:
-    """Whether it was made by `to_fp16`, and not `to_bf16`."""
+    """Return whether the callback was made by `to_fp16`, and not `to_bf16`."""
     return callback.amp_mode is AMPMode.FP16
 
 
 def set_autocast(callback: MixedPrecision, autocast: AbstractContextManager[Any]) -> None:
-    """In place of `MixedPrecision.before_fit`, which is wired to CUDA. There is no loss scaling."""
+    """Set the callback up with `autocast` and no loss scaling, in place of its CUDA-only `before_fit`."""
     callback.learn.scaler = torch.amp.GradScaler("cpu", enabled=False)
     vars(callback).update(autocast=autocast, scales=L())
 
@@ -66,7 +69,7 @@ def drop_endless_total(callback: ProgressCallback) -> None:
 
 
 def start_master_bar(learn: Learner) -> None:
-    """For a fit that is resumed in a later epoch: the bar starts its clock in epoch 0, and fails without."""
+    """Start the master bar's clock for a fit that resumes in a later epoch. The bar does so only in epoch 0."""
     for callback in learn.cbs:
         if isinstance(callback, ProgressCallback) and (bar := vars(callback).get("mbar")):
             bar.update(0)
@@ -74,7 +77,7 @@ def start_master_bar(learn: Learner) -> None:
 
 @contextmanager
 def metrics_disabled(recorder: Recorder) -> Iterator[list[Metric]]:
-    """Have the Recorder keep only the smoothed loss and the learning rate. Gives the metrics that it called."""
+    """Have the Recorder keep only the smoothed loss and the learning rate. Yields the metrics that it called."""
     asked: list[Metric] = []
     with ExitStack() as stack:
         for metric in all_metrics(recorder):
@@ -83,7 +86,7 @@ def metrics_disabled(recorder: Recorder) -> Iterator[list[Metric]]:
 
 
 def record_late(recorder: Recorder, loss: torch.Tensor, lr: float) -> None:
-    """Tell the Recorder of an earlier training batch."""
+    """Add the loss and the learning rate of an earlier training batch to the Recorder."""
     with patched_attributes(recorder.learn, loss=loss, yb=(None,)), metrics_disabled(recorder):
         recorder.after_batch()
     recorder.lrs[-1] = lr
@@ -100,14 +103,14 @@ def counting_global_batch(callback: GradientAccumulation, batch_size: int, items
 
 
 class _Shaped:
-    """Stands for a tensor of which only the length is read."""
+    """A placeholder for a tensor of which only the length is read."""
 
     def __init__(self, length: int) -> None:
         self.shape = (length,)
 
 
 def clean_up(learn: Learner) -> None:
-    """Do what `after_fit` would have put right, had there been no exception."""
+    """Do the clean-up of fastai's callbacks that `after_fit` would have done, had there been no exception."""
     for callback in learn.cbs:
         attributes = vars(callback)
         if isinstance(callback, CSVLogger) and "file" in attributes:

@@ -18,7 +18,7 @@ _BATCH_METHODS = ("all_batches", "one_batch", "_set_device", "_split", "_do_one_
 
 
 def is_fastai_code(func: object) -> bool:
-    """Whether a function or class was written in fastai, or is our wrapper of one that was."""
+    """Return whether a function or class was written in fastai, or is our wrapper of one that was."""
     scope = getattr(func, "__globals__", {})  # `functools.wraps` copies `__module__`, but not this
     if scope.get("__name__") == "fastai_dist.compat.patching":
         return is_fastai_code(func.__wrapped__)  # type: ignore[attr-defined]
@@ -26,17 +26,17 @@ def is_fastai_code(func: object) -> bool:
 
 
 def has_own_batch_loop(learn: Learner) -> bool:
-    """Whether a subclass or a patch has replaced the methods that run a batch."""
+    """Return whether a subclass or a patch has replaced the methods that run a batch."""
     return not all(is_fastai_code(getattr(learn, name)) for name in _BATCH_METHODS)
 
 
 def has_own_step(learn: Learner) -> bool:
-    """Whether a subclass or a patch has replaced the method that steps the optimizer."""
+    """Return whether a subclass or a patch has replaced the method that steps the optimizer."""
     return not is_fastai_code(learn._step)
 
 
 def handles(callback: Callback, event: str) -> bool:
-    """Whether the callback may do something at `event`.
+    """Return whether the callback may do something at `event`.
 
     Asking the callback itself is slow: what it lacks is looked for in the Learner, and then in the model.
     """
@@ -46,25 +46,25 @@ def handles(callback: Callback, event: str) -> bool:
 
 
 def all_metrics(recorder: Recorder) -> list[Metric]:
-    """The Recorder's own metrics and the Learner's, without the smoothed loss."""
+    """Return the Recorder's own metrics and the Learner's, without the smoothed loss."""
     own = [value for name, value in vars(recorder).items() if isinstance(value, Metric) and name != "smooth_loss"]
     return [*own, *recorder.learn.metrics]
 
 
 def recorded_metrics(recorder: Recorder, training: bool) -> list[Metric]:
-    """The metrics that the Recorder accumulates in a pass. If its `after_batch` is not fastai's, any may be."""
+    """Return the metrics that the Recorder accumulates; all of them if its `after_batch` is not fastai's."""
     if not is_fastai_code(recorder.after_batch):
         return all_metrics(recorder)
     return list(recorder._train_mets[1:] if training else recorder._valid_mets)
 
 
 def naming_device(dls: DataLoaders, device: torch.device) -> AbstractContextManager[None]:
-    """Have `dls.device` be another for a while, without moving the loaders."""
+    """Have `dls.device` report `device` for a while, without moving the loaders."""
     return patched_attributes(dls, _device=device)
 
 
 def worker_settings(dl: DataLoader) -> Any:
-    """The object that holds a loader's `num_workers`, `timeout` and `pin_memory`."""
+    """Return the object that holds a loader's `num_workers`, `timeout` and `pin_memory`."""
     return dl.fake_l
 
 
@@ -74,7 +74,7 @@ def make_slow_weights(opt: Lookahead) -> None:
 
 
 def mixed_loss(func: Callable[..., Any]) -> Callable[..., Any] | None:
-    """The loss function that MixUp or CutMix has wrapped, if `func` is their wrapper."""
+    """Return the loss function that MixUp or CutMix has wrapped, if `func` is their wrapper."""
     if getattr(func, "__qualname__", "") == "MixHandler.lf" and is_fastai_code(func):
         return vars(func.__self__)["old_lf"]  # type: ignore[attr-defined]
     return None

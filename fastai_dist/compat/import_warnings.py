@@ -1,4 +1,4 @@
-"""A warning that importing fastai causes, and that its users can do nothing about."""
+"""Hides a warning that importing fastai causes, and that its users can do nothing about."""
 
 import warnings
 from collections.abc import Iterator

@@ -26,7 +26,7 @@ def keeping_history() -> Iterator[None]:
 
 
 def uses_notebook_bars() -> bool:
-    """Whether a fit in this process draws its progress in HTML."""
+    """Return whether a fit in this process draws its progress in HTML."""
     return progress.master_bar is NBMasterBar
 
 
@@ -40,22 +40,22 @@ def switch_to_notebook_bars() -> None:
 
 
 def name_to_keep_original(cls: type, name: str) -> str | None:
-    """The name under which `@patch` would keep the method that it replaces. None if it would keep none."""
+    """Return the name under which `@patch` would keep the method that it replaces; None if it would keep none."""
     return _ORIGINAL_PREFIX + name if hasattr(cls, name) and not hasattr(cls, _ORIGINAL_PREFIX + name) else None
 
 
 def is_kept_original(name: str) -> bool:
-    """Whether `name` is one under which `@patch` keeps a method that it has replaced."""
+    """Return whether `name` is one under which `@patch` keeps a method that it has replaced."""
     return name.startswith(_ORIGINAL_PREFIX)
 
 
 def class_method_parts(value: object) -> list[object]:
-    """What an older fastcore's `@patch(cls_method=True)` stores, its function included. Empty for other values."""
+    """Return what an older fastcore's `@patch(cls_method=True)` stores, with its function. Empty for other values."""
     return list(vars(value).values()) if type(value).__name__ == "_clsmethod" else []
 
 
 def leftovers_of(obj: object) -> list[object]:
-    """What an unfinished pass may leave on a loader or a Learner, and the next pass makes anew."""
+    """Return what an unfinished epoch may leave on a loader or a Learner, and the next one makes anew."""
     if isinstance(obj, DataLoader | torch.utils.data.DataLoader):
         return [vars(obj).get("it"), vars(obj).get("_iterator")]
     if isinstance(obj, Learner) and isinstance(scaler := vars(obj).get("scaler"), torch.amp.GradScaler):

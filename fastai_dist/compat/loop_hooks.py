@@ -9,14 +9,13 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.foundation import L
 
-from .patching import patched_attributes
+from .patching import Function, patched_attributes
 
-Function = Callable[..., Any]
 _hooks: dict[str, Function] = {}
 
 
 def hook(name: str) -> Callable[[Function], Function]:
-    """Put a function around the Learner's method `name`. It is given that method as its first argument.
+    """Decorate a function to wrap the Learner's method `name`. It is given that method as its first argument.
 
     A second hook on the same method goes around the first.
     """
@@ -41,7 +40,7 @@ def restore_hooks(learn: Learner) -> None:
 
 @contextmanager
 def subclass_as_written(learn: Learner) -> Iterator[None]:
-    """Take the hooks off the Learner's own class for a while. cloudpickle stores such a class with its methods."""
+    """Remove the hooks from the Learner's subclass for a while, since cloudpickle stores it with its methods."""
     subclasses = [kind for kind in type(learn).__mro__ if kind is not Learner]
     hooked = [
         (kind, name, vars(kind)[name]) for kind in subclasses for name in _hooks if _is_hook(vars(kind).get(name))
@@ -56,7 +55,7 @@ def subclass_as_written(learn: Learner) -> Iterator[None]:
 
 
 def _is_hook(method: Any) -> bool:
-    """`wraps` copies a function's attributes, so a flag would not do."""
+    """Return whether `_wrap` made this very function. `wraps` copies attributes, so a flag would not do."""
     return method is not None and getattr(method, "hook", None) is method
 
 
@@ -75,7 +74,7 @@ def _wrap(owner: type, name: str) -> None:
 
 
 class _AllCallbacks(Callback):
-    """Stands for all of a Learner's callbacks."""
+    """One callback that takes the place of all of a Learner's, and passes each event to `call`."""
 
     def __init__(self, learn: Learner, call: Callable[[str], None]) -> None:
         self.__dict__.update(learn=learn, callbacks=learn.cbs, call=call)
@@ -86,7 +85,10 @@ class _AllCallbacks(Callback):
 
 
 def call_through(call_one: Function, learn: Learner, event: str, call: Callable[[str], None]) -> Any:
-    """Have `call` run the callbacks, in place of `call_one`. If that is not fastai's, its other code runs."""
+    """Run the callbacks of `event` with `call`, in place of `call_one`, the Learner's `_call_one`.
+
+    If a subclass or a patch has replaced `_call_one`, that still runs, around `call`.
+    """
     if getattr(call_one, "__globals__", {}).get("__name__") == Learner.__module__:
         return call(event)
     with patched_attributes(learn, cbs=L([_AllCallbacks(learn, call)])):

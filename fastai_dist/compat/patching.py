@@ -10,8 +10,8 @@ from typing import Any
 Function = Callable[..., Any]
 
 
-def rebind(old: Callable[..., Any], new: Callable[..., Any], name: str = "") -> None:
-    """Point every loaded module that knows `old` by its name at `new`. Our own modules keep the original."""
+def rebind(old: Function, new: Function, name: str = "") -> None:
+    """Replace `old` with `new` in every loaded module that has it under its name. Our own modules keep `old`."""
     name = name or old.__name__
     for module_name, module in list(sys.modules.items()):
         names = getattr(module, "__dict__", {})
@@ -20,7 +20,7 @@ def rebind(old: Callable[..., Any], new: Callable[..., Any], name: str = "") -> 
 
 
 def around(owner: Any, name: str) -> Callable[[Function], Function]:
-    """Put a function in place of `owner.name`. It is given the original as its first argument."""
+    """Decorate a function to replace `owner.name` for good. It is given the original as its first argument."""
 
     def install(ours: Function) -> Function:
         original = getattr(owner, name)
@@ -40,7 +40,7 @@ def around(owner: Any, name: str) -> Callable[[Function], Function]:
 
 @contextmanager
 def patched_attributes(obj: object, **values: Any) -> Iterator[None]:
-    """Give an object other attributes for a while, bypassing any property or `__setattr__`."""
+    """Set attributes of `obj` for the length of a block, bypassing any property or `__setattr__`."""
     attributes = vars(obj)
     before = {name: attributes[name] for name in values if name in attributes}
     attributes.update(values)
@@ -48,12 +48,13 @@ def patched_attributes(obj: object, **values: Any) -> Iterator[None]:
         yield
     finally:
         for name in values:
-            attributes.pop(name, None)
+            if name not in before:
+                attributes.pop(name, None)
         attributes.update(before)
 
 
 @contextmanager
-def replaced_on_this_thread(owner: object, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+def replaced_on_this_thread(owner: object, name: str, replacement: Function) -> Iterator[None]:
     """Replace the function `owner.name` for a while. Other threads still get the original.
 
     `replacement` is given the original as its first argument.

@@ -12,22 +12,22 @@ from torch.storage import TypedStorage, UntypedStorage
 
 
 def untyped(storage: TypedStorage | UntypedStorage) -> UntypedStorage:
-    """The memory under a storage. `TypedStorage.untyped` would warn that the class is deprecated."""
+    """Return the memory under a storage. `TypedStorage.untyped` would warn that the class is deprecated."""
     return storage._untyped_storage if isinstance(storage, TypedStorage) else storage
 
 
 def typed(storage: UntypedStorage, dtype: torch.dtype) -> TypedStorage:
-    """A storage in the form from which torch rebuilds a pickled tensor."""
+    """Wrap a storage in the form from which torch rebuilds a pickled tensor."""
     return TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
 def address_of(storage: UntypedStorage) -> int:
-    """A number that all the wrappers of one storage share."""
+    """Return a number that all the wrappers of one storage share."""
     return int(storage._cdata)
 
 
 def reduce_dispatcher(dispatcher: Function) -> Any:
-    """Pickle a plum function, such as a transform's `encodes`, by its methods. From plum 2.10 on it has no own way."""
+    """Reduce a plum function, such as a transform's `encodes`, to its methods: from 2.10 on, plum cannot pickle one."""
     if not hasattr(dispatcher, "_lock") or not dispatcher.methods:
         return NotImplemented
     methods = [(method.implementation, method.signature.precedence) for method in dispatcher.methods]
@@ -52,7 +52,7 @@ class ModelExtras:
 
     @classmethod
     def of(cls, parameters: list[Tensor], model: nn.Module) -> "ModelExtras":
-        """Collect it, to be pickled together with the model."""
+        """Collect the extras, to be pickled together with the model."""
         found = [
             (p, p.grad, [*(p._backward_hooks or {}).values()], [*(p._post_accumulate_grad_hooks or {}).values()])
             for p in parameters
@@ -60,7 +60,7 @@ class ModelExtras:
         return cls(found, [module for module in model.modules() if module._compiled_call_impl is not None])
 
     def restore(self) -> None:
-        """Give it to the unpickled model."""
+        """Put the extras back on the unpickled model."""
         for parameter, grad, hooks, late_hooks in self.parameters:
             parameter.grad = grad
             for hook in hooks if parameter.requires_grad else ():

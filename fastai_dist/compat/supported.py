@@ -1,4 +1,4 @@
-"""The versions of torch and the systems that the package works on. Imports nothing heavy, so it can be asked first."""
+"""Checks the version of torch and the operating system. Imports nothing heavy, so it can run first."""
 
 import sys
 from importlib import metadata

@@ -82,7 +82,10 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def serve_store(listener: socket.socket) -> dist.TCPStore:
-    """Serve a store on this socket, which it takes over. By itself, c10d listens on every interface."""
+    """Serve a store on this socket, which it takes over.
+
+    By itself, c10d listens on every interface: https://github.com/pytorch/pytorch/issues/173909
+    """
     address, port = listener.getsockname()
     return dist.TCPStore(
         "127.0.0.1" if address == EVERY_INTERFACE else address,

@@ -102,4 +102,5 @@ class ExitHooks:
         remove_worker_folders_at_exit()
         # A gloo thread that lets go of its last tensor needs the GIL for that, and aborts the process if it asks
         # once the interpreter is shutting down. Let it have its turn first.
+        # https://github.com/pytorch/pytorch/pull/179291
         time.sleep(0.02)

@@ -36,22 +36,22 @@ def abort_process_groups() -> None:
 
 
 def default_store() -> dist.Store:
-    """The store behind the default process group."""
+    """Return the store behind the default process group."""
     return dist.distributed_c10d._get_default_store()
 
 
 def new_gloo_group(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> dist.ProcessGroupGloo:
-    """A gloo group that torch does not register: it needs no default group, and outlives the script's."""
+    """Make a gloo group that torch does not register: it needs no default group, and outlives the script's."""
     return dist.ProcessGroupGloo(store, rank, world_size, timeout)
 
 
 def collectives_begun(group: dist.ProcessGroupGloo) -> int:
-    """How many collectives this rank has begun on one back end of a group."""
+    """Return how many collectives this rank has begun on one back end of a group."""
     return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
 
 
 def collectives_begun_by_group() -> dict[str, int]:
-    """`collectives_begun` for each back end of each group that torch has registered."""
+    """Return `collectives_begun` for each back end of each group that torch has registered."""
     return {
         f"{name}/{device.type}": collectives_begun(group._get_backend(device))  # type: ignore[arg-type]
         for group, name in list(dist.distributed_c10d._world.pg_names.items())
@@ -60,7 +60,7 @@ def collectives_begun_by_group() -> dict[str, int]:
 
 
 def wrap_object_pickles(wrap: Callable[[bytes], bytes], unwrap: Callable[[bytes], bytes]) -> None:
-    """Pass the pickles of `all_gather_object` and its kin through these functions, for the life of the process."""
+    """Pass the pickles of torch's object collectives through these functions, for the life of the process."""
 
     def pickler(file: IO[bytes]) -> Any:
         return SimpleNamespace(dump=lambda obj: file.write(wrap(pickle.dumps(obj))))
@@ -73,7 +73,7 @@ def wrap_object_pickles(wrap: Callable[[bytes], bytes], unwrap: Callable[[bytes]
 
 @contextmanager
 def patches_undone() -> Iterator[None]:
-    """After this block, take back what `replace_group_functions` and `wrap_object_pickles` have done in it."""
+    """After this block, undo what `replace_group_functions` and `wrap_object_pickles` have done in it."""
     functions = {name: getattr(dist, name) for name in ("init_process_group", "destroy_process_group")}
     picklers = {name: getattr(dist.distributed_c10d, name) for name in ("_pickler", "_unpickler")}
     try:
@@ -86,7 +86,10 @@ def patches_undone() -> Iterator[None]:
 
 @contextmanager
 def silent_gloo() -> Iterator[None]:
-    """Hide the line that the gloo of torch 2.9 and 2.10 writes to stdout on every rank whenever a group is made."""
+    """Hide the line that the gloo of torch 2.9 and 2.10 writes to stdout on every rank whenever a group is made.
+
+    See https://github.com/pytorch/gloo/issues/462
+    """
     if not torch.__version__.startswith(("2.9.", "2.10.")):
         yield
         return

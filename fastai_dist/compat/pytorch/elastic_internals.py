@@ -34,16 +34,16 @@ class Rendezvous(elastic.DynamicRendezvousHandler):
         self._bootstrap_store_info = RendezvousStoreInfo("", 0)
 
     def names(self) -> list[str]:
-        """The machines that have joined, in order, as of the last look at the store."""
+        """Return the machines that had joined at the last read of the store, in order."""
         return sorted(node.addr for node in list(self._state_holder.state.participants))
 
     def has_spares(self) -> bool:
-        """Whether a machine that came too late was waiting, at the last look at the store."""
+        """Return whether a machine that came too late was waiting, at the last read of the store."""
         state = self._state_holder.state
         return bool(state.wait_list or state.redundancy_list)
 
     def _start_heartbeats(self) -> None:
-        """Send none."""
+        """Send no heartbeats, since no machine expires."""
 
 
 def tune_rendezvous() -> None:

@@ -18,14 +18,14 @@ def lookups_intercepted(replacement: Callable[..., Tensor]) -> AbstractContextMa
 
 
 def is_transformed() -> bool:
-    """Whether this code is being compiled or traced, or runs under `vmap` or another of `torch.func`'s transforms."""
+    """Return whether this code is being compiled or traced, or runs under one of `torch.func`'s transforms."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
 def accumulates_unseen(ctx: Any, param: Tensor) -> bool:
-    """In the backward of a Function whose first input is `param`: whether its gradient only gets added to `.grad`.
+    """Return whether the gradient of `param` is only added to `.grad`: no hook or `torch.autograd.grad` sees it.
 
-    It does not if a hook is to be given it, or `torch.autograd.grad` to return it.
+    Call it in the backward of a Function whose first input is `param`.
     """
     if param._backward_hooks or param._post_accumulate_grad_hooks:
         return False

@@ -14,13 +14,13 @@ from torch.utils._device import DeviceContext
 
 Kwargs = dict[str, Any]
 # Is given a torch function, its arguments, and a function that makes the call. Returns the result.
-Observer = Callable[[Callable[..., Any], tuple[Any, ...], Kwargs, Callable[[], Any]], Any]
+MetaCallObserver = Callable[[Callable[..., Any], tuple[Any, ...], Kwargs, Callable[[], Any]], Any]
 
 _FRAMES_TO_THE_CALLER = 4  # other torch function modes may lie between
 _PEFT_WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 
 
-def observe_meta_calls(observer: Observer) -> None:
+def observe_meta_calls(observer: MetaCallObserver) -> None:
     """Pass each torch call inside `with torch.device("meta")` through `observer`, from now on.
 
     Some of `torch.nn.init`'s functions return at once if their tensor `is_meta`. The observer is told of those too.
@@ -50,41 +50,41 @@ def _initializer_frame() -> FrameType | None:
 
 
 def own_initializer(module: nn.Module) -> Callable[[], object] | None:
-    """The method with which a layer initialises itself. torch's attention layers keep theirs private."""
+    """Return the method with which a layer initialises itself. torch's attention layers keep theirs private."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
 def is_hugging_face_model(module: nn.Module) -> bool:
-    """Whether it is a `transformers` model. On the meta device, those leave out their `initialize_weights`."""
+    """Return whether it is a `transformers` model. On the meta device, those skip their `initialize_weights`."""
     return hasattr(type(module), "_init_weights") and hasattr(type(module), "initialize_weights")
 
 
 def keys_to_ignore(module: nn.Module) -> list[str]:
-    """Patterns for the keys that a Hugging Face model knows to be in its files, and has no use for."""
+    """Return patterns for the keys that a Hugging Face model knows to be in its files, and has no use for."""
     return list(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())
 
 
 def name_before_peft(name: str) -> str:
-    """The name that a tensor had before peft wrapped its layer."""
+    """Return the name that a tensor had before peft wrapped its layer."""
     return _PEFT_WRAPPER.sub("", name)
 
 
 def names_on_the_hub(module: nn.Module, prefix: str = "") -> dict[str, str]:
-    """The key in its files for each name of a Hugging Face model. transformers 5 renames some as it loads them."""
+    """Map each name of a Hugging Face model to its key in the files. transformers 5 renames some on loading."""
     names: dict[str, str] = {}
     if not is_hugging_face_model(module):
         for name, child in module.named_children():
             names.update(names_on_the_hub(child, f"{prefix}{name}."))
     elif loading := sys.modules.get("transformers.core_model_loading"):
-        stand_ins = {name_before_peft(n): torch.empty(p.shape, device="meta") for n, p in module.named_parameters()}
-        name_of = {tensor: name for name, tensor in stand_ins.items()}
+        placeholders = {name_before_peft(n): torch.empty(p.shape, device="meta") for n, p in module.named_parameters()}
+        name_of = {tensor: name for name, tensor in placeholders.items()}
         with suppress(Exception):  # not every conversion can be reverted. Its keys are then named as missing.
-            reverted = loading.revert_weight_conversion(module, stand_ins)
+            reverted = loading.revert_weight_conversion(module, placeholders)
             names = {prefix + name_of[tensor]: prefix + key for key, tensor in reverted.items() if tensor in name_of}
     return names
 
 
 def lora_parameters(model: nn.Module) -> set[Tensor]:
-    """The parameters that peft's LoRA has added to the model."""
+    """Return the parameters that peft's LoRA has added to the model."""
     adapters = (module for name, module in model.named_modules() if name.rpartition(".")[2].startswith("lora_"))
     return {param for adapter in adapters for param in adapter.parameters()}

@@ -33,7 +33,7 @@ def module_calls_intercepted(call: Callable[..., Any], sequence: Callable[..., A
 
 
 def changing_attributes(module: nn.Module) -> dict[str, Any]:
-    """The attributes that a forward pass may change: the module's own, its mode and its table of buffers."""
+    """Return the attributes that a forward pass may change: the module's own, its mode and its table of buffers."""
     return {**dict(plain_attributes(module)), "training": module.training, "_buffers": module._buffers}
 
 

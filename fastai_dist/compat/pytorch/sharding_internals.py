@@ -16,7 +16,7 @@ class ParameterSlot(NamedTuple):
     name: str
 
     def get(self) -> nn.Parameter:
-        """The parameter that is there now."""
+        """Return the parameter that is there now."""
         param = self.module._parameters[self.name]
         assert param is not None
         return param
@@ -27,7 +27,7 @@ class ParameterSlot(NamedTuple):
 
 
 def parameter_slots(model: nn.Module) -> Iterator[ParameterSlot]:
-    """Every place in the model that holds a parameter."""
+    """Yield every place in the model that holds a parameter."""
     for module in model.modules():
         for name, _ in module.named_parameters(recurse=False, remove_duplicate=False):
             yield ParameterSlot(module, name)
@@ -39,14 +39,14 @@ def initialize_fsdp_root(model: Any) -> None:
 
 
 def view_base(tensor: Tensor) -> Tensor:
-    """The computed tensor that `tensor` is a view of, or else `tensor` itself."""
+    """Return the non-leaf tensor that `tensor` is a view of, or else `tensor` itself."""
     with torch._C.DisableTorchFunctionSubclass():  # fastai's tensors would give a new view
         base = tensor._base
         return tensor if base is None or base.is_leaf else base
 
 
 class FsdpUndo:
-    """Takes off a model what sharding put on it, apart from the parameters. FSDP2 has no undo of its own.
+    """Removes what FSDP2 has put on a model, apart from the parameters. FSDP2 has no undo of its own.
 
     Make it before `fully_shard`, call `note_changes` right after, and `undo` at the end.
     """
@@ -59,7 +59,7 @@ class FsdpUndo:
         self._added_hooks: set[int] = set()
 
     def _hook_tables(self) -> list[dict[int, Any]]:
-        """The modules' tables of hooks, and of the hooks' options, which are kept under the same ids."""
+        """Return the modules' tables of hooks, and of the hooks' options, which are kept under the same ids."""
         attributes = (item for module in self._classes for item in vars(module).items())
         return [table for name, table in attributes if "_hooks" in name and isinstance(table, dict)]
 
@@ -73,11 +73,11 @@ class FsdpUndo:
 
     def undo(self) -> None:
         """Give each module back its class, and remove FSDP2's state, hooks and attributes."""
-        self._take_off()
+        self._remove()
         for module in self._classes:
             _composable_state._module_state_mapping.pop(module, None)
 
-    def _take_off(self) -> None:
+    def _remove(self) -> None:
         for module, original_class in self._classes.items():
             module.__class__ = original_class
             for name in self._added_attributes[module]:
@@ -97,7 +97,7 @@ class FsdpUndo:
             module: {name: vars(module)[name] for name in names} for module, names in self._added_attributes.items()
         }
         tables = [(table, dict(table)) for table in self._hook_tables() if table]
-        self._take_off()
+        self._remove()
         try:
             yield
         finally:

@@ -13,27 +13,27 @@ from torch.utils.data import DataLoader
 
 
 def local_shard(tensor: Tensor) -> Tensor:
-    """This rank's part of a DTensor, or an ordinary tensor itself."""
+    """Return this rank's part of a DTensor, or an ordinary tensor itself."""
     return tensor if type(tensor) in (Tensor, nn.Parameter) else getattr(tensor, "_local_tensor", tensor)
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
-    """The tensor that this one is a view of, if any."""
+    """Return the tensor that this one is a view of, if any."""
     return tensor._base
 
 
 def version_of(tensor: Tensor) -> int:
-    """A number that grows whenever the tensor is changed in place."""
+    """Return a number that grows whenever the tensor is changed in place."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def ignoring_subclasses() -> AbstractContextManager[Any]:
-    """A context in which fastai's tensor types act as plain tensors, at no cost for each operation."""
+    """Return a context in which fastai's tensor types act as plain tensors, at no cost for each operation."""
     return torch._C.DisableTorchFunctionSubclass()
 
 
 def hidden_from_function_modes() -> AbstractContextManager[Any]:
-    """A context whose operations are seen by no `TorchFunctionMode`, and in which fastai's tensor types are plain."""
+    """Return a context whose operations no `TorchFunctionMode` sees, and in which fastai's tensor types are plain."""
     return torch._C.DisableTorchFunction()
 
 
@@ -46,12 +46,12 @@ def all_gather_flat(output: Tensor, tensor: Tensor) -> None:
 
 
 def operator_name(op: Any) -> str:
-    """An operator's name, without its namespace and overload."""
+    """Return an operator's name, without its namespace and overload."""
     return str(op._schema.name.partition("::")[2])
 
 
 def written_positions(op: Any) -> list[int]:
-    """The positions of the arguments that an operator changes in place."""
+    """Return the positions of the arguments that an operator changes in place."""
     return [index for index, arg in enumerate(op._schema.arguments) if arg.alias_info and arg.alias_info.is_write]
 
 
@@ -59,7 +59,7 @@ def written_positions(op: Any) -> list[int]:
 
 
 def is_profiling() -> bool:
-    """Whether torch.profiler is recording."""
+    """Return whether torch.profiler is recording."""
     return torch.autograd.profiler._is_profiler_enabled
 
 
@@ -92,19 +92,19 @@ batch_norm_backward_elemt = torch.batch_norm_backward_elemt
 
 
 def in_backward_pass() -> bool:
-    """Whether autograd is running this code, as it does when activation checkpointing recomputes a forward pass."""
+    """Return whether autograd is running this code, as when activation checkpointing recomputes a forward pass."""
     return bool(torch._C._current_graph_task_id() != -1)
 
 
 def saving_tensors_plainly() -> AbstractContextManager[Any]:
-    """A context whose saved tensors do not count as those of an activation checkpoint that is around it."""
+    """Return a context whose saved tensors are kept, even inside an activation checkpoint."""
     if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 def graph_nodes(roots: list[Tensor]) -> Iterator[Any]:
-    """The nodes of the autograd graph that a backward pass from `roots` would run."""
+    """Yield the nodes of the autograd graph that a backward pass from `roots` would run."""
     pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
     seen = set(pending)
     while pending:
@@ -116,12 +116,12 @@ def graph_nodes(roots: list[Tensor]) -> Iterator[Any]:
 
 
 def function_of(node: Any) -> type | None:
-    """The `torch.autograd.Function` that made a node; None if an operator did."""
+    """Return the `torch.autograd.Function` that made a node; None if an operator did."""
     return getattr(node, "_forward_cls", None)
 
 
 def gradient_hooks(param: Tensor) -> list[Callable[..., Any]]:
-    """The hooks that are given a parameter's gradient."""
+    """Return the hooks that are given a parameter's gradient."""
     return [*(param._backward_hooks or {}).values(), *(param._post_accumulate_grad_hooks or {}).values()]
 
 
@@ -129,32 +129,32 @@ def gradient_hooks(param: Tensor) -> list[Callable[..., Any]]:
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
-    """The module that was given to `torch.compile`, or `model` itself if it is no such wrapper."""
+    """Return the module that was given to `torch.compile`, or `model` itself if it is no such wrapper."""
     return getattr(model, "_orig_mod", model)
 
 
 def uncompiled_name(name: str) -> str:
-    """The name that a parameter, buffer or submodule has when no part of its model is compiled."""
+    """Return the name that a parameter, buffer or submodule has when no part of its model is compiled."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
 def is_compile_wrapper(module: nn.Module) -> bool:
-    """Whether it is what `torch.compile(model)` returns."""
+    """Return whether the module is what `torch.compile(model)` returns."""
     return "_orig_mod" in module._modules
 
 
 def is_compiled(model: nn.Module) -> bool:
-    """Whether torch.compile has been applied to the model or to a part of it."""
+    """Return whether torch.compile has been applied to the model or to a part of it."""
     return any("_orig_mod" in m._modules or m._compiled_call_impl is not None for m in model.modules())
 
 
 def forward_hooks(module: nn.Module) -> list[Any]:
-    """The hooks that run before and after the module's `forward`."""
+    """Return the hooks that run before and after the module's `forward`."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def hook_tables(module: nn.Module | None) -> tuple[dict[int, Any], ...]:
-    """The dicts that hold a module's forward and backward hooks; for None, those that hold every module's."""
+    """Return the dicts of a module's forward and backward hooks; for None, those of the global hooks."""
     if module is None:
         table = nn.modules.module
         forward = table._global_forward_pre_hooks, table._global_forward_hooks
@@ -163,12 +163,12 @@ def hook_tables(module: nn.Module | None) -> tuple[dict[int, Any], ...]:
 
 
 def own_members(module: nn.Module) -> tuple[Any, Any]:
-    """A module's own parameters and submodules, of which some may be None. Quicker than its generators."""
+    """Return a module's own parameters and submodules, of which some may be None. Quicker than its generators."""
     return module._parameters.values(), module._modules.values()
 
 
 def entry_point(module: nn.Module) -> str:
-    """The attribute through which a call of the module reaches its computation."""
+    """Return the name of the attribute that a call of the module runs: `forward`, unless it is compiled in place."""
     return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
 
 
@@ -176,7 +176,7 @@ MODULE_CALL = nn.Module._call_impl.__code__  # its frames have the module in `se
 
 
 def plain_attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    """A module's attributes, without its parameters, buffers and submodules."""
+    """Yield a module's attributes, without its parameters, buffers and submodules."""
     return ((name, value) for name, value in vars(module).items() if name not in _MODULE_TABLES)
 
 
@@ -187,15 +187,18 @@ _MODULE_TABLES = frozenset(vars(nn.Module()))
 
 
 def index_sampler(dl: DataLoader[Any]) -> Any:
-    """What the loader iterates over: its batch sampler or, if it has none, its sampler."""
+    """Return what the loader iterates over: its batch sampler or, if it has none, its sampler."""
     return dl._index_sampler
 
 
 def has_live_iterator(dl: DataLoader[Any]) -> bool:
-    """Whether the loader's persistent workers have been started."""
+    """Return whether the loader's persistent workers have been started."""
     return dl._iterator is not None
 
 
 def reconfigure(dl: DataLoader[Any], **attributes: Any) -> None:
-    """Change a copy of a loader, which refuses `setattr` for its samplers, and part it from the original's workers."""
+    """Set attributes on a copy of a loader, and detach it from the original's workers.
+
+    A loader refuses `setattr` for its samplers.
+    """
     vars(dl).update(attributes, _iterator=None)

@@ -1,4 +1,4 @@
-"""The patches of torch that last for a pass or a part of one. Each affects only the thread that trains."""
+"""Temporary patches of torch, for the length of an epoch or a part of one."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -12,24 +12,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ..patching import replaced_on_this_thread
+from ..patching import patched_attributes, replaced_on_this_thread
 
 original_batch_norm = F.batch_norm
 
 
-@contextmanager
-def batch_norm_replaced(replacement: Callable[..., Tensor]) -> Iterator[None]:
+def batch_norm_replaced(replacement: Callable[..., Tensor]) -> AbstractContextManager[None]:
     """Replace `F.batch_norm`, which every batch-norm layer calls, timm's subclasses too.
 
     `convert_sync_batchnorm` refuses the CPU, and makes layers that fastai no longer takes for batch norm.
     `replacement` has to check the thread and the model by itself, in a way that torch.compile can trace.
     """
-    before = F.batch_norm
-    F.batch_norm = replacement
-    try:
-        yield
-    finally:
-        F.batch_norm = before
+    return patched_attributes(F, batch_norm=replacement)
 
 
 def backward_intercepted(replacement: Callable[..., Any]) -> AbstractContextManager[None]:
@@ -95,8 +89,8 @@ def compiling_in_buckets(bucket_bytes: int) -> AbstractContextManager[None]:
 
     Otherwise the whole backward pass is one node, and no all-reduce can begin before its end.
     """
-    stand_in = SimpleNamespace(bucket_bytes_cap=max(bucket_bytes, 1 << 20))  # it refuses less
-    return replaced_on_this_thread(DistributedDataParallel, "_get_active_ddp_module", lambda _: stand_in)
+    ddp = SimpleNamespace(bucket_bytes_cap=max(bucket_bytes, 1 << 20))  # it refuses less
+    return replaced_on_this_thread(DistributedDataParallel, "_get_active_ddp_module", lambda _: ddp)
 
 
 def all_gather_replaced(gather: Callable[[Tensor], tuple[Tensor, ...]]) -> AbstractContextManager[None]:
@@ -109,5 +103,5 @@ def all_gather_replaced(gather: Callable[[Tensor], tuple[Tensor, ...]]) -> Abstr
 
 
 def process_group_hidden() -> AbstractContextManager[None]:
-    """Have `dist.is_initialized()` say no."""
+    """Have `dist.is_initialized()` return False on this thread."""
     return replaced_on_this_thread(dist, "is_initialized", lambda _: False)

@@ -5,7 +5,7 @@ from torch_xla._internal import pjrt, tpu
 
 
 def runtime_is_initialized() -> bool:
-    """Whether the XLA runtime has started. Any public question about it would start it."""
+    """Return whether the XLA runtime has started. Any public question about it would start it."""
     return bool(torch_xla._XLAC._xla_runtime_is_initialized())
 
 
@@ -15,5 +15,5 @@ def initialize_multiprocess(local_rank: int, local_world_size: int) -> None:
 
 
 def tpu_processes_expected() -> int:
-    """How many processes the TPU runtime waits for on this machine: one for each chip in use. Does not start it."""
+    """Return how many processes the TPU runtime waits for here, one for each chip in use. Does not start it."""
     return int(tpu.num_local_processes())
