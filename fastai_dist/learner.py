@@ -68,7 +68,7 @@ def distrib_ctx(
     outer = [cb for cb in self.cbs if isinstance(cb, DistributedTrainer)]
     self.to_distributed(sync_bn, **kwargs)
     try:
-        with sharding.advising(self.model):
+        with sharding.explaining_errors(self.model):
             yield self
     finally:
         self.detach_distributed().add_cbs(outer)

@@ -34,7 +34,7 @@ _DEFAULT_INTERVAL_SECONDS = 300
 
 
 class FitCheckpoints:
-    """The `CheckpointHooks` of one fit, which documents each hook.
+    """Implements `CheckpointHooks`, which documents each hook, for one fit.
 
     The hooks are called between events, when no callback is half done.
     """
@@ -243,7 +243,7 @@ class FitCheckpoints:
         self._stop(self._signals.all_gather())
 
     def _stop(self, number: int) -> None:
-        """If `number` is that of a signal, wait for the last checkpoint and exit."""
+        """Wait for the last checkpoint and exit, unless the signal's `number` is 0."""
         if number:
             self._manager.writer.wait()
             where = f"after step {self.steps} of fit {self._manager.fit}"

@@ -82,7 +82,7 @@ def run(learn: Learner, batches: list[list[Any]], recipe: dict[str, Any]) -> tup
     groups = _groups_by_name(learn)
     with ExitStack() as stack:
         if placement := placement_of(learn.model):
-            stack.enter_context(placement.hollow())
+            stack.enter_context(placement.with_empty_weights())
         weights = Weights(learn)
         everything = {**weights.compared, **weights.others}
         replaced = {

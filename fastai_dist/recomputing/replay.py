@@ -39,7 +39,7 @@ def call_checkpointed(
     layers: Sequence[nn.Module],  # those that `func` calls
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    recompute_context: Callable[[], AbstractContextManager[Any]],  # gives a further context for the repetition
+    recompute_context: Callable[[], AbstractContextManager[Any]],  # returns a further context for the recomputation
 ) -> Any:
     """Call `func`, and keep a copy of its arguments in place of its activations."""
     modules = list(dict.fromkeys(module for layer in layers for module in layer.modules()))
@@ -57,7 +57,7 @@ def call_checkpointed(
 
     tensors = [*tensors_in((args, kwargs)), *(param for layer in layers for param in layer.parameters())]
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
-    return checkpoint(run, torch.empty(0, device=device), use_reentrant=False)  # which takes the device from it
+    return checkpoint(run, torch.empty(0, device=device), use_reentrant=False)  # the empty tensor names the device
 
 
 @contextmanager

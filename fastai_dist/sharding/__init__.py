@@ -66,7 +66,7 @@ def prepare(
 
 
 @contextmanager
-def advising(model: nn.Module) -> Iterator[None]:
+def explaining_errors(model: nn.Module) -> Iterator[None]:
     """Add a hint to any error of torch's about the model's DTensors that leaves the block."""
     try:
         yield

@@ -32,7 +32,8 @@ _CANCELS = tuple(kind for name, kind in vars(fastai_events).items() if name.star
 class _GlobalReductions(TorchFunctionMode):
     """All-reduces a sharded parameter's norm or mean as soon as it is computed, for Lamb and Larc.
 
-    torch 2.9 computes on with each rank's part of a norm, and takes the mean of uneven shards as that of their means.
+    torch 2.9 computes on with each rank's part of a norm, and takes the mean of uneven shards as that of their means:
+    https://github.com/pytorch/pytorch/issues/162692
     """
 
     def __torch_function__(
@@ -234,7 +235,7 @@ class ShardedModel(ShardedPlacement):
             self.model.cpu()
             yield
 
-    def hollow(self) -> AbstractContextManager[None]:
+    def with_empty_weights(self) -> AbstractContextManager[None]:
         """Return a context in which the parameters have their full shapes but no memory. A rank may enter it alone."""
         device = self.job.backend.device
         return self._with_plain_parameters(

@@ -1,7 +1,8 @@
 """Showing FSDP2 every tensor through which the backward pass can enter a unit.
 
 FSDP2 gathers a unit's weights for that pass from hooks on the unit's output. But it does not look into objects other
-than containers, and a hook on a view is lost if the view is changed in place, as by `ReLU(inplace=True)`.
+than containers, and a hook on a view is lost if the view is changed in place, as by `ReLU(inplace=True)`:
+https://github.com/pytorch/pytorch/issues/181832
 """
 
 from collections.abc import Iterator
@@ -38,7 +39,7 @@ def _restore(unit: nn.Module, args: Any, exposed: tuple[Any, ...] | None) -> Any
 
 
 def _tensors_within(obj: Any, seen: set[int]) -> Iterator[Tensor]:
-    """The tensors in containers and in the attributes of other objects, at any depth."""
+    """Yield the tensors in containers and in the attributes of other objects, at any depth."""
     if id(obj) in seen:
         return
     seen.add(id(obj))

@@ -20,7 +20,7 @@ def choose_units(model: nn.Module, choice: UnitChoice) -> list[nn.Module]:
     uses_in_model = _parameter_uses(model)
 
     def is_self_contained(module: nn.Module) -> bool:
-        """Whether no weight of the module is tied to one outside it."""
+        """Return whether no weight of the module is tied to one outside it."""
         return all(uses_in_model[key] == count for key, count in _parameter_uses(module).items())
 
     submodules = {name: module for name, module in reversed(list(model.named_modules())) if module is not model}

@@ -1,4 +1,4 @@
-"""Stored checkpoints of formats 2 and 3, which every later release must open. Format 1 is in test_folder.py."""
+"""Stored checkpoints of formats 2 and 3, which every later release must open. Format 1: files/test_folder.py."""
 
 import pytest
 from fastai.vision.all import *

@@ -84,7 +84,7 @@ class FolderLock:
         self._renewer.start()
 
     def _try_to_claim(self, began: float) -> bool:
-        self._clear(self.name)  # of an attempt that met an error
+        self._clear(self.name)  # left by an attempt that failed
         asked_at = time.monotonic()
         if not all([self._clear_if_dead(files, began, asked_at) for files in _claims(self._storage).values()]):
             return False

@@ -30,8 +30,8 @@ class KeyMatch(NamedTuple):
     notices: list[str]
 
 
-def some(names: Iterable[str]) -> str:
-    """The first few names, and a count of the rest."""
+def list_names(names: Iterable[str]) -> str:
+    """Return the first few names, and a count of the rest, for a message."""
     return abbreviate(names, _MOST_NAMED)
 
 
@@ -56,15 +56,15 @@ def match(model: nn.Module, stored: dict[str, Tensor], source: str) -> KeyMatch:
 
     problems = []
     if missing := [name for name in absent if own[name].is_meta or not pairs]:
-        problems.append(f"Missing: {some(missing)}.")
+        problems.append(f"Missing: {list_names(missing)}.")
     if misshapen := [
         f"{key} is {tuple(stored[key].shape)} and the model's is {tuple(own[name].shape)}"
         for name, key in pairs.items()
         if stored[key].shape != own[name].shape
     ]:
-        problems.append(f"Of another shape: {some(misshapen)}.")
+        problems.append(f"Of another shape: {list_names(misshapen)}.")
     if problems:
-        not_used = f" Not used: {some(unused)}." if unused else ""
+        not_used = f" Not used: {list_names(unused)}." if unused else ""
         advice = ""
         if any(own[name] in adapters for name in missing):
             advice = _FOR_ADAPTERS
@@ -74,9 +74,9 @@ def match(model: nn.Module, stored: dict[str, Tensor], source: str) -> KeyMatch:
 
     notices = []
     if absent:
-        notices.append(f"{source} does not have {some(absent)}, which the model keeps as they are.")
+        notices.append(f"{source} does not have {list_names(absent)}, which the model keeps as they are.")
     if unused:
-        notices.append(f"The model has no use for {some(unused)} of {source}.")
+        notices.append(f"The model has no use for {list_names(unused)} of {source}.")
     return KeyMatch(dict(keys), new_adapters, notices)
 
 

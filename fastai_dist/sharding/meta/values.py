@@ -16,7 +16,7 @@ from ...compat.pytorch.torch_internals import local_shard, plain_attributes, unc
 from ...errors import DistributedError
 from ...model import optimizers
 from . import recording
-from .key_matching import match, some
+from .key_matching import list_names, match
 from .weight_files import WeightsChoice, open_weights
 
 if TYPE_CHECKING:
@@ -108,8 +108,8 @@ class ModelValues:
         """Compute the tensors that are not stored, by replaying their constructors or else `reset_parameters()`."""
         if changed := [name for tensor, name in pending.items() if recording.was_changed_unrecorded(tensor)]:
             raise DistributedError(
-                f"What was done to {some(changed)} after the model was built is lost, since the meta device keeps no "
-                "values. Do it inside `with torch.device('meta'):`, where it is recorded."
+                f"What was done to {list_names(changed)} after the model was built is lost, since the meta device "
+                "keeps no values. Do it inside `with torch.device('meta'):`, where it is recorded."
             )
         seed -= recording.first_call(list(pending))
         random = []
@@ -132,17 +132,19 @@ class ModelValues:
         if pending:
             self._initialize(_layer_initializers(self.model, pending))
             self.notices.append(
-                f"{some(replay_pending())} got their values from reset_parameters(), and any other initialisation is "
-                "lost. To keep it, build and convert the model inside `with torch.device('meta'):`, after importing "
-                "fastai_dist."
+                f"{list_names(replay_pending())} got their values from reset_parameters(), and any other "
+                "initialisation is lost. To keep it, build and convert the model inside "
+                "`with torch.device('meta'):`, after importing fastai_dist."
             )
         if pending:
             raise DistributedError(
-                f"Nothing gives a value to {some(pending.values())}. Import fastai_dist first, and then build, "
+                f"Nothing gives a value to {list_names(pending.values())}. Import fastai_dist first, and then build, "
                 "initialise and convert the model inside `with torch.device('meta'):`."
             )
         if has_weights and random:
-            self.notices.append(f"{some(random)} are random and not stored with the weights, so they are drawn anew.")
+            self.notices.append(
+                f"{list_names(random)} are random and not stored with the weights, so they are drawn anew."
+            )
 
     def _initialize(self, initializers: list[Callable[[], object]]) -> None:
         """Run the initializers on the meta device, so that they are recorded and change no real tensor."""

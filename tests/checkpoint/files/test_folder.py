@@ -8,7 +8,7 @@ from fastai.vision.all import *
 from tests.harness import assert_close, job, oracle, ranks, values
 from tests.learners import at, fitted, learner, points, throw
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def fit(w, stop=None, epochs=2, keep=2, **changes):

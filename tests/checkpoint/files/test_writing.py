@@ -7,7 +7,7 @@ from tests.checkpoint.runs import new_run
 from tests.harness import assert_close, job, oracle, ranks, values
 from tests.learners import at, fitted, learner, throw
 
-TESTS = Path(__file__).parent.parent
+TESTS = Path(__file__).parents[2]
 
 
 def wide():
