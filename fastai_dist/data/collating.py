@@ -1,4 +1,4 @@
-"""A collate function of the user's. If it is row-wise it is given the slice's items, and otherwise the global batch's.
+"""Runs the user's collate function: on the slice's items if it is row-wise, and otherwise on the global batch's.
 
 It is probed where it runs, which may be in a worker, on the items that have been loaded anyway.
 """
@@ -33,7 +33,7 @@ class Collated(NamedTuple):
 
 
 class Collator:
-    """Takes the place of `collate`. With `is_declared`, it is taken to be row-wise; without `divides`, not."""
+    """Wraps `collate`. With `is_declared` it is taken to be row-wise, and without `divides` not; else it is probed."""
 
     def __init__(self, collate: Callable[[list[Any]], Any], is_declared: bool, divides: bool) -> None:
         self._collate = collate
@@ -54,7 +54,7 @@ class Collator:
         return Collated(items=pack(items))
 
     def _probe(self, items: list[Any]) -> None:
-        """Each half of the items must give its rows of the whole, with no random numbers and no change of state."""
+        """Check that each half of the items gives its rows of the whole, with no random draw and no change of state."""
         backend = CpuBackend()
         state = Snapshot(data=[self._collate])
         before = rng.get_state(backend)
@@ -75,7 +75,7 @@ class Collator:
 
 
 class _ItemPickler(cloudpickle.Pickler):
-    """torch would store each small tensor slowly, and with all the memory that it is a view of."""
+    """Pickles tensors as raw bytes. torch is slow for small ones, and stores all the memory that a view is of."""
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Tensor) and obj.is_cpu and obj.layout is torch.strided:
@@ -86,7 +86,9 @@ class _ItemPickler(cloudpickle.Pickler):
         return super().reducer_override(obj)
 
 
-def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...], kind: type, attributes: Any) -> Tensor:
+def _tensor(
+    data: bytearray, dtype: torch.dtype, shape: tuple[int, ...], kind: type, attributes: dict[str, Any]
+) -> Tensor:
     tensor = (torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)).view(shape)
     if kind is not Tensor:
         tensor = tensor.as_subclass(kind)
@@ -95,12 +97,12 @@ def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...], kind: t
 
 
 def pack(items: Any) -> bytes:
-    """Items of a dataset, as bytes."""
+    """Pickle items of a dataset, for another rank."""
     buffer = io.BytesIO()
     _ItemPickler(buffer, pickle.HIGHEST_PROTOCOL).dump(items)
     return buffer.getvalue()
 
 
 def unpack(data: bytes) -> Any:
-    """The items that `pack` was given."""
+    """Unpickle the items that `pack` was given."""
     return pickle.loads(data)

@@ -1,4 +1,4 @@
-"""fastai's indexed loaders. An epoch is laid out by the loader's own `get_idxs`, at the global batch size."""
+"""Slices fastai's indexed loaders. An epoch's order is the loader's own `get_idxs`, at the global batch size."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from itertools import tee
 from typing import Any
 
-import torch
 from fastai.data.load import DataLoader
 from fastai.text.data import LMDataLoader, SortedDL
 from fastai.torch_core import TensorMask, to_device
@@ -18,18 +17,17 @@ from torch import Tensor
 
 from ..common.batching import batch_count
 from ..common.declarations import is_per_rank
-from ..common.generators import seed_generator
 from ..common.rows import assume_layout, count_rows, take
 from ..compat.fastai_internals import is_fastai_code, worker_settings
 from ..errors import DistributedError
-from ..process.rng import EpochRng, seed_host, seed_of
+from ..process.rng import EpochRng
 from .collating import Collated, Collator, pack, unpack
 from .source import AllGather, LocalBatch, Source, Stage, Start, Task, draw_base_seed
-from .workers import worker_count
+from .workers import load_in_workers
 
 
-def is_sliceable(dl: Any) -> bool:
-    """Whether `dl` turns indices into batches as fastai's DataLoader does, so that we may load a part of them."""
+def is_sliceable(dl: object) -> bool:
+    """Return whether `dl` turns indices into batches as fastai's DataLoader does, so that we may load a slice."""
     stages = ("__iter__", "sample", "create_batches", "chunkify")
     return (
         isinstance(dl, DataLoader)
@@ -40,7 +38,7 @@ def is_sliceable(dl: Any) -> bool:
 
 
 @contextmanager
-def resized(dl: Any, size: int | None) -> Iterator[None]:
+def resized(dl: DataLoader, size: int | None) -> Iterator[None]:
     """Give `dl` another batch size for a while. `dl.new` would drop a subclass's state, and draw random numbers."""
     changes = {"bs": size}
     if isinstance(dl, LMDataLoader) and size:  # it lays its text out in `bs` rows when it is made
@@ -60,14 +58,14 @@ class ResampledMask(TensorMask):
 
 
 def steps_of(stage: Any) -> list[Any]:
-    """The transforms in a stage of a loader, which is a pipeline, a function, or fastai's method that does nothing."""
+    """Return the transforms in a stage of a loader, which is a pipeline, a function, or fastai's empty method."""
     if isinstance(stage, Pipeline):
         return list(stage.fs)
     return [] if getattr(stage, "__func__", None) in (DataLoader.before_batch, DataLoader.after_batch) else [stage]
 
 
 def is_fastai_transform(transform: Any) -> bool:
-    """Whether it is fastai's, and the user has given it no function of their own, for a type or for a matrix."""
+    """Return whether a transform is fastai's, with no function of the user's for a type or for a matrix."""
     if isinstance(transform, Transform):
         functions = [method.implementation for method in getattr(getattr(transform, "encodes", None), "methods", ())]
         held = [step for name in ("aff_fs", "coord_fs", "fs") for step in vars(transform).get(name) or ()]
@@ -80,7 +78,7 @@ def is_fastai_transform(transform: Any) -> bool:
 class FastaiSource(Source):
     """Loads a slice with the loader's own `do_item` and `do_batch`, here or in worker processes."""
 
-    def __init__(self, dl: Any, rank: int, world_size: int, split_batches: bool) -> None:
+    def __init__(self, dl: DataLoader, rank: int, world_size: int, split_batches: bool) -> None:
         super().__init__(dl, rank, world_size, split_batches, dl.bs)
         if isinstance(dl, LMDataLoader) and (self.size or 0) < world_size:
             raise DistributedError(
@@ -102,46 +100,47 @@ class FastaiSource(Source):
         with resized(self.dl, self.size and 1):
             return len(self.dl), self._step_size(None)
 
-    def _step_size(self, laid_out: int | None) -> int:
-        """Indices in one step. With bs=None an index stands for a whole batch."""
+    def _step_size(self, epoch_bs: int | None) -> int:
+        """Return the number of indices in one step. With bs=None an index stands for a whole batch."""
         if self.size is None:
             return self.world_size
-        return laid_out if laid_out and isinstance(self.dl, LMDataLoader) else self.size  # its rows must go on
+        # A language model's rows continue from batch to batch, so it keeps its size for the rest of the epoch.
+        return epoch_bs if epoch_bs and isinstance(self.dl, LMDataLoader) else self.size
 
-    def open(self, pass_rng: EpochRng, start: Start) -> Iterator[LocalBatch]:
+    def open(self, epoch_rng: EpochRng, start: Start) -> Iterator[LocalBatch]:
         dl = self.dl
-        self._pass_rng = pass_rng
+        self._epoch_rng = epoch_rng
         self._collator = Collator(dl.do_batch, is_per_rank(dl.create_batch) or is_per_rank(dl), self.divides)
-        self._laid_out = start.size or self.size
-        with pass_rng.shared(), resized(dl, self._laid_out):
+        self._epoch_bs = start.size or self.size
+        with epoch_rng.shared(), resized(dl, self._epoch_bs):
             dl.randomize()
             dl.before_iter()
             order = dl.get_idxs()
             self._order = self.agree_on_order(order if isinstance(order, list) else list(order), dl.n)
-            self.base_seed = draw_base_seed()
+            self._base_seed = draw_base_seed()
         self._stop = len(self._order)
-        if dl.drop_last and self._laid_out:
-            self._stop -= self._stop % self._laid_out
+        if dl.drop_last and self._epoch_bs:
+            self._stop -= self._stop % self._epoch_bs
         order = self._order if self._stop == len(self._order) else self._order[: self._stop]
-        return self.batches(self.cut(order, self._step_size(self._laid_out), start.position))
+        return self.batches(self.cut(order, self._step_size(self._epoch_bs), start.position))
 
     def batches(self, tasks: Iterable[Task]) -> Iterator[LocalBatch]:
         """Load a slice for each task."""
         return (LocalBatch(*fields) for fields in self._run(tasks, self._load))
 
     def remaining(self, start: Start) -> int:
-        return batch_count(self._stop - start.position, self._step_size(self._laid_out))
+        return batch_count(self._stop - start.position, self._step_size(self._epoch_bs))
 
     def _items(self, task: Task) -> list[Any]:
-        """None stands for an item that the dataset skipped."""
-        with resized(self.dl, self._laid_out):
+        """Load a task's items, with None for each that the dataset skips."""
+        with resized(self.dl, self._epoch_bs):
             return [self.dl.do_item(index) for index in task.indices]
 
     def load_items(self, indices: Sequence[Any]) -> list[Any]:
         return [item for item in self._items(Task(indices, True, range(0))) if item is not None]
 
     def _load(self, task: Task) -> list[Any]:
-        """The fields of a LocalBatch, in a list so that torch can pin them."""
+        """Load a task's slice, and return the fields of a LocalBatch: in a list, so that torch can pin them."""
         items = self.load_items(task.indices)
         short = task.real and len(items) < len(task.indices) and self.size is not None
         local = LocalBatch(None, 0, task.span.stop, short)
@@ -158,7 +157,8 @@ class FastaiSource(Source):
             return 0
         return len(items) if self.size else max(1, count_rows(batch))
 
-    def _collate(self, items: list[Any], whole: list[Any], mine: Any) -> Any:
+    def _collate(self, items: list[Any], whole: list[Any], mine: Sequence[Any]) -> Any:
+        """Collate this rank's `items`, whose indices are `mine`, as a slice of the batch of the indices `whole`."""
         dl = self.dl
         if self.size is None:
             return dl.do_batch(items[0])
@@ -170,31 +170,22 @@ class FastaiSource(Source):
         return dl.do_batch(items)
 
     def _run(self, tasks: Iterable[Task], load: Callable[[Task], Any]) -> Iterator[Any]:
-        """`load` for each task, here or in the loader's workers."""
-        workers = worker_settings(self.dl)
-        if not workers.num_workers:
+        """Yield `load(task)` for each task, called here or in the loader's workers."""
+        if not worker_settings(self.dl).num_workers:
             for task in tasks:
-                with self._pass_rng.private("items", task.span.start, self.own_generators):
+                with self._epoch_rng.private("items", task.span.start, self.own_generators):
                     loaded = load(task)
                 yield loaded
             return
-        yield from torch.utils.data.DataLoader(
-            _Worker(self, load),  # type: ignore[arg-type]
-            batch_size=None,
-            sampler=tasks,
-            collate_fn=_as_is,
-            num_workers=worker_count(self.dl),
-            timeout=workers.timeout,
-            pin_memory=workers.pin_memory,
-            worker_init_fn=_start_worker,
-            generator=torch.Generator().manual_seed(self.base_seed + 1000 * self.rank),
-        )
+        yield from load_in_workers(self, self._base_seed, tasks, load)
 
     def refill(self, position: int, all_gather: AllGather) -> Iterator[LocalBatch]:
-        """One process fills a batch up from the next items. The ranks tell each other which items they have got, and
-        hand on those that now fall into another rank's slice.
+        """Yield the rest of the epoch, filling each batch up from the next items, as one process does.
+
+        The ranks tell each other which items they have loaded, and send on those that now fall into another rank's
+        slice. So every rank must call this.
         """
-        size = self._step_size(self._laid_out)
+        size = self._step_size(self._epoch_bs)
         tasks, to_load = tee(self.cut(self._order, size, position))
         queue: deque[int] = deque()  # the positions of the items that were not skipped
         loaded: dict[int, Any] = {}  # this rank's, by position
@@ -259,7 +250,7 @@ class FastaiSource(Source):
         return all(stage.is_fastai for stage in self.stages())
 
     def collate(self, items: list[Any]) -> Any:
-        with resized(self.dl, self._laid_out):
+        with resized(self.dl, self._epoch_bs):
             return self.dl.do_batch(items)
 
     def close(self) -> None:
@@ -274,30 +265,3 @@ class FastaiSource(Source):
         if state.get("documents") is not None:  # in place: the lengths are indexed by the same list
             idxs = self.dl.items.idxs
             (idxs.items if isinstance(idxs, L) else idxs)[:] = state["documents"]
-
-
-class _Worker:
-    """A dataset whose indices are tasks. Each has its own seed, so a resumed run repeats what the workers drew."""
-
-    def __init__(self, source: FastaiSource, load: Callable[[Task], Any]) -> None:
-        self.source = source
-        self.load = load
-        self.d = source.dl  # where fastai's own workers keep the loader
-
-    def __getitem__(self, task: Task) -> Any:
-        seed = seed_host(self.source.base_seed, self.source.rank, task.span.start)
-        for index, generator in enumerate(self.source.own_generators):
-            seed_generator(generator, seed_of(seed, index))
-        return self.load(task)
-
-
-def _start_worker(_: int) -> None:
-    info: Any = torch.utils.data.get_worker_info()
-    dl = info.dataset.d
-    dl.num_workers = info.num_workers
-    dl.offs = info.id
-    dl.wif()
-
-
-def _as_is(batch: Any) -> Any:
-    return batch

@@ -1,10 +1,12 @@
-"""`Feed`: one rank's batches in one pass over a loader, with prefetch and dummy batches."""
+"""Prefetches one rank's batches for one epoch, and supplies a dummy batch where the rank has none."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+from torch import Tensor
 
 from ..backends.base import Backend
 from ..common.nested import map_tensors
@@ -23,7 +25,7 @@ class Plan:
 
     @classmethod
     def of(cls, source: Source, backend: Backend) -> "Plan":
-        """The plan for the epoch that this process would run next."""
+        """Return the state of the epoch that this process would run next."""
         return cls(rng.get_state(backend), source.get_state(), Start(0, source.size))
 
 
@@ -37,21 +39,21 @@ class Feed:
         self,
         source: Source,
         plan: Plan,
-        pass_rng: rng.EpochRng,
-        put: Callable[..., Any] | None = None,
+        epoch_rng: rng.EpochRng,
+        put: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.source = source
         self.plan = plan
         self.index = -1  # of the current batch in the epoch
         self.position = plan.start.position  # in the epoch's items, after the current batch
         self.is_dummy = False
-        self.has_drawn_privately = False  # code of the user's has, in `private`
-        self.spare: Any = None  # some batch that was loaded, to stand in when there is none
+        self.has_drawn_privately = False  # the user's code has drawn random numbers inside `private`
+        self.spare: Any = None  # the last slice that was loaded, to serve as a dummy
         self.prefetched: deque[LocalBatch] = deque()
-        self._pass_rng = pass_rng
+        self._epoch_rng = epoch_rng
         self._put = put
-        self._batches = source.open(pass_rng, plan.start)
-        pass_rng.begin_steps()
+        self._batches = source.open(epoch_rng, plan.start)
+        epoch_rng.begin_steps()
 
     @profiled("loading")
     def prefetch(self, count: int) -> None:
@@ -62,7 +64,7 @@ class Feed:
                 self.spare = local.batch
 
     def pop(self) -> LocalBatch:
-        """The next batch. If this rank has none, or could load nothing of it, a dummy."""
+        """Return the next batch; or a dummy, if this rank has none or could load nothing of it."""
         local = self.prefetched.popleft() if self.prefetched else LocalBatch(None, 0, self.position + 1)
         self.index += 1
         self.position = local.end
@@ -70,20 +72,20 @@ class Feed:
         return LocalBatch(self.spare, 0, local.end) if local.batch is None else local
 
     def refill(self, all_gather: AllGather) -> None:
-        """Lay the rest of the epoch out again, so that batches are filled up after the dataset has skipped an item."""
+        """Cut the rest of the epoch into full batches again, after the dataset has skipped an item."""
         self.prefetched.clear()
         self._batches = self.source.refill(self.position, all_gather)
 
     @contextmanager
     def private(self, purpose: str, is_fastai: bool = False, generators: Sequence[Any] = ()) -> Iterator[None]:
-        """A context in which this rank draws its own numbers for the current batch.
+        """Have this rank draw its own random numbers for the current batch, in this context.
 
         fastai's transforms use Python's generator for what they draw once a batch, so for them all ranks share that.
         """
-        with self._pass_rng.private(purpose, self.position, generators, shares_python=is_fastai):
-            seeded = None if is_fastai or self.has_drawn_privately else self._pass_rng.digest(generators)
+        with self._epoch_rng.private(purpose, self.position, generators, shares_python=is_fastai):
+            seeded = None if is_fastai or self.has_drawn_privately else self._epoch_rng.digest(generators)
             yield
-            self.has_drawn_privately |= seeded is not None and seeded != self._pass_rng.digest(generators)
+            self.has_drawn_privately |= seeded is not None and seeded != self._epoch_rng.digest(generators)
 
     def put(self, batch: Any) -> Any:
         """Move a finished batch to a device that fastai does not know, if there is one."""
@@ -93,4 +95,4 @@ class Feed:
         """End the loader's workers, and restore the shared random state."""
         if close := getattr(self._batches, "close", None):
             close()
-        self._pass_rng.close()
+        self._epoch_rng.close()

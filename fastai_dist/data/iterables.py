@@ -1,4 +1,4 @@
-"""Loaders that can only be read from end to end: iterable datasets, and loaders that make their own batches."""
+"""Slices loaders that can only be read from end to end: iterable datasets, and those that make their own batches."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,7 +23,7 @@ from .torch_loaders import distributed_sampler, has_batch_size
 
 
 class StreamSource(Source):
-    """Every rank reads all of the stream, from the shared random state. So it has the global batch anyway."""
+    """A stream that every rank reads in full, from the shared random state. So each has the global batch anyway."""
 
     def __init__(self, dl: Any, rank: int, world_size: int, split_batches: bool) -> None:
         bs = dl.bs if isinstance(dl, FastaiLoader) else None
@@ -31,48 +31,54 @@ class StreamSource(Source):
             bs = dl.batch_sampler.batch_size  # type: ignore[union-attr]
         super().__init__(dl, rank, world_size, split_batches, bs)
         self._is_one_of_many = world_size > 1
-        self._dealt = bs is None and not split_batches  # a step is one whole batch for each rank
+        self._is_round_robin = bs is None and not split_batches  # a step is one whole batch for each rank
 
-    def _at(self, size: int | None) -> tuple[Any, Any]:
-        """The loader at batch size `size`, and a maker of the context in which it must be used."""
-        dl = self.dl
-        if size and isinstance(dl, DataLoader):
-            dl = copy(dl)
-            reconfigure(dl, batch_size=size, batch_sampler=BatchSampler(dl.sampler, size, dl.drop_last))
+    def _with_batch_size(self, size: int | None) -> Any:
+        """Return the loader, to be used inside `_reading(size)`. For one of torch's, that is a resized copy."""
+        if not (size and isinstance(self.dl, DataLoader)):
+            return self.dl
+        dl = copy(self.dl)
+        reconfigure(dl, batch_size=size, batch_sampler=BatchSampler(dl.sampler, size, dl.drop_last))
+        return dl
 
-        @contextmanager
-        def context() -> Iterator[None]:
-            with ExitStack() as stack:
-                if isinstance(dl, FastaiLoader):
-                    stack.enter_context(resized(dl, size))
-                if self._is_one_of_many:  # a stream that asks for its rank, to split itself, must give everything
-                    stack.enter_context(as_one_process())
-                yield
+    @contextmanager
+    def _reading(self, size: int | None) -> Iterator[None]:
+        """Have the loader give global batches of `size`, in this context."""
+        with ExitStack() as stack:
+            if isinstance(self.dl, FastaiLoader):
+                stack.enter_context(resized(self.dl, size))
+            if self._is_one_of_many:  # a stream that asks for its rank, to split itself, must give everything
+                stack.enter_context(as_one_process())
+            yield
 
-        return dl, context
+    def _batch_count(self, size: int | None) -> int:
+        with self._reading(size):
+            return len(self._with_batch_size(size))
+
+    @property
+    def _batches_per_step(self) -> int:
+        return self.world_size if self._is_round_robin else 1
 
     def __len__(self) -> int:
-        dl, context = self._at(self.size)
-        with context():
-            return batch_count(len(dl), self.world_size if self._dealt else 1)
+        return batch_count(self._batch_count(self.size), self._batches_per_step)
 
     def units(self) -> tuple[int, int]:
-        dl, context = self._at(self.size and 1)
-        with context():
-            return (len(dl), self.size or self.world_size) if self.size or self._dealt else super().units()
+        if not (self.size or self._is_round_robin):
+            return super().units()
+        return self._batch_count(self.size and 1), self.size or self.world_size
 
-    def open(self, pass_rng: EpochRng, start: Start) -> Iterator[LocalBatch]:
-        self._laid_out = start.size or self.size
-        self._pass_rng = pass_rng
-        self._loader, self._context = self._at(self._laid_out)
+    def open(self, epoch_rng: EpochRng, start: Start) -> Iterator[LocalBatch]:
+        self._epoch_bs = start.size or self.size
+        self._epoch_rng = epoch_rng
+        self._loader = self._with_batch_size(self._epoch_bs)
         if self.agree_on_stream is None:
             self._restart(start.position)
             return self._read(start.position)
-        with pass_rng.shared():
+        with epoch_rng.shared():
             before = get_state(backend()), self.get_state()
 
         def read_again() -> Any:
-            with pass_rng.shared():
+            with epoch_rng.shared():
                 set_state(before[0], backend())
             self.set_state(before[1])
             self._restart(start.position)
@@ -83,14 +89,14 @@ class StreamSource(Source):
         return self._read(start.position)
 
     def _restart(self, position: int) -> None:
-        with self._pass_rng.shared(), self._context():
+        with self._epoch_rng.shared(), self._reading(self._epoch_bs):
             self._batches: Iterator[Any] = iter(self._loader)
             next(islice(self._batches, position, position), None)
 
     def _peek(self) -> list[Any]:
-        """The next batch, if there is one, which stays in the stream. So does an exception."""
+        """Return a list of the next batch, if any, and leave it in the stream. An exception stays there too."""
         try:
-            with self._pass_rng.shared(), self._context():
+            with self._epoch_rng.shared(), self._reading(self._epoch_bs):
                 first = list(islice(self._batches, 1))
         except Exception as error:
             self._batches = _raising(error)
@@ -99,9 +105,7 @@ class StreamSource(Source):
         return first
 
     def remaining(self, start: Start) -> int:
-        dl, context = self._at(self._laid_out)
-        with context():
-            return batch_count(len(dl) - start.position, self.world_size if self._dealt else 1)
+        return batch_count(self._batch_count(self._epoch_bs) - start.position, self._batches_per_step)
 
     def _read(self, position: int) -> Iterator[LocalBatch]:
         try:
@@ -111,12 +115,12 @@ class StreamSource(Source):
 
     def _slices(self, position: int) -> Iterator[LocalBatch]:
         while True:
-            with self._pass_rng.shared(), self._context():
-                group = list(islice(self._batches, self.world_size if self._dealt else 1))
+            with self._epoch_rng.shared(), self._reading(self._epoch_bs):
+                group = list(islice(self._batches, self._batches_per_step))
             if not group:
                 return
             position += len(group)
-            if self._dealt:
+            if self._is_round_robin:
                 batch = group[self.rank % len(group)]
                 yield LocalBatch(batch, max(1, count_rows(batch)) if self.rank < len(group) else 0, position)
                 continue
@@ -131,7 +135,7 @@ class StreamSource(Source):
                 yield LocalBatch(take(batch, assume_layout(batch, rows), span, rows), len(mine), position)
 
     def whole_batch(self, local: LocalBatch, all_gather: AllGather, are_alike: bool) -> Any:
-        """Every rank has read it. If the stream is never the same twice, all take rank 0's."""
+        """Return the batch that this rank has read; or rank 0's, if the stream is never the same twice."""
         if are_alike:
             return local.batch
         return unpack(all_gather(b"" if self.rank else pack(to_host(local.batch)))[0])
@@ -143,23 +147,23 @@ def _raising(error: Exception) -> Iterator[Any]:
 
 
 class PreshardedSource(Source):
-    """The loader gives this rank's data only. The ranks may run out at different times."""
+    """A loader that gives this rank's data only. The ranks may run out at different times."""
 
     presharded = True
 
     def __len__(self) -> int:
         return len(self.dl)
 
-    def open(self, pass_rng: EpochRng, start: Start) -> Iterator[LocalBatch]:
-        with pass_rng.shared():
+    def open(self, epoch_rng: EpochRng, start: Start) -> Iterator[LocalBatch]:
+        with epoch_rng.shared():
             draw_base_seed()  # so that the next epoch's private seeds are new
-        return self._read(pass_rng, start.position)
+        return self._read(epoch_rng, start.position)
 
-    def _read(self, pass_rng: EpochRng, start: int) -> Iterator[LocalBatch]:
-        with pass_rng.private("loader", 0):
+    def _read(self, epoch_rng: EpochRng, start: int) -> Iterator[LocalBatch]:
+        with epoch_rng.private("loader", 0):
             batches = iter(self.dl)
         for position in count():
-            with pass_rng.private("items", position):
+            with epoch_rng.private("items", position):
                 batch = next(batches, None)
             if batch is None:
                 break
@@ -168,7 +172,7 @@ class PreshardedSource(Source):
         self.set_state({"epoch": self.get_state()["epoch"] + 1})  # fastai never does, so each epoch would be the same
 
     def get_state(self) -> dict[str, Any]:
-        """Not the generators: they are this rank's own."""
+        """Return the sampler's epoch. The generators are left out, since they are this rank's own."""
         return {"epoch": getattr(distributed_sampler(self.dl), "epoch", 0)}
 
     def set_state(self, state: dict[str, Any]) -> None:

@@ -17,13 +17,11 @@ from .source import Source, Start
 
 
 def source_for(dl: Any, rank: int, world_size: int, split_batches: bool, training: bool) -> Source:
-    """The source that suits a loader. A loader of our own names it, in `source_class`."""
+    """Return a new source of the kind that suits a loader. A loader of our own names that in `source_class`."""
     if (own := getattr(type(dl), "source_class", None)) is not None:
         return own(dl, rank, world_size, split_batches)
     kind: type[Source] = StreamSource
-    marked = any(
-        getattr(o, "__dict__", {}).get("presharded", getattr(type(o), "presharded", False)) for o in _parts(dl)
-    )
+    marked = _is_marked_presharded(dl) or _is_marked_presharded(getattr(dl, "dataset", None))
     sampled = torch_loaders.distributed_sampler(dl) is not None
     if marked or (sampled and (training or not torch_loaders.samples_each_item_once(dl))):
         kind = PreshardedSource
@@ -37,31 +35,37 @@ def source_for(dl: Any, rank: int, world_size: int, split_batches: bool, trainin
     return kind(dl, rank, world_size, split_batches)
 
 
-def _parts(dl: Any) -> tuple[Any, Any]:
-    return dl, getattr(dl, "dataset", None)
+def _is_marked_presharded(obj: object) -> bool:
+    return bool(getattr(obj, "__dict__", {}).get("presharded", getattr(type(obj), "presharded", False)))
 
 
 def unwrap(dl: Any) -> Any:
-    """The loader inside a `DistributedDL`, or any other loader itself."""
+    """Return the loader inside a `DistributedDL`, or any other loader itself."""
     return unwrap(dl.dl) if isinstance(dl, DistributedDL) else dl
 
 
 class Audience(Protocol):
-    """Knows which callback is running."""
+    """Tells a loader whether the callback that loops over it must be given global batches."""
 
     def is_undeclared(self) -> bool:
-        """Whether it is one that is to see global batches."""
+        """Return whether a callback is running that is not `per_rank`."""
 
     def note_global_batch(self) -> None:
-        """It is being given one."""
+        """Record that the running callback has been given a global batch."""
 
 
 class DistributedDL:
-    """One rank's slices of the batches of `dl`. Every attribute that it lacks is that of `dl`.
+    """A loader of one rank's slices of the batches of `dl`. Every attribute that it lacks is that of `dl`.
 
     A rank's batches are `dl.bs` items each, cut from the batches that one process would see at `dl.bs * world_size`.
-    Nothing is padded, so the last batch may be smaller on some ranks, or absent. `rank` and `world_size` default to
-    the job's. `distrib_ctx` wraps loaders by itself.
+    Nothing is padded, so the last batch may be smaller on some ranks, or absent. `distrib_ctx` wraps loaders by itself.
+    With the job's own `rank` and `world_size`, every rank must begin each loop, so that all shuffle alike.
+
+    Args:
+        dl: A fastai or torch DataLoader, or any other iterable of batches.
+        rank: Whose slices to give. By default, this process's.
+        world_size: The number of ranks. By default, the job's.
+        device: Where to move each batch. By default it stays where `dl` puts it.
 
     Example:
         for x, y in DistributedDL(dls.train):
@@ -112,7 +116,7 @@ class DistributedDL:
         return f"DistributedDL({self.dl!r}, rank={self.rank}, world_size={self.world_size})"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """A copy of a wrapper that a fit has made is a copy of the user's loader, since it may outlive the fit."""
+        """Pickle or copy a wrapper that a fit has made as the user's loader, since the copy may outlive the fit."""
         return super().__reduce_ex__(protocol) if self.steps is None else (operator.getitem, ((self.dl,), 0))
 
     def to_detach(self, b: Any, cpu: bool = True, gather: bool = True) -> Any:
@@ -121,7 +125,7 @@ class DistributedDL:
 
     @property
     def dummy(self) -> bool:
-        """Whether the current batch is a stand-in of no weight, on a rank for which the global batch had no item.
+        """Whether the current batch is a dummy of zero weight, on a rank for which the global batch had no item.
 
         Only code that is `per_rank` is ever given one.
         """
@@ -129,7 +133,7 @@ class DistributedDL:
         return self._feed is not None and self._feed.is_dummy and not sees_global_batch
 
     def source(self, training: bool = True) -> Source:
-        """A new source of this rank's slices."""
+        """Return a new source of this rank's slices."""
         source = source_for(self.dl, self.rank, self.world_size, self.split_batches, training)
         source.shares = self.shares if source.size or self.split_batches else None  # whole batches go one to a rank
         if self.most_rows and source.size:
@@ -156,7 +160,7 @@ class DistributedDL:
         return self._iterate() if batches is None else batches
 
     def _iterate(self) -> Iterator[Any]:
-        """Iteration by the user, without a Learner's loop."""
+        """Yield this rank's slices to a loop of the user's, outside the Learner's own."""
         source = self.source()
         if self.audience and self.audience.is_undeclared() and not source.presharded:
             self.audience.note_global_batch()
@@ -167,19 +171,19 @@ class DistributedDL:
         if job and (job.rank, job.world_size) == (self.rank, self.world_size):
             state, loader = job.broadcast_object("a loop over a DistributedDL", (state, source.get_state()))
             source.set_state(loader)
-        pass_rng = rng.EpochRng(backend(), self.rank, state)
+        epoch_rng = rng.EpochRng(backend(), self.rank, state)
         try:
-            for local in source.open(pass_rng, Start()):
+            for local in source.open(epoch_rng, Start()):
                 if local.rows:
-                    with pass_rng.private("step", local.end):  # the body of the user's loop too
+                    with epoch_rng.private("step", local.end):  # the body of the user's loop too
                         batch = source.finish(local.batch)
                         yield batch if self._target is None else to_device(batch, self._target)
             source.close()
         finally:
-            pass_rng.close()
+            epoch_rng.close()
 
     def _global_batches(self, source: Source) -> Iterator[Any]:
-        """A callback's loop, as in SWA's `update_bn`. This rank loads all of each batch, and asks no other."""
+        """Yield global batches to a callback's loop, as in SWA's `update_bn`. This rank loads them alone."""
         for local in source.open(rng.UntouchedRng(backend(), 0, rng.get_state(backend())), Start()):
             if local.rows:
                 yield source.finish(local.batch)

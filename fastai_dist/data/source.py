@@ -1,4 +1,4 @@
-"""`Source`: what it takes to load one rank's slices of a loader's global batches, whatever kind of loader it is."""
+"""The interface by which one rank's slices of a loader's global batches are loaded, whatever the kind of loader."""
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -32,7 +32,7 @@ class LocalBatch:
     indices: Sequence[Any] = ()  # of its items
 
     def with_collated(self, collated: Collated) -> "LocalBatch":
-        """The same, holding what a `Collator` has made."""
+        """Return a copy that holds what a `Collator` has made."""
         if collated.items is not None:
             return replace(self, batch=collated.items, is_slice=False)
         parts = parts_of(collated.batch, collated.layout)
@@ -41,7 +41,7 @@ class LocalBatch:
 
 
 def short_digest(data: bytes) -> int:
-    """A digest that is exact in a float32."""
+    """Return a digest that a float32 holds exactly."""
     return zlib.crc32(data) % 2**20
 
 
@@ -59,7 +59,7 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Start:
-    """Where in an epoch to begin, and the global batch size with which that epoch was laid out."""
+    """Where in an epoch to begin, and the global batch size with which that epoch began."""
 
     position: int = 0
     size: int | None = None
@@ -70,7 +70,7 @@ class Task:
     """What to load for one `LocalBatch`."""
 
     indices: Sequence[Any]
-    real: bool
+    real: bool  # False for a dummy batch
     span: range  # the positions of the global batch in the epoch
 
 
@@ -86,7 +86,7 @@ class Source:
 
     def __init__(self, dl: Any, rank: int, world_size: int, split_batches: bool, bs: int | None = None) -> None:
         self.dl = dl
-        self._pass_rng: EpochRng  # from `open` on
+        self._epoch_rng: EpochRng  # from `open` on
         self.rank = rank
         self.world_size = world_size
         self.split_batches = split_batches
@@ -95,34 +95,34 @@ class Source:
         self.agree_on_stream: Callable[[Any, Callable[[], Any]], None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """Loader workers that are spawned get a pickled copy, which must not hold the job."""
-        return {**vars(self), "agree_on_order": _own_order, "agree_on_stream": None, "_pass_rng": None}
+        """Leave out whatever holds the job: loader workers that are spawned get a pickled copy."""
+        return {**vars(self), "agree_on_order": _own_order, "agree_on_stream": None, "_epoch_rng": None}
 
     def __len__(self) -> int:
-        """Steps in an epoch. A TypeError if that is not known, as from `len` of the loader itself."""
+        """Return the steps in an epoch. Raises TypeError if that is not known, as `len` of the loader itself does."""
         raise NotImplementedError
 
     def real_steps(self) -> int:
-        """Steps in which this rank has something: all but the last, if that has fewer units than there are ranks."""
+        """Return the steps in which this rank has rows: all, unless the last has too few units to reach it."""
         steps = len(self)
         units, size = self.units()
         in_last_step = units - (steps - 1) * size
         return steps - 1 if steps and 0 < in_last_step <= self.rank else steps
 
     def units(self) -> tuple[int, int]:
-        """How many items (or whole batches, if those are dealt out) there are in an epoch, and in a step."""
+        """Return how many items (or whole batches, if those go round-robin) are in an epoch, and in a step."""
         return 0, 0
 
-    def open(self, pass_rng: EpochRng, start: Start) -> Iterator[LocalBatch]:
-        """Lay out an epoch now, and return its batches from `start` on. Loading waits until they are asked for."""
+    def open(self, epoch_rng: EpochRng, start: Start) -> Iterator[LocalBatch]:
+        """Fix an epoch's order now, and return its batches from `start` on. They are loaded when they are asked for."""
         raise NotImplementedError
 
     def remaining(self, start: Start) -> int:
-        """Steps from `start` to the end of the epoch that has been opened."""
+        """Return the steps from `start` to the end of the open epoch."""
         return len(self) - start.position
 
     def refill(self, position: int, all_gather: AllGather) -> Iterator[LocalBatch]:
-        """The rest of the open epoch, after a slice has come up short."""
+        """Return the rest of the open epoch, after the dataset has skipped an item. Every rank must call this."""
         raise NotImplementedError
 
     def to_device(self, batch: Any) -> Any:
@@ -130,15 +130,15 @@ class Source:
         return batch
 
     def stages(self) -> list[Stage]:
-        """The loader's batch transforms, which are put off until the batch is needed."""
+        """Return the loader's batch transforms, which are put off until the batch is needed."""
         return []
 
     def finish(self, batch: Any) -> Any:
-        """The last of the loading: `to_device` and all the `stages`."""
+        """Apply `to_device` and all the `stages` to a batch."""
         return batch
 
     def final_targets(self, batch: Any, inputs: int | None) -> Tensor | None:
-        """The targets that the loss will get, if they can be read on the host before `finish`.
+        """Return the targets that the loss will get, if they can be read on the host before `finish`.
 
         `inputs` is the number of the batch's fields that go to the model; by default, all but the last.
         """
@@ -148,28 +148,28 @@ class Source:
         return targets[0] if len(targets) == 1 and isinstance(targets[0], Tensor) and targets[0].is_cpu else None
 
     def whole_batch(self, local: LocalBatch, all_gather: AllGather, are_alike: bool) -> Any:
-        """The global batch, when some rank's `local` is no slice of it. `are_alike` says that the digests agree.
+        """Return the global batch, when some rank's `local` is no slice of it. Every rank must call this.
 
-        Every rank must call this. Each has loaded its own items, and all collate them all.
+        The ranks all-gather their items, and each collates them all. `are_alike` says that their digests agree.
         """
         own = local.batch
         if not local.rows:
             own = pack([])
         elif local.is_slice:  # its shapes differ from the others', which the probe did not see coming
-            with self._pass_rng.private("items again", local.end, self.own_generators):
+            with self._epoch_rng.private("items again", local.end, self.own_generators):
                 own = pack(self.load_items(local.indices))
         return self.collate([item for items in all_gather(own) for item in unpack(items)])
 
     def load_items(self, indices: Sequence[Any]) -> list[Any]:
-        """With `has_own_collate`: load some items in this process."""
+        """Load some items in this process. Needed only with `has_own_collate`."""
         raise NotImplementedError
 
     def collate(self, items: list[Any]) -> Any:
-        """With `has_own_collate`: make a global batch of items."""
+        """Make a global batch of items. Needed only with `has_own_collate`."""
         raise NotImplementedError
 
     def unsliced(self) -> "Source":
-        """Have this source load the global batches, by itself."""
+        """Make this source load whole global batches, with no other rank, and return it."""
         self.rank = 0
         self.world_size = 1
         return self
@@ -183,10 +183,10 @@ class Source:
         return generators_in(data=code, skip=[self.dl])
 
     def close(self) -> None:
-        """The epoch has been read to its end."""
+        """Tell the loader that the epoch has been read to its end."""
 
     def get_state(self) -> dict[str, Any]:
-        """The loader's own part in deciding the next epoch's order, as plain values."""
+        """Return the loader's own state that decides the next epoch's order, as plain values."""
         return loader_state(self.dl)
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -194,17 +194,17 @@ class Source:
         set_loader_state(self.dl, state)
 
     def cut(self, order: Sequence[Any], size: int, position: int) -> Iterator[Task]:
-        """Tasks for global batches of `size`, from an epoch's indices."""
+        """Yield this rank's task for each global batch of `size`, from `position` on in an epoch's indices."""
         for step in range(batch_count(len(order) - position, size)):
             span = batch_span(len(order), size, step, position)
             yield self.task(order[span.start : span.stop], span)
 
     def own_slice(self, count: int) -> range:
-        """This rank's rows of a global batch of `count`."""
+        """Return this rank's rows of a global batch of `count`."""
         return rank_slice(count, self.rank, self.world_size, self.shares)
 
     def task(self, indices: Sequence[Any], span: range) -> Task:
-        """The task for this rank's slice of a global batch."""
+        """Return the task for this rank's slice of a global batch."""
         mine = self.own_slice(len(indices))
         if not mine:
             return Task(indices[:DUMMY_ROWS], False, span)
@@ -222,7 +222,7 @@ def _generators(dl: Any) -> list[torch.Generator]:
 
 
 def loader_state(dl: Any) -> dict[str, Any]:
-    """The state of the loader's own random generators."""
+    """Return the state of the loader's own random generators."""
     if not hasattr(dl, "__dict__"):
         return {}
     rng = vars(dl).get("rng")
@@ -242,5 +242,5 @@ def set_loader_state(dl: Any, state: dict[str, Any]) -> None:
 
 
 def draw_base_seed(generator: torch.Generator | None = None) -> int:
-    """torch draws one number whenever a loader is iterated. Doing so too keeps later shuffles those of one process."""
+    """Draw the one number that torch draws whenever a loader is iterated, so later shuffles are one process's."""
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())

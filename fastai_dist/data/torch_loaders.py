@@ -1,4 +1,4 @@
-"""torch's DataLoader over an indexed dataset. Its sampler gives the order, and a copy of it loads our slices."""
+"""Slices torch's DataLoader over an indexed dataset. Its sampler gives the order, and a copy of it loads the slices."""
 
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
@@ -30,13 +30,13 @@ from .source import LocalBatch, Source, Start, Task, draw_base_seed
 
 
 def is_indexed(dl: Any) -> bool:
-    """Whether an epoch is one pass over the sampler. A subclass with a length of its own may have an endless one."""
+    """Return whether an epoch is one pass over the sampler. A subclass with its own length may have an endless one."""
     plain = isinstance(dl, DataLoader) and type(dl).__len__ is DataLoader.__len__
     return plain and not isinstance(dl.dataset, IterableDataset)
 
 
 def distributed_sampler(dl: Any) -> Any:
-    """The loader's sampler, if it gives each rank its own part. Those of other libraries follow torch's attributes."""
+    """Return the loader's sampler if it gives each rank its own part, judged by `DistributedSampler`'s attributes."""
     if isinstance(dl, DataLoader):
         for sampler in (dl.sampler, dl.batch_sampler, getattr(dl.batch_sampler, "sampler", None)):
             is_alike = isinstance(getattr(sampler, "rank", None), int) and getattr(sampler, "num_replicas", 1) != 1
@@ -46,7 +46,7 @@ def distributed_sampler(dl: Any) -> Any:
 
 
 def samples_each_item_once(dl: Any) -> bool:
-    """Whether the ranks' distributed samplers together give the whole dataset, evened out, in plain batches."""
+    """Return whether the ranks' distributed samplers together give the whole dataset, evened out, in plain batches."""
     sampler = distributed_sampler(dl)
     if not (is_indexed(dl) and has_batch_size(dl)):
         return False
@@ -54,7 +54,7 @@ def samples_each_item_once(dl: Any) -> bool:
 
 
 def has_batch_size(dl: DataLoader[Any]) -> bool:
-    """Whether its batches are runs of `batch_size` indices, and not those of a batch sampler of the user's."""
+    """Return whether the batches are runs of `batch_size` indices, and not those of the user's batch sampler."""
     return type(dl.batch_sampler) is BatchSampler
 
 
@@ -72,7 +72,7 @@ _copies: WeakKeyDictionary[DataLoader[Any], _LoaderCopy] = WeakKeyDictionary()
 
 @contextmanager
 def fresh_workers() -> Iterator[None]:
-    """A context in which loaders start workers anew, and leave their persistent ones as they are."""
+    """Have loaders start new workers in this context, and leave their persistent ones as they are."""
     kept = dict(_copies)
     _copies.clear()
     try:
@@ -82,7 +82,7 @@ def fresh_workers() -> Iterator[None]:
         _copies.update(kept)
 
 
-def _copy_of(dl: Any) -> _LoaderCopy:
+def _copy_of(dl: DataLoader[Any]) -> _LoaderCopy:
     ours = _copies.setdefault(dl, _LoaderCopy(started=has_live_iterator(dl)))
     if ours.loader is None or not dl.persistent_workers:
         ours.loader = copy(dl)
@@ -97,7 +97,7 @@ def _copy_of(dl: Any) -> _LoaderCopy:
 
 
 def _start_worker(users: Callable[[int], None] | None, rank: int, worker: int) -> None:
-    """Seed by the rank too. A `worker_init_fn`, and a dataset's own generator, give the same numbers on all ranks."""
+    """Seed a worker by its rank too: a `worker_init_fn` or a dataset's generator would draw alike on all ranks."""
     if users:
         users(worker)
     if rank:
@@ -134,15 +134,15 @@ class TorchSource(Source):
     def units(self) -> tuple[int, int]:
         return len(self._sampler), self._step_size
 
-    def open(self, pass_rng: EpochRng, start: Start) -> Iterator[LocalBatch]:
-        self._pass_rng = pass_rng
+    def open(self, epoch_rng: EpochRng, start: Start) -> Iterator[LocalBatch]:
+        self._epoch_rng = epoch_rng
         ours = _copy_of(self.dl)
         collate = self.dl.collate_fn
         if self.has_own_collate and self.is_exact:
             collate = Collator(collate, is_per_rank(collate), self.divides)
         start_worker = partial(_start_worker, self.dl.worker_init_fn, self.rank if self.is_exact else 0)
         vars(ours.loader).update(collate_fn=collate, worker_init_fn=start_worker)
-        with pass_rng.shared():
+        with epoch_rng.shared():
             if not (ours.started and self.dl.persistent_workers):
                 ours.loader.generator.manual_seed(draw_base_seed(self.dl.generator) + 1000 * self.rank)
             ours.started = True
@@ -160,7 +160,7 @@ class TorchSource(Source):
             ours.indices[:] = [task.indices[0] for task in tasks]
         self._order = order
         self._remaining = len(tasks)
-        return self._load(ours.loader, tasks, pass_rng)
+        return self._load(ours.loader, tasks, epoch_rng)
 
     def _dataset_size(self) -> int | None:
         return len(self.dl.dataset) if self.size and isinstance(self.dl.dataset, Sized) else None
@@ -168,16 +168,16 @@ class TorchSource(Source):
     def remaining(self, start: Start) -> int:
         return self._remaining
 
-    def _load(self, loader: Any, tasks: list[Task], pass_rng: EpochRng) -> Iterator[LocalBatch]:
+    def _load(self, loader: DataLoader[Any], tasks: list[Task], epoch_rng: EpochRng) -> Iterator[LocalBatch]:
         batches = iter(loader)
         for task in tasks:
-            with pass_rng.private("items", task.span.start, () if loader.num_workers else self.own_generators):
+            with epoch_rng.private("items", task.span.start, () if loader.num_workers else self.own_generators):
                 batch = next(batches)
             local = LocalBatch(batch, self._rows(task, batch) if task.real else 0, task.span.stop, indices=task.indices)
             yield self._unwrapped(local)
 
     def _unwrapped(self, local: LocalBatch) -> LocalBatch:
-        """Persistent workers keep the collate function of the pass that started them."""
+        """Unwrap a `Collated` batch. It may come unasked: persistent workers keep their first collate function."""
         if not isinstance(local.batch, Collated):
             return local
         if self.is_exact or local.batch.items is None:

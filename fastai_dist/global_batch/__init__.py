@@ -5,7 +5,7 @@ divider                runs a model with its largest row-wise parts on slices
 transforms             does the same for a loader's batch transforms
 fields, deferred       `learn.xb`, `yb`, `pred` and the loss, gathered when unknown code reads them
 probe, observer        test whether a module or a transform treats rows independently
-verdicts               caches the probe's results, and says when to probe again
+verdicts, stock        cache the probe's results, and say when to probe again
 draws                  one process's random numbers, on a slice
 communication          the user's own collectives
 audited                fastai's and torch's code that is known to be right on slices

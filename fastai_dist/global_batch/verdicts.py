@@ -1,4 +1,4 @@
-"""`Verdicts`: what the probes have found, and for how long that holds. All ranks keep the same ones."""
+"""Caches what the probes have found, and decides when to probe again. All ranks keep the same verdicts."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..common.declarations import is_per_rank
 from ..common.nested import map_leaves, plain, tensor_leaves
-from ..common.rows import Layout, Partition, Sliced, join_parts, map_parts, take
+from ..common.rows import Layout, Partition, PartLayout, Sliced, join_parts, map_parts, take
 from ..compat.pytorch.torch_internals import gradient_hooks, hook_tables, in_backward_pass, own_members
 from ..errors import DistributedError
 from ..gathering.boundary import Exchange, gather
@@ -21,7 +21,7 @@ from ..model.placement import Placement
 from ..process.collectives import Collectives
 from ..process.timing import profiled
 from . import audited
-from .probe import Probe, Verdict
+from .probe import Arguments, Probe, Verdict
 from .stock import stock_signature
 
 _FEW_ROWS = 3
@@ -71,7 +71,7 @@ class Verdicts:
         self._last: tuple[Any, ...] | None = None
 
     def begin_pass(self, forget: bool) -> None:
-        """With `forget`, probe everything again: a callback may have flipped a switch that no module holds."""
+        """Start an epoch. With `forget`, probe all again: a callback may have flipped a switch that no module holds."""
         self._changes.clear()
         self._last = None
         self.is_frozen = False
@@ -81,14 +81,15 @@ class Verdicts:
     # Watching the model
 
     def look(self) -> ModelNews:
-        """What the other ranks must know of this rank's model. Give the ranks' news to `agree`."""
+        """Return what the other ranks must know of this rank's model. Give all the ranks' results to `agree`."""
         modules = list(self._learn.model.modules())
         settings = [_settings_of(module) for module in modules]
         if len(modules) != len(self._modules):
             changed = tuple(range(len(modules)))
         else:
             changed = tuple(index for index, (new, old) in enumerate(zip(settings, self._settings)) if new != old)
-        self._modules, self._settings = modules, settings
+        self._modules = modules
+        self._settings = settings
         skips = [hook.hook_fn for hook in audited.skip_connections(modules)]
         hooks_all = _any_unknown(hook for table in hook_tables(None) for hook in table.values())
         hooked, hooked_weights = [], []
@@ -103,16 +104,16 @@ class Verdicts:
         return ModelNews(mode, changed, tuple(hooked), tuple(hooked_weights))
 
     def agree(self, news: list[ModelNews]) -> None:
-        """Take in what every rank has seen. What one rank's module needs, all give it."""
+        """Update the verdicts from every rank's view of the model. A hook or a change on one rank counts for all."""
         self._mode = tuple(rank.mode for rank in news)
         changed = {index for rank in news for index in rank.changed}
         hooked = {index for rank in news for index in rank.hooked}
         hooked_weights = {index for rank in news for index in rank.hooked_weights}
         self._changes.update(changed)
-        restless = {index for index, count in self._changes.items() if count > _MOST_CHANGES}
-        if (hooked, hooked_weights, restless) == self._last and changed <= restless:
+        unstable = {index for index, count in self._changes.items() if count > _MOST_CHANGES}
+        if (hooked, hooked_weights, unstable) == self._last and changed <= unstable:
             return
-        self._last = hooked, hooked_weights, restless
+        self._last = hooked, hooked_weights, unstable
         modules = self._modules
         parents: dict[nn.Module, list[nn.Module]] = defaultdict(list)
         for module in modules:
@@ -137,18 +138,18 @@ class Verdicts:
             self.obstacles.update(dict.fromkeys(above(module), "a part of it is declared, and the rest is not"))
         for index in hooked:
             self.obstacles.update(dict.fromkeys(above(modules[index]), "a layer in it has a hook"))
-        for indices, reason in ((hooked_weights, "a weight has a hook"), (restless, "a setting keeps changing")):
+        for indices, reason in ((hooked_weights, "a weight has a hook"), (unstable, "a setting keeps changing")):
             for index in indices:
                 self.obstacles.update(dict.fromkeys([modules[index], *above(modules[index])], reason))
 
     # Probing
 
     def kinds_of_input(self, owner: object) -> int:
-        """How many findings there are for `owner`."""
+        """Return how many findings there are for `owner`."""
         return len(self._findings[owner])
 
     def recall(self, owner: object, kind: Hashable) -> Finding | None:
-        """The finding for this kind of input in the present mode, unless it is time to probe again."""
+        """Return the finding for this kind of input in the present mode, unless it is time to probe again."""
         finding = self._findings[owner].get((self._mode, torch.is_grad_enabled(), kind))
         if finding is None or self.is_frozen or in_backward_pass() or finding.verdict.reason:
             return finding
@@ -165,7 +166,13 @@ class Verdicts:
 
     @profiled("probing")
     def probe(
-        self, exchange: Exchange, owner: object, func: Callable[..., Any], value: Any, sliced: Sliced, is_whole: bool
+        self,
+        exchange: Exchange,
+        owner: object,
+        func: Callable[..., Any],
+        value: Arguments,
+        sliced: Sliced,
+        is_whole: bool,
     ) -> Verdict:
         """Probe `func` on some rows of `value`, which is `(args, kwargs)`. Every rank must call this."""
         job = self._collectives.job
@@ -203,16 +210,16 @@ class Verdicts:
             _stock_verdicts[key] = verdict
         return verdict
 
-    def _shared_sample(self, exchange: Exchange, value: Any, sliced: Sliced, rows: int) -> tuple[Any, int]:
-        """The same `rows` rows on every rank, and their number. It is lower if the slices' rows differ in shape."""
+    def _shared_sample(self, exchange: Exchange, value: Arguments, sliced: Sliced, rows: int) -> tuple[Any, int]:
+        """All-gather `rows` rows, and return them with their number: fewer, if the ranks' rows differ in shape."""
         partition, layout = sliced
         most = max(partition.counts)
 
         def first_rows(counts: tuple[int, ...]) -> Any:
-            lent = Partition(counts, partition.rank)
-            own = take(value, layout, range(lent.rows or 1), partition.local_rows or 1)
+            sampled = Partition(counts, partition.rank)
+            own = take(value, layout, range(sampled.rows or 1), partition.local_rows or 1)
             with torch.no_grad():
-                sample = gather(self._collectives, exchange, "A probe", own, Sliced(lent, layout)).value
+                sample = gather(self._collectives, exchange, "A probe", own, Sliced(sampled, layout)).value
             for copy, original in zip(tensor_leaves(sample), tensor_leaves(value)):
                 if original.requires_grad and not copy.requires_grad and copy.is_floating_point():
                     copy.requires_grad_()
@@ -221,12 +228,13 @@ class Verdicts:
         if most < rows <= partition.total:
             with suppress(DistributedError):
                 return first_rows(partition.first(rows).counts), rows
-        lender, rows = partition.counts.index(most), min(rows, most)
-        sample = first_rows(tuple(rows * (rank == lender) for rank in range(len(partition.counts))))
+        source_rank = partition.counts.index(most)
+        rows = min(rows, most)
+        sample = first_rows(tuple(rows * (rank == source_rank) for rank in range(len(partition.counts))))
         return (sample, rows) if rows > 1 else (map_parts(_doubled, sample, layout), 2)
 
 
-def _doubled(part: Any, kind: Any) -> Any:
+def _doubled(part: Any, kind: PartLayout) -> Any:
     return join_parts([plain(part) if isinstance(part, Tensor) else part] * 2, kind, [1, 1])
 
 
@@ -235,7 +243,7 @@ def _any_unknown(hooks: Iterable[Callable[..., Any]]) -> bool:
 
 
 def _settings_of(module: nn.Module) -> tuple[Any, ...]:
-    """What may decide how a module treats its rows. Of a rate in one of torch's layers, only whether it is zero."""
+    """Return what may decide how a module treats its rows. Of a rate in torch's layers, only whether it is zero."""
     is_torchs = type(module).__module__.startswith("torch.")
     ignored = ("training", "bs") if isinstance(module, AWD_LSTM) else ("training",)
     values = [
