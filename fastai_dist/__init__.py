@@ -45,7 +45,8 @@ else:
     from . import learner as _learner  # noqa: F401
     from .checkpoint.callback import CheckpointCallback
     from .coordination.alone import run_alone
-    from .coordination.once import gather_objects, main_process_first, once_per_node, rank0_first
+    from .coordination.gathers import gather_objects
+    from .coordination.once import main_process_first, once_per_node, rank0_first
     from .coordination.split import split_between_processes
     from .data.loader import DistributedDL
     from .gathering.tensors import gather_tensors

@@ -38,7 +38,7 @@ class Backend:
     group = "gloo"  # the c10d back end of the default process group
     lazy = False  # operations are traced and compiled, so DDP, FSDP2 and fused optimizer steps do not apply
     hosts_model = False  # fastai does not know the device, so we move the model there for each fit
-    asked_card: int | None = None  # the GPU that this rank is to take, whatever its number
+    requested_gpu: int | None = None  # the GPU that this rank is to take, whatever its number
     clock = Clock()
 
     def is_usable(self) -> bool:

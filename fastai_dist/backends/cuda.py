@@ -45,7 +45,7 @@ class CudaBackend(Backend):
 
     def chosen_by_script(self) -> int | None:
         if not dist.is_initialized() or dist.group.WORLD is None:
-            return self.asked_card
+            return self.requested_gpu
         if (bound := dist.group.WORLD.bound_device_id) is not None:
             return bound.index
         return torch.cuda.current_device() if torch.cuda.is_initialized() else 0

@@ -54,7 +54,7 @@ def subclass_as_written(learn: Learner) -> Iterator[None]:
             setattr(kind, name, method)
 
 
-def _is_hook(method: Any) -> bool:
+def _is_hook(method: object) -> bool:
     """Return whether `_wrap` made this very function. `wraps` copies attributes, so a flag would not do."""
     return method is not None and getattr(method, "hook", None) is method
 

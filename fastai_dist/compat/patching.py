@@ -19,7 +19,7 @@ def rebind(old: Function, new: Function, name: str = "") -> None:
             names[name] = new
 
 
-def around(owner: Any, name: str) -> Callable[[Function], Function]:
+def around(owner: object, name: str) -> Callable[[Function], Function]:
     """Decorate a function to replace `owner.name` for good. It is given the original as its first argument."""
 
     def install(ours: Function) -> Function:

@@ -9,13 +9,11 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 from ..common import pickling
-from ..common.rows import distance
 from ..errors import PackedError
 from ..process import rng
 from ..process.job import Job
 from ..process.state import as_one_process, current_job
 from ..watchdog.stalls import name_ranks
-from . import gathers
 from .shared_writes import matching_across_collectives
 
 T = TypeVar("T")
@@ -107,22 +105,6 @@ def _leader_first(job: Job, local: bool) -> Iterator[None]:
     _raise_first(job, failures)
     if not is_leader:
         yield
-
-
-def gather_objects(obj: T) -> list[T]:
-    """Return every rank's `obj`, in a list by rank, on every rank: an all-gather of Python objects.
-
-    In a callback that has seen global batches there is nothing left to gather, and this returns `[obj]`.
-
-    Example:
-        gather_objects(process_state().rank)  # [0, 1] on both of two ranks
-    """
-    job = current_job()
-    if job is None or gathers.is_needless():
-        return [obj]
-    everyone = job.all_gather_user_object("gather_objects", obj)
-    gathers.warn_if_counted_twice(job, lambda: all(distance(other, obj) == 0 for other in everyone))
-    return everyone
 
 
 def _leader(job: Job, local: bool) -> int:

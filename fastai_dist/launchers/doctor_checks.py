@@ -16,7 +16,8 @@ from fastai.optimizer import SGD
 from fastai.torch_core import default_device, set_seed
 from torch import nn
 
-from ..coordination.once import gather_objects, rank0_first
+from ..coordination.gathers import gather_objects
+from ..coordination.once import rank0_first
 from ..errors import DistributedError
 from ..process.exit_hooks import SHM_ADVICE
 from ..process.job import NETWORK_ADVICE

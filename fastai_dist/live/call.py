@@ -67,7 +67,7 @@ class Call:
 def backend_for(gpu: int | None, over_gloo: bool) -> Backend:
     """Return a new back end for one call, which has not initialised its device yet."""
     backend = backends.choose()
-    backend.asked_card = gpu
+    backend.requested_gpu = gpu
     if gpu is not None:
         backend.device = torch.device("cuda", gpu)
     if over_gloo:

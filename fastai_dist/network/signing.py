@@ -35,13 +35,3 @@ class Signer:
         signature.update(context.encode(errors="backslashreplace") + b"\0")
         signature.update(message)
         return signature.digest()
-
-
-def sign(message: bytes, context: str) -> bytes:
-    """`Signer.sign`, for a message that belongs to no job yet."""
-    return Signer().sign(message, context)
-
-
-def verified(signed: bytes, context: str) -> bytes:
-    """`Signer.verified`, for a message that belongs to no job yet."""
-    return Signer().verified(signed, context)

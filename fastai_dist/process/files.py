@@ -168,7 +168,7 @@ def stop_serving() -> None:
         _servers.popitem()[1].stop()
 
 
-def record_save(job: Job | None, file: Any) -> None:
+def record_save(job: Job | None, file: object) -> None:
     """Record that rank 0 is about to write what this rank calls `file`. Every rank calls this from the same line."""
     if job is None or not isinstance(file, str | os.PathLike):
         return

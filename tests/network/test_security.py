@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 from fastai.vision.all import *
 
-from fastai_dist.network.signing import BadSignature, Signer, sign, verified
+from fastai_dist.network.signing import BadSignature, Signer
 from tests.faults import LIMIT, own_job, until
 from tests.harness import Processes, ranks, values
 from tests.learners import fitted, learner
@@ -30,7 +30,7 @@ def test_a_signature_holds_for_one_secret_scope_and_context(monkeypatch):
     monkeypatch.setenv("FASTAI_DIST_SECRET", "one")
     signer = Signer("job")
     signed = signer.sign(b"message", "key")
-    assert signer.verified(signed, "key") == b"message" == verified(sign(b"message", "key"), "key")
+    assert signer.verified(signed, "key") == b"message" == Signer().verified(Signer().sign(b"message", "key"), "key")
     refused = [(signer, signed + b"!", "key"), (signer, b"", "key"), (signer, signed, "other key")]
     refused.append((Signer("other job"), signed, "key"))
     for secret, trusts in (("two", "0"), ("", "0"), ("", "1")):

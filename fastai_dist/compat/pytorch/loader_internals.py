@@ -28,7 +28,7 @@ def wrap_worker_start(starting: Callable[[Any], AbstractContextManager[dict[str,
     original = _MultiProcessingDataLoaderIter.__init__
 
     @wraps(original)
-    def start_workers(iterator: Any, loader: Any) -> None:
+    def start_workers(iterator: _MultiProcessingDataLoaderIter, loader: Any) -> None:
         with starting(loader) as values:
             original(iterator, _Overridden(loader, values) if values else loader)
 

@@ -28,7 +28,9 @@ def observe_meta_calls(observer: MetaCallObserver) -> None:
     original = DeviceContext.__torch_function__
 
     @wraps(original)
-    def observed(mode: Any, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Kwargs | None = None) -> Any:
+    def observed(
+        mode: DeviceContext, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Kwargs | None = None
+    ) -> Any:
         if mode.device.type != "meta":
             return original(mode, func, types, args, kwargs)
         if func == Tensor.is_meta.__get__ and (frame := _initializer_frame()):  # type: ignore[attr-defined]

@@ -1,12 +1,13 @@
 """The private and undocumented names of torch that training, loading and saving use."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.utils.data import DataLoader
 
 # Tensors
@@ -103,9 +104,9 @@ def saving_tensors_plainly() -> AbstractContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
-def graph_nodes(roots: list[Tensor]) -> Iterator[Any]:
+def graph_nodes(roots: list[Tensor]) -> Iterator[Node]:
     """Yield the nodes of the autograd graph that a backward pass from `roots` would run."""
-    pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
+    pending = [root.grad_fn for root in roots if root.grad_fn is not None]
     seen = set(pending)
     while pending:
         node = pending.pop()
@@ -115,7 +116,7 @@ def graph_nodes(roots: list[Tensor]) -> Iterator[Any]:
         pending.extend(children)
 
 
-def function_of(node: Any) -> type | None:
+def function_of(node: Node) -> type | None:
     """Return the `torch.autograd.Function` that made a node; None if an operator did."""
     return getattr(node, "_forward_cls", None)
 
@@ -148,7 +149,7 @@ def is_compiled(model: nn.Module) -> bool:
     return any("_orig_mod" in m._modules or m._compiled_call_impl is not None for m in model.modules())
 
 
-def forward_hooks(module: nn.Module) -> list[Any]:
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """Return the hooks that run before and after the module's `forward`."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
@@ -162,7 +163,7 @@ def hook_tables(module: nn.Module | None) -> tuple[dict[int, Any], ...]:
     return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
 
 
-def own_members(module: nn.Module) -> tuple[Any, Any]:
+def own_members(module: nn.Module) -> tuple[Iterable[Any], Iterable[nn.Module | None]]:
     """Return a module's own parameters and submodules, of which some may be None. Quicker than its generators."""
     return module._parameters.values(), module._modules.values()
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from ... import settings
 from ...errors import DistributedError
 from ...network.addresses import connect_store, listen, own_address, resolve, resolves, serve_store
-from ...network.signing import BadSignature, sign, verified
+from ...network.signing import BadSignature, Signer
 from ..ranks.launch_options import Machines
 
 T = TypeVar("T")
@@ -149,7 +149,7 @@ class Endpoint:
 
 
 def _encode(value: Any, key: str) -> str:
-    return b64encode(sign(json.dumps(value).encode(), key)).decode()
+    return b64encode(Signer().sign(json.dumps(value).encode(), key)).decode()
 
 
 def _decode(data: bytes, key: str) -> Any:
@@ -157,4 +157,4 @@ def _decode(data: bytes, key: str) -> Any:
         signed = b64decode(data)
     except ValueError:
         signed = b""
-    return json.loads(verified(signed, key))
+    return json.loads(Signer().verified(signed, key))

@@ -19,7 +19,7 @@ from ...compat.pytorch.elastic_internals import Rendezvous
 from ...errors import DistributedError
 from ...network.addresses import host_store, resolve, resolves
 from ...network.refusals import RefusalLog, refuse_self
-from ...network.signing import BadSignature, sign, verified
+from ...network.signing import BadSignature, Signer
 from ..ranks.launch_options import LaunchOptions
 from ..ranks.output import say
 from .endpoint import Endpoint, PeerMonitor
@@ -50,7 +50,7 @@ class _JobRecord:
 
 def _digest(value: object) -> str:
     """Hash `value`, keyed with the secret, since a script's arguments may be confidential."""
-    return sign(b"", json.dumps(value)).hex()
+    return Signer().sign(b"", json.dumps(value)).hex()
 
 
 class _RoundOver(Exception):
@@ -68,11 +68,11 @@ class _SignedBackend(C10dRendezvousBackend):
     def get_state(self) -> tuple[bytes, Any] | None:
         self._before_poll()
         found = super().get_state()
-        return found and (verified(found[0], self._context), found[1])
+        return found and (Signer().verified(found[0], self._context), found[1])
 
     def set_state(self, state: bytes, token: Any = None) -> tuple[bytes, Any, bool] | None:
-        found = super().set_state(sign(state, self._context), token)
-        return found and (verified(found[0], self._context), found[1], found[2])
+        found = super().set_state(Signer().sign(state, self._context), token)
+        return found and (Signer().verified(found[0], self._context), found[1], found[2])
 
 
 class LauncherRendezvous:
