@@ -21,8 +21,7 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from ..compat.probe_internals import tensor_hooks
-from ..compat.pytorch.torch_internals import hidden_from_function_modes, local_shard
+from ..compat.pytorch.torch_internals import hidden_from_function_modes, local_shard, tensor_hooks
 from .generators import generator_state, seed_generator, set_generator_state
 from .user_code import is_user_module
 

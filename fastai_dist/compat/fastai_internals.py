@@ -1,7 +1,9 @@
 """The private names of fastai that the package reads or sets."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -83,3 +85,8 @@ def mixed_loss(func: Callable[..., Any]) -> Callable[..., Any] | None:
 def resize_hidden_state(rnn: AWD_LSTM, rows: int) -> None:
     """Cut the hidden state to `rows` rows, or fill it up with zeros, as the model does when the batch size changes."""
     rnn._change_hidden(rows)
+
+
+def take_over_events(learn: Learner, call: Callable[[str], None]) -> None:
+    """Have this one Learner run fastai's own loop, past any session, with `call` to run the callbacks of an event."""
+    vars(learn).update(_call_one=call, _with_events=MethodType(inspect.unwrap(Learner._with_events), learn))

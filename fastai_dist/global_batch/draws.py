@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ..common.rows import Rows, take_part
-from ..compat.probe_internals import EagerDispatchMode, Operator
-from ..compat.pytorch.torch_internals import MODULE_CALL, operator_name, written_positions
+from ..compat.pytorch.dispatch_internals import EagerDispatchMode, Operator, operator_name, written_positions
+from ..compat.pytorch.torch_internals import MODULE_CALL
 
 _WRAPPER_MODULES = ("torch.", "fastai.torch_core", "fastai_dist.")
 

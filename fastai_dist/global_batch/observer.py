@@ -13,8 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from ..common.nested import tensors_in
 from ..common.rows import NotRowWise, Rows, infer_layout
 from ..compat.patching import replaced_on_this_thread
-from ..compat.probe_internals import EagerDispatchMode, Operator, written_arguments
-from ..compat.pytorch.torch_internals import local_shard, operator_name
+from ..compat.pytorch.dispatch_internals import EagerDispatchMode, Operator, operator_name, written_arguments
+from ..compat.pytorch.torch_internals import local_shard
 from ..compat.pytorch.torch_patches import original_batch_norm
 from ..losses.in_model import losses_intercepted
 from .draws import Site, Sites, draw_globally, drawn_like, draws_inside_kernel, is_draw, is_in_compiled_code, site_of

@@ -23,7 +23,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..common.nested import map_tensors, tensors_in
 from ..compat.patching import replaced_on_this_thread
-from ..compat.probe_internals import EagerDispatchMode, written_arguments
+from ..compat.pytorch.dispatch_internals import EagerDispatchMode, written_arguments
 from ..compat.pytorch.torch_internals import hidden_from_function_modes
 from ..compat.pytorch.torch_patches import exact_float32
 

@@ -29,8 +29,8 @@ from torch import Tensor, nn
 
 from ..common.nested import map_tensors, tensors_in
 from ..common.snapshot import Snapshot
-from ..compat.probe_internals import module_hooks, take_over_events, tensor_hooks
-from ..compat.pytorch.torch_internals import uncompiled_name
+from ..compat.fastai_internals import take_over_events
+from ..compat.pytorch.torch_internals import module_hooks, tensor_hooks, uncompiled_name
 from ..data.loader import unwrap
 from ..model import optimizers
 from ..model.owned import Owned, is_stock

@@ -160,7 +160,7 @@ class ShardedModel(ShardedPlacement):
                 fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
         self._set_parameters(self._shards)
         self._add_hooks()
-        self._undo.note_changes()
+        self._undo.record_changes()
 
     def _add_hooks(self) -> None:
         direct_use.install(self.model, self.units, self.all_gather_object, self.unsharded)

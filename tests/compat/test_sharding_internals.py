@@ -37,7 +37,7 @@ def test_undoing_fully_shard_leaves_no_class_hook_attribute_or_state():
         for _ in range(2):  # FSDP2 refuses a module that it still has a state for
             undo = FsdpUndo(model)
             fully_shard(model, mesh=DeviceMesh.from_group(dist.group.WORLD, "cpu"))
-            undo.note_changes()
+            undo.record_changes()
             model(torch.ones(1, 2)).sum().backward()
             assert traits(model) != before[0]
             undo.undo()

@@ -48,7 +48,7 @@ def view_base(tensor: Tensor) -> Tensor:
 class FsdpUndo:
     """Removes what FSDP2 has put on a model, apart from the parameters. FSDP2 has no undo of its own.
 
-    Make it before `fully_shard`, call `note_changes` right after, and `undo` at the end.
+    Make it before `fully_shard`, call `record_changes` right after, and `undo` at the end.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -66,8 +66,8 @@ class FsdpUndo:
     def _hook_ids(self) -> set[int]:
         return {hook_id for table in self._hook_tables() for hook_id in table}
 
-    def note_changes(self) -> None:
-        """Note the attributes and hooks that have been added. Those that the user's code adds later are to stay."""
+    def record_changes(self) -> None:
+        """Record the attributes and hooks that have been added. Those that the user's code adds later are to stay."""
         self._added_attributes = {module: set(vars(module)) - before for module, before in self._attributes.items()}
         self._added_hooks = self._hook_ids() - self._hooks
 

@@ -43,19 +43,6 @@ def all_gather_flat(output: Tensor, tensor: Tensor) -> None:
     (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, tensor)
 
 
-# Operators
-
-
-def operator_name(op: Any) -> str:
-    """Return an operator's name, without its namespace and overload."""
-    return str(op._schema.name.partition("::")[2])
-
-
-def written_positions(op: Any) -> list[int]:
-    """Return the positions of the arguments that an operator changes in place."""
-    return [index for index, arg in enumerate(op._schema.arguments) if arg.alias_info and arg.alias_info.is_write]
-
-
 # The profiler
 
 
@@ -91,6 +78,8 @@ batch_norm_backward_elemt = torch.batch_norm_backward_elemt
 
 # Autograd
 
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
 
 def in_backward_pass() -> bool:
     """Return whether autograd is running this code, as when activation checkpointing recomputes a forward pass."""
@@ -121,12 +110,19 @@ def function_of(node: Node) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
+def tensor_hooks(tensor: Tensor) -> list[dict[int, Any]]:
+    """Return the dicts of a tensor's hooks."""
+    return [hooks for name in _TENSOR_HOOKS if (hooks := getattr(tensor, name)) is not None]
+
+
 def gradient_hooks(param: Tensor) -> list[Callable[..., Any]]:
     """Return the hooks that are given a parameter's gradient."""
     return [*(param._backward_hooks or {}).values(), *(param._post_accumulate_grad_hooks or {}).values()]
 
 
 # Modules
+
+MODULE_CONTENTS = ("_parameters", "_buffers", "_modules")  # the private attributes of a module that are its state
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
@@ -152,6 +148,12 @@ def is_compiled(model: nn.Module) -> bool:
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """Return the hooks that run before and after the module's `forward`."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def module_hooks(model: nn.Module) -> Iterator[dict[int, Any]]:
+    """Yield the dicts of the forward hooks of a model's modules. TorchScript's are left out."""
+    for module in model.modules():
+        yield from (vars(module).get(name, {}) for name in ("_forward_pre_hooks", "_forward_hooks"))
 
 
 def hook_tables(module: nn.Module | None) -> tuple[dict[int, Any], ...]:

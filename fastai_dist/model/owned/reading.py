@@ -22,8 +22,7 @@ from torch import Tensor, nn
 from ...common.snapshot import has_restorable_attributes
 from ...common.user_code import is_user_module
 from ...compat.fastai_internals import is_fastai_code
-from ...compat.probe_internals import MODULE_CONTENTS
-from ...compat.pytorch.torch_internals import local_shard
+from ...compat.pytorch.torch_internals import MODULE_CONTENTS, local_shard
 from .. import optimizers
 
 Node = tuple[Any, ...] | None
