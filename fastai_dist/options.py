@@ -1,4 +1,4 @@
-"""The keywords of `distrib_ctx`, `to_distributed` and `DistributedTrainer`."""
+"""Checking the keywords of `distrib_ctx`, `to_distributed` and `DistributedTrainer`."""
 
 import math
 import warnings
@@ -15,8 +15,18 @@ from .common.batching import Shares
 from .common.nested import SEQUENCES
 from .sharding import PendingWeights
 
+CommHook = Callable[..., Any]  # as for DDP's `register_comm_hook`
+
 _SHARDS = (None, "optimizer", "model")
 _DROP_THE_GPU = "If that is a GPU's number, as in old tutorials, drop the argument: each rank is given its GPU."
+
+# Keywords of DistributedDataParallel, by why they are not needed.
+_NOT_NEEDED = {
+    "find_unused_parameters": "unused parameters are always found",
+    "static_graph": "no step walks the graph",
+    "gradient_as_bucket_view": "gradients are always views of the buckets",
+    "broadcast_buffers": "buffers that differ take rank 0's values after each epoch",
+}
 
 # Keywords of accelerate's Accelerator, which fastai.distributed passes on, by what to do instead.
 _INSTEAD = {
@@ -40,7 +50,7 @@ _INSTEAD = {
 
 @dataclass(frozen=True)
 class Options:
-    """The keywords, checked."""
+    """The checked keywords. `DistributedTrainer` documents each."""
 
     sync_bn: bool = True
     nprocs: int | str | None = None
@@ -52,7 +62,7 @@ class Options:
     weights: PendingWeights = field(default_factory=PendingWeights)
     checks: bool = True
     bucket_cap_mb: float | None = None
-    comm_hook: tuple[Any, Callable[..., Any]] | None = None  # the arguments of DDP's register_comm_hook
+    comm_hook: tuple[object, CommHook] | None = None  # the arguments of DDP's register_comm_hook
 
     def __post_init__(self) -> None:
         if self.nprocs not in (None, "all") and (type(self.nprocs) is not int or self.nprocs < 1):
@@ -104,20 +114,24 @@ def checked_sync_bn(value: Any) -> bool:
     return bool(value)
 
 
-def refuse(name: str, known: list[str]) -> None:
+def refuse_keyword(name: str, known: list[str]) -> None:
     """Raise for a keyword that is not ours. One of accelerate's only gets a warning, which says what to use instead."""
     for advice, names in _INSTEAD.items():
         if name in names:
             warnings.warn(f"fastai_dist ignores the Accelerator keyword {name}. {advice}.", stacklevel=4)
             return
+    if name in _NOT_NEEDED:
+        raise TypeError(f"distrib_ctx has no keyword {name!r}. Drop it: {_NOT_NEEDED[name]}.")
     if name == "cuda_id":
         raise TypeError(f"distrib_ctx has no keyword 'cuda_id'. {_DROP_THE_GPU}")
     guess = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, 1))
     raise TypeError(f"distrib_ctx has no keyword {name!r}.{guess} It takes {', '.join(known)}.")
 
 
-def from_handlers(handlers: Iterable[Any], bucket_cap_mb: float | None, comm_hook: Any) -> tuple[float | None, Any]:
-    """The bucket size and the hook. Those not given come from accelerate's DistributedDataParallelKwargs."""
+def read_kwargs_handlers(
+    handlers: Iterable[Any], bucket_cap_mb: float | None, comm_hook: Any
+) -> tuple[float | None, Any]:
+    """Return the bucket size and the hook. Those not given come from accelerate's DistributedDataParallelKwargs."""
     for handler in handlers:
         kind = type(handler).__name__
         if kind != "DistributedDataParallelKwargs":

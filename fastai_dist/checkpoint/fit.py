@@ -16,9 +16,9 @@ from ..data.loader import source_for, unwrap
 from ..data.source import Source, Start
 from ..errors import DistributedError
 from ..process import rng
-from ..step.callbacks import is_fastai_handler
-from ..step.cancels import Call
-from ..step.record import CheckpointRequest
+from ..step.callbacks.caller import is_fastai_handler
+from ..step.callbacks.cancels import Call
+from ..step.metadata import CheckpointRequest
 from ..training.announcement import erase_progress_bar
 from ..training.session import Session
 from . import contents

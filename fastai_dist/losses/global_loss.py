@@ -1,4 +1,4 @@
-"""`GlobalLoss`: a known loss of a rank's slice, made to count as it would in one process.
+"""Correcting a known loss of this rank's slice, so that it counts as it would in one process.
 
 The result obeys one rule. Weight each rank's loss by its share of the batch's rows: then the values add up to the
 global batch's loss, and the gradients to its gradient. A mean over rows does so by itself. A sum, or a mean with a
@@ -6,7 +6,7 @@ denominator of its own, is corrected.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,11 +21,11 @@ from ..data.fastai_loaders import ResampledMask
 from ..process.collectives import Collectives
 from ..process.timing import profiled
 from .known import Kind, Reduction, compute_terms, reduction_of, terms_of_value
-from .terms import Term, class_count, divide, with_value
+from .terms import Term, class_count, divide
 
 
 class GlobalLoss:
-    """The loss in one pass. In each batch: `begin`, and then `corrected` if it `needs_correction`."""
+    """Corrects the loss during one pass. In each batch call `begin`, and then `corrected` if it `needs_correction`."""
 
     def __init__(self, learn: Learner, collectives: Collectives) -> None:
         self._learn = learn
@@ -40,40 +40,42 @@ class GlobalLoss:
         self._reduction: Reduction | None = None
         self._denominators: list[float] | None = None
         self._whole_targets: Sequence[Any] | None = None
-        self._runs_free = False
+        self._is_independent = False
         self._terms: list[Term] | None = None
 
-    def measure(self, targets: Tensor | None, rows: int) -> tuple[int, float | None]:
-        """A slice's rows and the denominator of its loss, from the `targets` that have been loaded for it."""
+    def denominator_of(self, targets: Tensor | None, rows: int) -> float | None:
+        """Return the denominator of a slice's loss from its loaded `targets`, or None if they do not tell it."""
         reduction = self._counted_by
         if reduction is None or targets is None or targets.ndim == 0:
-            return rows, None
+            return None
         is_resampled = isinstance(targets, ResampledMask)
         targets = plain(targets)
         if reduction.kind is not Kind.CLASS_MEAN or targets.is_floating_point():
-            return rows, rows
+            return rows
         count = class_count(targets, self._host_weight, reduction.ignore_index).item()
         if is_resampled and not (reduction.weight is None and reduction.ignore_index < 0 and count == targets.numel()):
-            return rows, None
-        return rows, count
+            return None
+        return count
 
     def begin(
         self,
         partition: Partition,
         denominators: list[float] | None,
         whole_targets: Sequence[Any] | None,
-        runs_free: bool,
+        is_independent: bool,
     ) -> None:
-        """The loss is about to be given slices. Ranks that run free do not know each other's rows."""
+        """Prepare for a call of the loss on slices. Ranks that evaluate independently know only their own rows."""
         self.partition = partition
         self._reduction = reduction_of(self._learn.loss_func)
         self._denominators = denominators if self._counts_as_before() else None
         self._whole_targets = whole_targets
-        self._runs_free = runs_free
+        self._is_independent = is_independent
         self._terms = None
 
     def _counts_as_before(self) -> bool:
-        key, old = _key(self._reduction), self._counted_key
+        """Return whether the denominators that were counted on loading hold for the loss as it is now."""
+        key = _key(self._reduction)
+        old = self._counted_key
         weight = self._reduction.weight if self._reduction else None
         # On XLA, a probe or a checkpoint takes the class weights to the host and back, as a new tensor.
         may_have_moved = key and old and key != old and key[:2] == old[:2] and self._collectives.job.backend.lazy
@@ -82,9 +84,9 @@ class GlobalLoss:
         return key == self._counted_key
 
     def needs_correction(self) -> bool:
-        """Whether the loss function's own result for this slice breaks the rule. In most steps it does not."""
+        """Return whether the loss function's own result breaks the module's rule. In most steps it does not."""
         kind = self._reduction.kind if self._reduction else Kind.MEAN
-        if kind in (Kind.MEAN, Kind.NONE) or self._runs_free:
+        if kind in (Kind.MEAN, Kind.NONE) or self._is_independent:
             return kind is Kind.CLASS_MEAN
         if kind is not Kind.CLASS_MEAN or self._denominators is None:
             return True
@@ -92,15 +94,18 @@ class GlobalLoss:
         return not (own > 0 and math.isclose(own, sum(self._denominators) * self.partition.share, rel_tol=1e-7))
 
     @profiled("the loss of the global batch")
-    def corrected(self, func: Any, pred: Any, *targets: Any, **kwargs: Any) -> Tensor:
-        """The slice's loss, with its denominator replaced by this rank's share of the global one."""
+    def corrected(self, func: Callable[..., Tensor], pred: Any, *targets: Any, **kwargs: Any) -> Tensor:
+        """Return the slice's loss, with this rank's share of the global denominator in place of its own.
+
+        Every rank must call this, unless the denominators were counted on loading.
+        """
         assert self._reduction is not None
         share = self.partition.share
         *row_terms, last = compute_terms(
             self._reduction, partial(func, **kwargs), pred, targets, self.partition.rows or 1
         )
         rest = sum(term.local_value() for term in row_terms)
-        if self._runs_free:  # each batch's terms are kept, and added up over the ranks at the end of the pass
+        if self._is_independent:  # each batch's terms are kept, and added up over the ranks at the end of the pass
             self._terms = [*row_terms, last]
             return rest + last.local_value()
         count = self._global_count(self._reduction, last)
@@ -108,7 +113,7 @@ class GlobalLoss:
         if isinstance(count, Tensor):
             return rest + divide(last.total * scalar(1 / share if share else 0), count)
         if not count:
-            return with_value(rest + last.total * 0, math.nan)
+            return rest + last.total * 0 + math.nan  # a mean of nothing, with gradients of zero
         return rest + last.total * scalar(1 / (count * share) if share else 0)
 
     def _global_count(self, reduction: Reduction, term: Term) -> Tensor | float:
@@ -126,16 +131,16 @@ class GlobalLoss:
         # On a GPU the host does not wait for this.
         return self._collectives.all_reduce("the denominator of the loss", own * bool(self.partition.rows))[0]
 
-    def evaluation_terms(self, rows: int, is_free: bool) -> list[Term]:
-        """The part that `rows` rows have in the loss of a batch that has been evaluated."""
+    def evaluation_terms(self, rows: int, is_independent: bool) -> list[Term]:
+        """Return the part that this rank's `rows` rows have in the loss of the batch that has just run."""
         learn = self._learn
-        if not is_free or self._reduction is None:
+        if not is_independent or self._reduction is None:
             return [Term.of_mean(plain(learn.loss).mean(), rows)]
         return self._terms or terms_of_value(self._reduction, learn.loss, learn.pred, learn.yb, rows)
 
 
 def _key(reduction: Reduction | None) -> tuple[Any, ...] | None:
-    """Changes if the same targets would give another denominator."""
+    """Return a key that changes whenever the same targets would give another denominator."""
     if reduction is None:
         return None
     weight = reduction.weight

@@ -20,19 +20,19 @@ class Term(NamedTuple):
 
     @classmethod
     def of_mean(cls, mean: Tensor, count: Tensor | float) -> "Term":
-        """From a slice's mean. That of an empty slice is NaN, and adds nothing."""
+        """Return the term for a slice's mean. That of an empty slice is NaN, and adds nothing."""
         mean = plain(mean).to(torch.promote_types(mean.dtype, torch.float32))
         if isinstance(count, Tensor):
             return cls(torch.where(count != 0, mean, 0) * count, count)
         return cls(mean * count if count else mean[None][:0].sum(), count)
 
     def local_value(self) -> Tensor:
-        """The sum or the mean of this slice alone."""
+        """Return the sum or the mean of this slice alone."""
         return self.total if self.count is None else self.total / self.count
 
 
 def read_terms(terms: Sequence[Term]) -> list[Numbers]:
-    """The terms' numbers, with one transfer from the device."""
+    """Return the terms' numbers, with one transfer from the device."""
     tensors = [plain(value).detach() for term in terms for value in term if isinstance(value, Tensor)]
     on_device = [tensor for tensor in tensors if not tensor.is_cpu]
     dtype = torch.float32 if on_device and not on_device[0].is_cuda else torch.float64
@@ -41,49 +41,29 @@ def read_terms(terms: Sequence[Term]) -> list[Numbers]:
     return [(next(values), next(values) if isinstance(term.count, Tensor) else term.count) for term in terms]
 
 
-def add_numbers(parts: Sequence[Numbers]) -> Numbers:
-    """One term of the global batch, from the slices' parts of it."""
+def global_value(parts: Sequence[Numbers]) -> float:
+    """Return a term's sum or mean over the global batch, from the slices' parts. A mean of nothing is NaN."""
     total = sum(total for total, _ in parts)
-    return total, None if parts[0][1] is None else sum(count or 0 for _, count in parts)
-
-
-def value_of(numbers: Numbers) -> float:
-    """The sum or the mean. A mean of nothing is NaN, as in one process."""
-    total, count = numbers
-    return total if count is None else total / count if count else math.nan
+    if parts[0][1] is None:
+        return total
+    count = sum(count or 0 for _, count in parts)
+    return total / count if count else math.nan
 
 
 def divide(total: Tensor, count: Tensor) -> Tensor:
-    """`total / count`. For a count of 0 that is NaN with no gradient, like cross-entropy's mean of no labels."""
+    """Return `total / count`. For a count of 0 that is NaN with no gradient, like cross-entropy's mean of no labels."""
     is_empty = count == 0
     return torch.where(is_empty, math.nan, total / torch.where(is_empty, 1, count))
 
 
-class _WithValue(torch.autograd.Function):
-    """See `with_value`."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, value: float) -> Tensor:
-        return torch.tensor([value], dtype=tensor.dtype).to(tensor.device, non_blocking=True).reshape(()).clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
-
-
-def with_value(tensor: Tensor, value: float) -> Tensor:
-    """A 0-d tensor that has this value, and passes its gradient on to `tensor`."""
-    return _WithValue.apply(plain(tensor), value)
-
-
 def class_count(labels: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
-    """What cross-entropy divides by: the number of labels that are not ignored, or the sum of their class weights."""
+    """Return cross-entropy's denominator: the number of labels that are not ignored, or the sum of their weights."""
     counted = labels != ignore_index
     return (counted if weight is None else weight[labels.long() * counted] * counted).sum()
 
 
 def class_mean_term(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Term | None:
-    """If this call, as a TorchFunctionMode sees it, is a mean of cross-entropy over class labels: that mean."""
+    """Return the term for a call, as a TorchFunctionMode sees it, if that is cross-entropy's mean over class labels."""
     if getattr(func, "__name__", "") not in ("cross_entropy", "nll_loss"):
         return None
     scores, labels = plain(args[0]), plain(args[1])

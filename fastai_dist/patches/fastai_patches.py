@@ -30,10 +30,10 @@ from ..model.optimizers import innermost
 from ..process.state import ProcessState, as_one_process, process_state
 from ..sharding.meta import recording
 from ..step import metrics, predictions
-from ..step.cancels import CANCELS
+from ..step.callbacks.cancels import CANCELS
 from ..step.train_step import TrainStep
 from ..throughput.callback import time_stage
-from ..training import entry_points
+from ..training import entry_points, loop
 from ..training.session import Session, open_sessions, session_of
 from . import outside, saving
 from .loader_workers import starting_workers
@@ -63,7 +63,7 @@ def _run_stage(original: Function, learn: Learner, body: Function, stage: str, c
     if session is None:
         original(learn, body, stage, cancel, final)
     else:
-        session.run_stage(stage, lambda inner: original(learn, inner, stage, cancel, final), body)
+        loop.run_stage(session, stage, lambda inner: original(learn, inner, stage, cancel, final), body)
 
 
 @hook("_call_one")
@@ -71,7 +71,7 @@ def _call_one(original: Function, learn: Learner, event: str) -> Any:
     session = session_of(learn)
     if session is None or not hasattr(learner.event, event):
         return original(learn, event)
-    return call_through(original, learn, event, session.call)
+    return call_through(original, learn, event, partial(loop.call_event, session))
 
 
 @around(Learner, "add_cbs")
@@ -114,7 +114,7 @@ def _train_step(callback: Callback) -> TrainStep | None:
 @around(GradientAccumulation, "before_step")
 def _accumulate(original: Function, callback: GradientAccumulation) -> None:
     if step := _train_step(callback):
-        step.run_accumulation(callback, partial(original, callback))
+        step.accumulation.run_handler(callback, partial(original, callback))
     else:
         original(callback)
 

@@ -1,4 +1,4 @@
-"""What the three kinds of step have in common: how a session drives one, and what it gives one to work with."""
+"""The interface between a session and its steps: what a step is given, and how it is driven."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,73 +11,15 @@ from ..data.loader import DistributedDL
 from ..global_batch.state import GlobalBatchState
 from ..model.placement import Placement
 from ..options import Options
-from .callbacks import CallbackCaller
-from .cancels import Call
-from .record import CheckpointRequest
+from .callbacks.caller import CallbackCaller
+from .callbacks.cancels import Call
+from .metadata import CheckpointRequest
 
-WithEvents = Callable[[Call], None]  # fastai's `_with_events` for one stage, lacking only the function to run inside
-
-
-class CheckpointHooks(Protocol):
-    """Keeps the checkpoints of a fit. All ranks call each method together, unless it says otherwise."""
-
-    def before_fit(self) -> None:
-        """Refuse a fit that must not begin, before any callback has overwritten a file."""
-
-    def before_epochs(self) -> int:
-        """Resume, if there is a checkpoint. Returns the first epoch to run."""
-
-    def run_training(self, batches: Call) -> None:
-        """Run the batches of a training pass, unless an earlier run has."""
-
-    def resumed_plan(self) -> Plan | None:
-        """The plan of the training pass that is being resumed, if this is one."""
-
-    def before_batches(self) -> None:
-        """A training pass is about to run its first batch."""
-
-    def request(self) -> CheckpointRequest:
-        """This rank's reasons to save. A rank calls this alone."""
-
-    def after_step(self, feed: Feed, request: CheckpointRequest, settle: Call) -> None:
-        """A batch that stepped the optimizer is over. Call `settle` before saving."""
-
-    @property
-    def can_stop_evaluation(self) -> bool:
-        """Whether the state from before an evaluation that begins now can be saved, so that a signal may end it."""
-
-    def has_signal(self) -> bool:
-        """Whether some rank has had a signal. A rank calls this alone."""
-
-    def after_evaluation(self) -> None:
-        """Such an evaluation is over, or was cut short. If there has been a signal, save and exit."""
-
-    def after_epoch(self) -> None:
-        """An epoch is over."""
-
-    def after_fit(self) -> None:
-        """The fit is over."""
-
-    def close(self) -> None:
-        """The fit is over, or has failed. A rank calls this alone."""
-
-
-@dataclass(frozen=True)
-class PassSetup:
-    """What a step needs for one pass over a loader."""
-
-    learn: Learner
-    options: Options
-    dl: DistributedDL
-    feed: Feed
-    callbacks: CallbackCaller
-    placement: Placement
-    state: GlobalBatchState | None  # None in a world of one
-    checkpoints: CheckpointHooks | None  # in an evaluation, only if a signal may end it
+WithEvents = Callable[[Call], None]  # runs a function between a stage's `before_` and `after_` events
 
 
 class Step(Protocol):
-    """Runs the batches of one pass, inside fastai's own loop."""
+    """Runs the batches of one pass, inside fastai's own loop. Each `body` is fastai's code for that stage."""
 
     in_batch: bool
 
@@ -95,3 +37,61 @@ class Step(Protocol):
 
     def step(self, body: Call) -> None:
         """Step the optimizer."""
+
+
+class CheckpointHooks(Protocol):
+    """Saves and resumes a fit. Every rank must call each method, unless its docstring says that it is local."""
+
+    def before_fit(self) -> None:
+        """Refuse a fit that must not begin, before any callback has overwritten a file."""
+
+    def before_epochs(self) -> int:
+        """Resume from a checkpoint if there is one, and return the first epoch to run."""
+
+    def run_training(self, batches: Call) -> None:
+        """Run the batches of a training pass, unless an earlier run has finished them."""
+
+    def resumed_plan(self) -> Plan | None:
+        """Return the sampler's saved state, if this training pass is being resumed."""
+
+    def before_batches(self) -> None:
+        """Prepare for the first batch of a pass."""
+
+    def request(self) -> CheckpointRequest:
+        """Return this rank's reasons to save. This is local."""
+
+    def after_step(self, feed: Feed, request: CheckpointRequest, flush: Call, /) -> None:
+        """Save after an optimizer step, if a checkpoint is due. `flush` must be called before saving."""
+
+    @property
+    def can_stop_evaluation(self) -> bool:
+        """Whether a signal may end an evaluation that begins now, because the state from before it can be saved."""
+
+    def has_signal(self) -> bool:
+        """Return whether some rank has had a signal to stop. This is local."""
+
+    def after_evaluation(self) -> None:
+        """Save and exit, if a signal came during an evaluation that may be stopped."""
+
+    def after_epoch(self) -> None:
+        """Save at the end of an epoch, if a checkpoint is due."""
+
+    def after_fit(self) -> None:
+        """Save the finished fit."""
+
+    def close(self) -> None:
+        """Release what the fit holds, whether it has succeeded or failed. This is local."""
+
+
+@dataclass(frozen=True)
+class PassSetup:
+    """What a step needs for one pass over a loader."""
+
+    learn: Learner
+    options: Options
+    dl: DistributedDL
+    feed: Feed
+    callbacks: CallbackCaller
+    placement: Placement
+    state: GlobalBatchState | None  # None in a single process
+    checkpoints: CheckpointHooks | None  # in an evaluation, only if a signal may end it

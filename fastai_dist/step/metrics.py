@@ -21,8 +21,8 @@ from ..common.nested import plain
 from ..compat.fastai_internals import is_fastai_code
 from ..global_batch.fields import Fields
 from ..losses.global_loss import GlobalLoss
-from ..losses.known import DECLARATION, Kind, Reduction, declared_reduction
-from ..losses.terms import Term, add_numbers, read_terms, value_of
+from ..losses.known import Kind, Reduction, declared_reduction
+from ..losses.terms import Term, global_value, read_terms
 from ..process.state import as_one_process
 
 # By the `accumulate` method of fastai's metrics: the attributes to which each batch adds.
@@ -40,18 +40,18 @@ _ROW_MEANS = (
 )
 
 
-class _SliceNote(NamedTuple):
-    """What a rank keeps of one slice."""
+class _SliceResult(NamedTuple):
+    """One slice's part in the metrics."""
 
     rows: int
     parts: list[Any]  # one for each metric that adds up
 
 
-Notes = dict[int, _SliceNote]  # by the index of the batch
+PartialResults = dict[int, _SliceResult]  # by the index of the batch
 
 
 class _Additive:
-    """A metric that adds up over slices. `note` reads this rank's slice, and `add` takes all of one global batch."""
+    """A metric that adds up over slices. `measure` reads this rank's slice, and `add` takes all of one batch's."""
 
     reads_predictions = True
     is_declared = False  # if not, it takes the rows of its tensors to be in dimension 0
@@ -59,7 +59,7 @@ class _Additive:
     def __init__(self, metric: Metric) -> None:
         self.metric = metric
 
-    def note(self, learn: Learner, terms: Callable[[], list[Term]], rows: int) -> Any:
+    def measure(self, learn: Learner, terms: Callable[[], list[Term]], rows: int) -> Any:
         raise NotImplementedError
 
     def add(self, parts: list[Any], batch_size: int) -> None:
@@ -71,11 +71,11 @@ class _Loss(_Additive):
 
     reads_predictions = False
 
-    def note(self, learn: Learner, terms: Callable[[], list[Term]], rows: int) -> Any:
+    def measure(self, learn: Learner, terms: Callable[[], list[Term]], rows: int) -> Any:
         return read_terms(terms())
 
     def add(self, parts: list[Any], batch_size: int) -> None:
-        self.metric.total += torch.tensor(sum(value_of(add_numbers(term)) for term in zip(*parts))) * batch_size
+        self.metric.total += torch.tensor(sum(global_value(term) for term in zip(*parts))) * batch_size
         self.metric.count += batch_size
 
 
@@ -88,7 +88,7 @@ class _Function(_Additive):
         self.reads_predictions = not isinstance(metric, fastai_metrics.LossMetric)
         self.is_declared = bool(declared_reduction(metric) or declared_reduction(getattr(metric, "func", None)))
 
-    def note(self, learn: Learner, terms: Callable[[], list[Term]], rows: int) -> Any:
+    def measure(self, learn: Learner, terms: Callable[[], list[Term]], rows: int) -> Any:
         if isinstance(self.metric, fastai_metrics.LossMetric):
             value = getattr(learn.loss_func, self.metric.attr, 0)
         else:
@@ -117,7 +117,7 @@ class _State(_Additive):
         super().__init__(metric)
         self.reads_predictions = bool(_ADDITIVE_STATE[metric.accumulate.__func__])
 
-    def note(self, learn: Learner, terms: Callable[[], list[Term]], rows: int) -> Any:
+    def measure(self, learn: Learner, terms: Callable[[], list[Term]], rows: int) -> Any:
         names = _ADDITIVE_STATE[self.metric.accumulate.__func__]
         if not names:
             return {}
@@ -157,7 +157,7 @@ def _reduction_of(metric: AvgMetric) -> Reduction | None:
 
 
 def _accumulates_as_fastai_does(metric: Metric) -> bool:
-    """Whether a subclass has left alone all the methods of fastai's that take part in accumulating."""
+    """Return whether a subclass has left alone all the methods of fastai's that take part in accumulating."""
     inherited = {name for kind in type(metric).__mro__ if is_fastai_code(kind) for name in vars(kind)}
     overridden = {name for kind in type(metric).__mro__[:-1] if not is_fastai_code(kind) for name in vars(kind)}
     changed = {name for name in inherited & overridden if not name.startswith("_")} - {"value", "name"}
@@ -165,7 +165,7 @@ def _accumulates_as_fastai_does(metric: Metric) -> bool:
 
 
 def _as_additive(metric: Metric) -> _Additive | None:
-    """How the metric adds up over slices; None if it has to be shown the global batch."""
+    """Return how the metric adds up over slices, or None if it has to be shown the global batch."""
     accumulate = getattr(metric.accumulate, "__func__", None)
     if not _accumulates_as_fastai_does(metric):
         return None
@@ -180,7 +180,7 @@ def _as_additive(metric: Metric) -> _Additive | None:
 
 
 def is_shown_global_batch(metric: Metric) -> bool:
-    """Whether every rank's copy of the metric accumulates all the data. The smoothed loss does, with no help."""
+    """Return whether every rank's copy of the metric accumulates all the data, as the smoothed loss does."""
     return _as_additive(metric) is None
 
 
@@ -193,7 +193,7 @@ class MetricAccumulator:
         metrics: Sequence[Metric],
         fields: Fields,
         loss: GlobalLoss,
-        run_unknown: Callable[..., Any],
+        run_unknown: Callable[[str, Callable[[], None]], None],
     ) -> None:
         self._learn = learn
         self._fields = fields
@@ -202,12 +202,12 @@ class MetricAccumulator:
         additive = [_as_additive(metric) for metric in metrics]
         self._additive = [found for found in additive if found]
         self._others = [metric for metric, found in zip(metrics, additive) if not found]
-        self._notes: Notes = {}
+        self._results: PartialResults = {}
         self.has_metrics = bool(metrics)
         self.needs_global_batch = bool(self._others)
 
-    def measure(self, runs_free: bool = False) -> _SliceNote | None:
-        """This rank's part in the batch's metrics that add up. Of a batch that is whole, rank 0 has all."""
+    def measure(self, is_independent: bool = False) -> _SliceResult | None:
+        """Return this rank's part in the metrics that add up. If the batch is whole, rank 0's part is all of it."""
         if not self._additive:
             return None
         learn, fields = self._learn, self._fields
@@ -223,39 +223,41 @@ class MetricAccumulator:
             rows = 0 if fields.partition.rank else int(find_bs(learn.yb))
         if not rows:
             return None
-        terms = partial(self._loss.evaluation_terms, rows, runs_free)
-        return _SliceNote(rows, [additive.note(learn, terms, rows) for additive in self._additive])
+        terms = partial(self._loss.evaluation_terms, rows, is_independent)
+        return _SliceResult(rows, [additive.measure(learn, terms, rows) for additive in self._additive])
 
-    def accumulate(self, index: int, note: _SliceNote | None, only: Sequence[Metric] | None = None) -> None:
-        """Take in a batch: what `measure` has given for it, and the other metrics. `only` limits that to some."""
+    def accumulate(self, index: int, result: _SliceResult | None, only: Sequence[Metric] | None = None) -> None:
+        """Keep the `result` of `measure` for the batch `index`, and accumulate the other metrics; or `only` those."""
 
         def is_wanted(metric: Metric) -> bool:
             return only is None or any(metric is wanted for wanted in only)
 
-        if note is not None:
-            parts = [part if is_wanted(additive.metric) else None for additive, part in zip(self._additive, note.parts)]
-            self._notes[index] = note._replace(parts=parts)
+        if result is not None:
+            parts = [
+                part if is_wanted(additive.metric) else None for additive, part in zip(self._additive, result.parts)
+            ]
+            self._results[index] = result._replace(parts=parts)
         if others := list(filter(is_wanted, self._others)):
-            self._run_unknown(f"the metric {others[0].name}", DECLARATION, partial(self._accumulate_whole, others))
+            self._run_unknown(f"the metric {others[0].name}", partial(self._accumulate_whole, others))
 
     def _accumulate_whole(self, metrics: list[Metric]) -> None:
         with as_one_process():
             for metric in metrics:
                 metric.accumulate(self._learn)
 
-    def take_notes(self) -> Notes:
-        """This rank's notes since the last call."""
-        notes = self._notes
-        self._notes = {}
-        return notes
+    def take_partial_results(self) -> PartialResults:
+        """Return this rank's partial results since the last call."""
+        results = self._results
+        self._results = {}
+        return results
 
-    def merge(self, notes_by_rank: Sequence[Notes]) -> None:
-        """Add every rank's notes to the metrics, one global batch after another."""
-        batches: dict[int, list[_SliceNote]] = defaultdict(list)
-        for notes in notes_by_rank:
-            for index, note in notes.items():
-                batches[index].append(note)
+    def merge(self, by_rank: Sequence[PartialResults]) -> None:
+        """Add every rank's partial results to the metrics, one global batch after another."""
+        batches: dict[int, list[_SliceResult]] = defaultdict(list)
+        for results in by_rank:
+            for index, result in results.items():
+                batches[index].append(result)
         for _, slices in sorted(batches.items()):
             for position, additive in enumerate(self._additive):
                 if slices[0].parts[position] is not None:
-                    additive.add([note.parts[position] for note in slices], sum(note.rows for note in slices))
+                    additive.add([result.parts[position] for result in slices], sum(result.rows for result in slices))

@@ -1,4 +1,4 @@
-"""Putting together what `get_preds` has collected on each rank."""
+"""Joining the slices that `get_preds` has collected on each rank, in the order of the batches."""
 
 import ctypes
 from collections import defaultdict
@@ -19,7 +19,7 @@ _READER = "get_preds"
 
 
 class PredictionCollector:
-    """Takes the slices out of a GatherPredsCallback as they come, and leaves it the global batches at the end.
+    """Takes each slice out of a GatherPredsCallback, and gives it back all the ranks' slices at the end of the pass.
 
     A batch that goes to disk is gathered at once and written by rank 0, so that no rank holds more than it is asked to.
     """
@@ -39,12 +39,15 @@ class PredictionCollector:
         """Call the callback's handler, which keeps or saves the rest."""
         callback = self.callback
         has_targets = len(self._fields.get("yb")) > 0
-        names = ["pred", *["yb"] * has_targets, *["loss"] * (has_targets and callback.with_loss)]
+        names = ["pred", "yb"] if has_targets else ["pred"]
+        if has_targets and callback.with_loss:
+            names.append("loss")
         saves = callback.save_preds is not None or callback.save_targs is not None
         with patched_attributes(callback, **({"save_preds": None, "save_targs": None} if self.job.rank else {})):
             self._collect(call, names, ("preds", "targets", "losses"), needs_whole=saves)
 
     def _collect(self, call: Callable[[], None], names: list[str], lists: tuple[str, ...], needs_whole: bool) -> None:
+        """Call a handler that reads the fields `names`, and take what it appends to the callback's `lists`."""
         fields = self._fields
         is_sliced = not (needs_whole or self.callback.concat_dim) and all(map(fields.has_plain_rows, names))
         if not is_sliced:
@@ -59,7 +62,7 @@ class PredictionCollector:
             self._slices.append((step, map_tensors(_own_storage, taken)))
 
     def finish(self, last: float) -> None:
-        """Hand the batches back in order, without the steps after `last`. Every rank must call this."""
+        """All-gather the slices, and give the callback those up to the batch `last`. Every rank must call this."""
         self._slices = [entry for entry in reversed(self._slices) if entry[0] <= last]
         more = True
         while more:
@@ -80,12 +83,12 @@ class PredictionCollector:
 
 
 def release_batches(callback: GatherPredsCallback) -> None:
-    """Once the batches are joined, drop them and the raw predictions: get_preds makes two more copies of its result."""
+    """Free the batches once they are joined, since `get_preds` then makes two more copies of its result."""
     callback.preds = []
     with suppress(AttributeError, OSError):  # glibc would keep the batches' many small blocks for itself
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def _own_storage(tensor: Tensor) -> Tensor:
-    """A view is pickled with all that it is a view of."""
+    """Clone a view, which would otherwise be pickled with all of its base."""
     return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor

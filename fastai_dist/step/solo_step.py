@@ -1,6 +1,6 @@
-"""`SoloStep`: a batch in a world of one that needs something which fastai lacks.
+"""A batch in a single process that needs something which fastai lacks.
 
-That is a checkpoint, a stream without a length, or an XLA device. Otherwise a world of one is left to fastai.
+That is a checkpoint, a stream without a length, or an XLA device. Otherwise a single process is left to fastai.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from typing import Any
 from ..backends.base import Backend
 from ..model.batchnorm import BatchNormSync
 from .base import PassSetup, WithEvents
-from .cancels import Call
+from .callbacks.cancels import Call
 
 
 class SoloStep:
@@ -58,7 +58,7 @@ class SoloStep:
         finally:
             self.in_batch = False
         if self._has_stepped and not self._evaluation_checkpoints and (checkpoints := self.setup.checkpoints):
-            checkpoints.after_step(self.setup.feed, checkpoints.request(), settle=lambda: None)
+            checkpoints.after_step(self.setup.feed, checkpoints.request(), lambda: None)
 
     def event(self, name: str) -> None:
         """Call the callbacks for an event within the batch."""

@@ -19,7 +19,7 @@ from matplotlib.axes import Axes
 
 from ..process.state import backend, process_state
 from ..process.timing import COMPUTING, DATA, Stopwatch
-from ..step.cancels import Call
+from ..step.callbacks.cancels import Call
 from ..step.train_step import TrainStep
 from ..training.announcement import log
 from ..training.session import session_of

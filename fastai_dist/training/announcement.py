@@ -1,7 +1,5 @@
 """The line with which a job's first fit says what is training."""
 
-from typing import Any
-
 from fastai.callback.progress import ProgressCallback
 from fastai.imports import noop
 from fastai.learner import Learner
@@ -14,7 +12,7 @@ from ..process.job import Job
 
 
 def announce(job: Job, learn: Learner, options: Options) -> bool:
-    """Log the ranks, machines, device and batch sizes, on rank 0 in the first fit that logs. Returns whether it did."""
+    """Log the ranks, machines, device and batch sizes, on rank 0 in the first fit that logs. Return whether it did."""
     if job.rank or job.is_announced or learn.logger is noop:
         return False
     job.is_announced = True
@@ -25,7 +23,7 @@ def announce(job: Job, learn: Learner, options: Options) -> bool:
     return True
 
 
-def _batch_sizes(dl: Any, world_size: int, split_batches: bool, shares: Shares = None) -> str:
+def _batch_sizes(dl: object, world_size: int, split_batches: bool, shares: Shares = None) -> str:
     source = source_for(dl, 0, world_size, split_batches, training=True)
     size = source.size
     if source.presharded:

@@ -1,4 +1,4 @@
-"""The ways into a session other than `fit`. Each takes fastai's own method as its first argument."""
+"""Opening a session for the Learner's methods other than `fit`. Each wrapper is given fastai's method as `original`."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -20,13 +20,13 @@ Method = Callable[..., Any]
 
 
 def options_of(learn: Learner, more_callbacks: Any = None) -> Options | None:
-    """The options of the Learner's `DistributedTrainer`; None if it has none."""
+    """Return the options of the last `DistributedTrainer` among the Learner's and `more_callbacks`, or None."""
     callbacks = [DistributedTrainer() if cb is DistributedTrainer else cb for cb in (*learn.cbs, *L(more_callbacks))]
     return next((cb.distrib_options for cb in reversed(callbacks) if isinstance(cb, DistributedTrainer)), None)
 
 
 def evaluate(original: Method, learn: Learner, *args: Any, **kwargs: Any) -> Any:
-    """`validate`, `get_preds` and `tta`."""
+    """Run `validate`, `get_preds` or `tta` on all ranks, if the Learner is distributed."""
     arguments = signature(original, follow_wrapped=False).bind_partial(learn, *args).arguments | kwargs
     del arguments["self"]
     what = original.__name__
@@ -49,13 +49,18 @@ def evaluate(original: Method, learn: Learner, *args: Any, **kwargs: Any) -> Any
             data_agreement.share_loader_state(session.job, dl, what)
             if session.options.checks:
                 data_agreement.agree_on_loaders(session.job, {f"data given to {what}": dl}, what)
-            presharded = _is_presharded(dl)
-            if what == "get_preds" and (presharded or isinstance(dl, LMDataLoader)):
-                arguments["reorder"] = False  # their indices are not those of the global batches
-            if presharded and given is None and "presharded" in vars(dl) and what != "validate":
-                arguments["dl"] = dl.new(shuffle=False, drop_last=False)
-                arguments["dl"].presharded = True
+            _keep_batch_order(arguments, dl, what, is_given=given is not None)
         return original(learn, **arguments)
+
+
+def _keep_batch_order(arguments: dict[str, Any], dl: Any, what: str, is_given: bool) -> None:
+    """Change fastai's `arguments` for a loader whose indices are not those of the global batches."""
+    presharded = _is_presharded(dl)
+    if what == "get_preds" and (presharded or isinstance(dl, LMDataLoader)):
+        arguments["reorder"] = False
+    if presharded and not is_given and "presharded" in vars(dl) and what != "validate":
+        arguments["dl"] = dl.new(shuffle=False, drop_last=False)  # as fastai would, but `new` drops the flag
+        arguments["dl"].presharded = True
 
 
 def _is_presharded(dl: Any) -> bool:
@@ -63,13 +68,16 @@ def _is_presharded(dl: Any) -> bool:
 
 
 def is_one_batch(dl: Any, what: str) -> bool:
-    """Ready-made batches come from show_results and summary, and a single item from a subclass's `predict`."""
+    """Return whether `dl` is too small to divide among the ranks.
+
+    `show_results` and `summary` pass a list of ready-made batches, and a subclass's `predict` a single item.
+    """
     is_single_item = what == "get_preds" and isinstance(dl, DataLoader) and dl.n == 1
     return isinstance(dl, list | tuple) or (is_single_item and not _is_presharded(dl))
 
 
 def _is_alone_in_a_callback(session: Session, what: str) -> bool:
-    """Loggers fetch predictions on rank 0 only. Between passes the other ranks can be asked, as they come to wait."""
+    """Return whether only some ranks have called `what` between two passes, as a logger does on rank 0."""
     job = session.job
     if job is None or session.step is not None or session.placement.owns_gradients:
         return False
@@ -86,7 +94,7 @@ def on_this_rank(original: Method, learn: Learner, *args: Any, **kwargs: Any) ->
 
 
 def lr_find(original: Method, learn: Learner, *args: Any, **kwargs: Any) -> Any:
-    """`lr_find`, which reads the loader's length before its fit begins."""
+    """Run `lr_find` with the loaders wrapped already, since it reads their length before its fit begins."""
     options = options_of(learn)
     if options is None or session_of(learn):
         return original(learn, *args, **kwargs)

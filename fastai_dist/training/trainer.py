@@ -1,12 +1,13 @@
 """The callbacks with which a user asks for several processes, or for several GPUs in one."""
 
+from collections.abc import Iterable, Sequence
 from inspect import signature
 from typing import Any
 
 from fastai.callback.core import Callback
 from torch import nn
 
-from ..options import Options, checked_shares, checked_sync_bn, from_handlers, refuse
+from ..options import CommHook, Options, checked_shares, checked_sync_bn, read_kwargs_handlers, refuse_keyword
 from ..sharding import PendingWeights
 
 
@@ -29,24 +30,21 @@ class DistributedTrainer(Callback):
         *,
         nprocs: int | str | None = None,  # With no launcher: train on this many processes, or on 'all' the GPUs
         split_batches: bool = False,  # The loader's `bs` is the global batch size, not each rank's
-        shares: Any = None,  # For unequal cards: the ranks' parts of each global batch, such as [3, 1]
+        shares: Sequence[float]
+        | None = None,  # For unequal cards: the ranks' parts of each global batch, such as [3, 1]
         recompute: bool = False,  # Recompute activations in the backward pass, to save their memory
         shard: str | None = None,  # Each rank keeps only its part of the 'optimizer' state, or of the 'model' too
         shard_units: Any = None,  # With shard='model': the submodules that are gathered one at a time
         weights: Any = None,  # A file, a Hugging Face folder or a state dict to load, also into a model built on meta
         checks: bool = True,  # Compare the ranks' data, hyperparameters and weights, and say if they differ
         bucket_cap_mb: float | None = None,  # The size of a bucket of gradients, in MiB; 25 by default
-        comm_hook: Any = None,  # A DDP communication hook, or `(state, hook)`
-        kwargs_handlers: Any = None,  # A list with accelerate's `DistributedDataParallelKwargs`
-        find_unused_parameters: bool = False,  # Not needed: unused parameters are always found
-        static_graph: bool = False,  # Not needed: no step walks the graph
-        gradient_as_bucket_view: bool = False,  # Not needed: gradients are always views of the buckets
-        broadcast_buffers: bool = True,  # No effect: buffers that differ take rank 0's values after each epoch
+        comm_hook: CommHook | tuple[object, CommHook] | None = None,  # A DDP communication hook, or `(state, hook)`
+        kwargs_handlers: Iterable[object] | None = None,  # A list with accelerate's `DistributedDataParallelKwargs`
         **kwargs: Any,  # Keywords of accelerate's `Accelerator`, each of which gets a warning with what to use instead
     ) -> None:
         for name in kwargs:
-            refuse(name, known=[*signature(DistributedTrainer).parameters][:-1])
-        bucket_cap_mb, comm_hook = from_handlers(kwargs_handlers or (), bucket_cap_mb, comm_hook)
+            refuse_keyword(name, known=[*signature(DistributedTrainer).parameters][:-1])
+        bucket_cap_mb, comm_hook = read_kwargs_handlers(kwargs_handlers or (), bucket_cap_mb, comm_hook)
         self.distrib_options = Options(
             sync_bn=checked_sync_bn(sync_bn),
             nprocs=nprocs,
@@ -76,7 +74,10 @@ class ParallelTrainer(Callback):
         learn.fit(1, cbs=ParallelTrainer(device_ids=None))  # on all the GPUs
     """
 
-    def __init__(self, device_ids: list[int] | None) -> None:
+    def __init__(
+        self,
+        device_ids: list[int] | None,  # The numbers of the GPUs, or None for all of them
+    ) -> None:
         self.device_ids = device_ids
 
     def before_fit(self) -> None:

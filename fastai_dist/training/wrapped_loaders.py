@@ -1,4 +1,4 @@
-"""The Learner's loaders during a session: wrapped in `DistributedDL`, and of one length on every rank."""
+"""Wrapping the Learner's loaders in `DistributedDL` during a session, so that they have one length on every rank."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..process.notices import warn_once
 
 
 def length(sized: Any) -> int | None:
-    """`len(sized)`, or None if it has no length."""
+    """Return `len(sized)`, or None if it has no length."""
     try:
         return len(sized)
     except TypeError:
@@ -24,7 +24,7 @@ def length(sized: Any) -> int | None:
 
 
 def has_stream_without_length(learn: Learner) -> bool:
-    """Whether the Learner has a loader that plain fastai could not train on."""
+    """Return whether the Learner has a loader that plain fastai could not train on."""
     return any(length(unwrap(dl)) is None for dl in getattr(learn.dls, "loaders", ()))
 
 
@@ -41,7 +41,7 @@ class WrappedLoaders:
         self._lists: list[list[Any]] = []
 
     def wrap(self, dl: Any, training: bool, job: Job | None) -> DistributedDL:
-        """This rank's view of `dl`, whose length is the number of steps."""
+        """Return this rank's view of `dl`, whose length is the number of steps."""
         rank, world_size = (job.rank, job.world_size) if job else (0, 1)
         if isinstance(dl, DistributedDL) and dl in self._originals and (dl.rank, dl.world_size) == (rank, world_size):
             wrapped = dl
@@ -73,7 +73,7 @@ class WrappedLoaders:
         return any(isinstance(cb, ParamScheduler) and not isinstance(cb, LRFinder) for cb in self._learn.cbs)
 
     def _count(self, source: Source, job: Job | None) -> int:
-        """A schedule needs the length of an epoch, so a stream that has none is read through once."""
+        """Count the batches of a stream by reading it through once, for a schedule that needs its length."""
         random_state = rng.get_state(self._backend)
         loader_state = source.get_state()
         count = sum(1 for _ in source.open(rng.EpochRng(self._backend, source.rank, random_state), Start()))
@@ -89,7 +89,7 @@ class WrappedLoaders:
             loaders[:] = [self.wrap(dl, index == 0, job) for index, dl in enumerate(loaders)]
 
     def original(self, dl: Any) -> Any:
-        """The user's loader, if `dl` is a wrapper of ours; otherwise `dl`."""
+        """Return the user's loader, if `dl` is a wrapper of ours; otherwise `dl`."""
         while isinstance(dl, DistributedDL) and dl in self._originals:
             dl = self._originals[dl]
         return dl

@@ -31,7 +31,7 @@ from ..model import optimizers
 from ..options import Options
 from ..process import rng
 from ..process.job import Job
-from ..step.callbacks import is_fastai_handler
+from ..step.callbacks.caller import is_fastai_handler
 from ..step.metrics import is_shown_global_batch
 from ..training.session import Session
 

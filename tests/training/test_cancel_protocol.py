@@ -1,4 +1,4 @@
-"""The cancel protocol and the step's record, with threads for ranks."""
+"""The cancel protocol and the step's metadata, with threads for ranks."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -7,22 +7,24 @@ import pytest
 from fastai.callback.core import CancelBatchException, CancelFitException, CancelStepException
 
 from fastai_dist.errors import OutOfStepError
-from fastai_dist.step.cancels import OWN_BACKWARD, CancelProtocol, CancelState, Handler, HandlerId
-from fastai_dist.step.record import CheckpointRequest, SliceInfo, StepRecord
+from fastai_dist.step.callbacks.cancels import OWN_BACKWARD, CancelProtocol, Handler, HandlerId
+from fastai_dist.step.metadata import CheckpointRequest, SliceInfo, StepMetadata
+
+AGREED, RUNNING = True, False  # whether all ranks are raising the same cancel
 
 
 class Rank:
-    """One rank's protocol. It notes the handlers that ran, its polls, and what was raised in the end."""
+    """One rank's protocol. It records the handlers that ran, its polls, and what was raised in the end."""
 
-    def __init__(self, index, posts, barrier, polled):
+    def __init__(self, index, messages, barrier, polled):
         self.index, self.ran, self.polls, self.raised = index, [], 0, None
 
         def all_gather(what, value):
-            assert self.protocol.state is CancelState.POLLING
+            assert not self.protocol.is_agreed
             self.polls += 1
-            posts[index] = value
+            messages[index] = value
             barrier.wait()
-            result = list(posts)
+            result = list(messages)
             barrier.wait()
             return result
 
@@ -38,8 +40,8 @@ class Rank:
 
 
 def run(action, polled=(), count=3):
-    posts, barrier = [None] * count, threading.Barrier(count, timeout=10)
-    ranks = [Rank(index, posts, barrier, polled) for index in range(count)]
+    messages, barrier = [None] * count, threading.Barrier(count, timeout=10)
+    ranks = [Rank(index, messages, barrier, polled) for index in range(count)]
 
     def attempt(rank):
         try:
@@ -53,7 +55,7 @@ def run(action, polled=(), count=3):
 
 
 def summary(ranks):
-    return {(tuple(rank.ran), rank.polls, type(rank.raised), rank.protocol.state) for rank in ranks}
+    return {(tuple(rank.ran), rank.polls, type(rank.raised), rank.protocol.is_agreed) for rank in ranks}
 
 
 def test_fastais_own_handlers_cost_no_poll_even_when_they_cancel():
@@ -61,12 +63,12 @@ def test_fastais_own_handlers_cost_no_poll_even_when_they_cancel():
         handlers = [rank.handler(0, "a", CancelBatchException()), rank.handler(1, "b")]
         rank.protocol.guard(lambda: rank.protocol.call("event", handlers))
 
-    assert summary(run(action)) == {(("a",), 0, CancelBatchException, CancelState.AGREED)}
+    assert summary(run(action)) == {(("a",), 0, CancelBatchException, AGREED)}
 
 
 def test_each_polled_handler_costs_one_poll():
     action = lambda rank: rank.protocol.call("event", [rank.handler(i, name) for i, name in enumerate("abc")])
-    assert summary(run(action, [(0, "a"), (1, "b")])) == {(("a", "b", "c"), 2, type(None), CancelState.RUNNING)}
+    assert summary(run(action, [(0, "a"), (1, "b")])) == {(("a", "b", "c"), 2, type(None), RUNNING)}
 
 
 @pytest.mark.parametrize("who", range(3))
@@ -78,7 +80,7 @@ def test_no_rank_runs_a_handler_after_the_one_that_cancelled_even_of_the_same_or
         rank.protocol.call("event", [rank.handler(0, "a"), cancelling, rank.handler(0, "c")])
 
     ranks = run(action, [(0, "b")])
-    assert summary(ranks) == {(("a", "b"), 1, CancelStepException, CancelState.AGREED)}
+    assert summary(ranks) == {(("a", "b"), 1, CancelStepException, AGREED)}
     assert ranks[who].raised is own
 
 
@@ -107,7 +109,7 @@ def test_a_cancel_from_the_model_meets_the_others_at_their_next_poll():
 
         rank.protocol.guard(batch)
 
-    assert summary(run(action)) == {((), 1, CancelBatchException, CancelState.AGREED)}
+    assert summary(run(action)) == {((), 1, CancelBatchException, AGREED)}
 
 
 def test_ranks_at_different_polls_all_get_an_error():
@@ -115,10 +117,10 @@ def test_ranks_at_different_polls_all_get_an_error():
     assert all(isinstance(rank.raised, OutOfStepError) and "backward pass" in str(rank.raised) for rank in ranks)
 
 
-def test_records_come_through_a_float32_sum_unchanged():
+def test_metadata_comes_through_a_float32_sum_unchanged():
     records = [
-        StepRecord(CheckpointRequest(True, 0), [SliceInfo(True, 7, 2.5, 2**20 - 1), SliceInfo(cancel=0)]),
-        StepRecord(CheckpointRequest(False, 15), [SliceInfo(True, 0, 0.0, 0, True, True), SliceInfo()]),
+        StepMetadata(CheckpointRequest(True, 0), [SliceInfo(True, 7, 2.5, 2**20 - 1), SliceInfo(cancel=0)]),
+        StepMetadata(CheckpointRequest(False, 15), [SliceInfo(True, 0, 0.0, 0, True, True), SliceInfo()]),
     ]
     total = sum(record.to_vector(rank, 2).astype("float32") for rank, record in enumerate(records))
-    assert StepRecord.from_sum(total, 2) == records
+    assert StepMetadata.from_sum(total, 2) == records

@@ -29,6 +29,7 @@ def by_freezing(w):
     return learn
 
 
+DDP_KEYWORDS = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view", "broadcast_buffers")
 CASES = {
     "the items of the training set, or their order.*one seed": by_split,
     "the items of the training set, or their order.*sort": by_file_order,
@@ -80,10 +81,13 @@ def test_options_are_checked_and_accelerates_keywords_name_the_fastai_way():
             trainer(kwargs_handlers=[GradScalerKwargs()])
         with pytest.raises(TypeError, match="'syncbn'.*Did you mean sync_bn"), learner(w).distrib_ctx(syncbn=False):
             pass
+        for keyword in DDP_KEYWORDS:
+            with pytest.raises(TypeError, match=f"no keyword '{keyword}'. Drop it"):
+                trainer(**{keyword: True})
         with pytest.raises(ValueError, match="shard='optimizer'"):
             trainer(shard=True)
         handler = DistributedDataParallelKwargs(
-            find_unused_parameters=True, bucket_cap_mb=3, comm_hook=DDPCommunicationHookType.FP16
+            **dict.fromkeys(DDP_KEYWORDS, True), bucket_cap_mb=3, comm_hook=DDPCommunicationHookType.FP16
         )
         options = trainer(kwargs_handlers=[handler]).distrib_options
         fitted(w, learner(w), options={"kwargs_handlers": [handler]})

@@ -186,7 +186,7 @@ def test_activation_checkpointing_and_tied_weights():
 
 
 @pytest.mark.parametrize("machines", [1, 2])
-def test_the_bucket_size_and_a_comm_hook_are_used_and_ddps_other_options_change_nothing(machines):
+def test_the_bucket_size_and_a_comm_hook_are_used_and_change_no_result(machines):
     def scenario(w):
         buckets = []
 
@@ -196,8 +196,7 @@ def test_the_bucket_size_and_a_comm_hook_are_used_and_ddps_other_options_change_
             return allreduce_hook(None, bucket)
 
         choices = [
-            {"find_unused_parameters": True, "gradient_as_bucket_view": False},
-            {"static_graph": True},
+            {},
             {"comm_hook": ("state", hook)},
             {"comm_hook": ("state", hook), "bucket_cap_mb": 100 / 2**20},
         ]

@@ -8,8 +8,7 @@ from fastcore.docments import docments
 from tests.harness import ranks
 
 OPTIONS = {"sync_bn", "split_batches", "shard", "shard_units", "weights", "checks", "bucket_cap_mb", "comm_hook"}
-OPTIONS |= {"nprocs", "shares", "recompute"}
-FROM_DDP = {"find_unused_parameters", "static_graph", "gradient_as_bucket_view", "broadcast_buffers", "kwargs_handlers"}
+OPTIONS |= {"nprocs", "shares", "recompute", "kwargs_handlers"}
 
 
 @pytest.mark.parametrize("method", ["distrib_ctx", "to_distributed"])
@@ -21,5 +20,5 @@ def test_every_option_is_in_the_signature_with_a_comment(method):
         return set(inspect.signature(function).parameters) - {"self"}, dict(docments(function))
 
     names, comments = ranks(scenario, 1)[0]
-    assert names - {"in_notebook"} == OPTIONS | FROM_DDP
+    assert names - {"in_notebook"} == OPTIONS
     assert [name for name in names if not comments.get(name)] == []

@@ -1,10 +1,10 @@
-"""`StepRecord`: what the ranks tell each other once a step, and its layout in a vector that is summed over them."""
+"""What the ranks tell each other once a step, and its layout as a vector that can join the gradients' all-reduce."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-_NONE = -1
+_NONE = -1  # stands for None in the vector
 
 
 class SliceInfo(NamedTuple):
@@ -16,7 +16,7 @@ class SliceInfo(NamedTuple):
     digest: int = 0  # of its `LocalBatch`
     needs_whole: bool = False  # what it has loaded is no slice, so the ranks must make the global batch
     is_short: bool = False  # the dataset skipped an item
-    needs_dummy: bool = False  # this rank has loaded nothing at all that could stand in
+    needs_dummy: bool = False  # this rank has never loaded a batch, so it has none to use as a dummy
     cancel: int | None = None  # the scope of a Cancel exception that loading raised
 
 
@@ -27,28 +27,28 @@ class CheckpointRequest(NamedTuple):
     signal: int = 0  # the number of the signal that asks to stop
 
 
-class StepRecord(NamedTuple):
-    """One rank's part of the exchange. Each has as many `slices`, for the global batches that come next."""
+class StepMetadata(NamedTuple):
+    """One rank's message. Every rank sends the same number of `slices`, for the global batches that come next."""
 
     request: CheckpointRequest
     slices: list[SliceInfo]
 
     def to_vector(self, rank: int, world_size: int) -> np.ndarray:
-        """A table that is zero but for this rank's row, so that the sum over the ranks is an all-gather."""
+        """Return a flat table that is zero but for this rank's row, so that summing over the ranks all-gathers it."""
         row = [*self.request, *(_NONE if value is None else value for info in self.slices for value in info)]
         table = np.zeros((world_size, len(row)))
         table[rank] = row
         return table.reshape(-1)
 
     @classmethod
-    def from_sum(cls, vector: np.ndarray, world_size: int) -> list["StepRecord"]:
-        """Every rank's record, from the sum of their vectors."""
+    def from_sum(cls, vector: np.ndarray, world_size: int) -> list["StepMetadata"]:
+        """Return every rank's metadata, from the sum of their vectors."""
         width = len(SliceInfo._fields)
-        records = []
+        by_rank = []
         for is_due, signal, *values in vector.reshape(world_size, -1).tolist():
             slices = [_slice_info(values[start : start + width]) for start in range(0, len(values), width)]
-            records.append(cls(CheckpointRequest(bool(is_due), int(signal)), slices))
-        return records
+            by_rank.append(cls(CheckpointRequest(bool(is_due), int(signal)), slices))
+        return by_rank
 
 
 def _slice_info(values: list[float]) -> SliceInfo:

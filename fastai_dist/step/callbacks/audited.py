@@ -1,4 +1,4 @@
-"""The help that a few of fastai's own handlers need in order to be right on a slice."""
+"""Wrappers that make MixUp, CutMix and the RNN callbacks right on a slice."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,15 +9,15 @@ from fastai.callback.core import Callback
 from fastai.callback.mixup import CutMix, MixUp
 from fastai.callback.rnn import RNNCallback, RNNRegularizer
 
-from ..common.rows import Rows, Sliced
-from ..compat.patching import replaced_on_this_thread
-from ..data.feed import Feed
-from ..global_batch.fields import Fields
+from ...common.rows import Rows, Sliced
+from ...compat.patching import replaced_on_this_thread
+from ...data.feed import Feed
+from ...global_batch.fields import Fields
 from .cancels import Call
 
 
 def helper_for(callback: Callback, event: str, fields: Fields, feed: Feed) -> Callable[[Call], None] | None:
-    """A function through which to call this handler of fastai's, if it needs one."""
+    """Return the function through which to call this handler of fastai's, or None if it needs none."""
     if isinstance(callback, MixUp | CutMix) and event == "before_batch":
         return partial(_mix, callback, fields, feed)
     if isinstance(callback, RNNCallback) and event == "after_pred":
@@ -28,7 +28,7 @@ def helper_for(callback: Callback, event: str, fields: Fields, feed: Feed) -> Ca
 
 
 def _mix(callback: MixUp | CutMix, fields: Fields, feed: Feed, call: Call) -> None:
-    """Each rank mixes the rows of its own slice, which is equal in distribution. All have CutMix's one box."""
+    """Mix the rows of this rank's slice, which is equal in distribution. All ranks draw the same box for CutMix."""
     if not (callback.run and callback.learn.training):
         return
     for name in ("yb1", "lam"):
@@ -54,7 +54,7 @@ def _mix(callback: MixUp | CutMix, fields: Fields, feed: Feed, call: Call) -> No
 
 
 def _mix_rows(callback: MixUp | CutMix, call: Call) -> None:
-    """MixUp fails on a single row, which has nothing to be mixed with."""
+    """Call the handler, but leave a single row unmixed: MixUp would fail on it."""
     if isinstance(callback, MixUp) and len(callback.y) == 1:
         vars(callback).update(lam=torch.ones(1, device=callback.x.device), yb1=callback.yb)
     else:
@@ -62,7 +62,7 @@ def _mix_rows(callback: MixUp | CutMix, call: Call) -> None:
 
 
 def _unpack_outputs(fields: Fields, call: Call) -> None:
-    """RNNCallback takes the predictions apart."""
+    """Call RNNCallback, which takes the predictions apart, and mark the parts as the predictions were."""
     sliced = fields.sliced.get("pred")
     call()
     for name in ("pred", "raw_out", "out"):
@@ -73,7 +73,7 @@ def _unpack_outputs(fields: Fields, call: Call) -> None:
 
 
 def _regularize(callback: RNNRegularizer, fields: Fields, call: Call) -> None:
-    """RNNRegularizer adds means over the rows. It leaves one out if it is given a single row."""
+    """Call RNNRegularizer on the slice; or on the global batch if some rank has one row, where it would skip a term."""
     outputs = fields.sliced.get("out") if callback.learn.training else None
     stays_sliced = outputs and 1 not in outputs.partition.counts and fields.split("loss_grad", outputs.partition)
     if callback.learn.training and not stays_sliced:

@@ -1,4 +1,4 @@
-"""Calling a Learner's callbacks during a session, in place of `Learner._call_one`."""
+"""Listing each event's handlers during a session, and calling those of the events between batches."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,16 +15,16 @@ from fastai.callback.schedule import LRFinder
 from fastai.callback.tracker import TrackerCallback
 from fastai.learner import Learner, Recorder
 
-from ..backends.base import Backend
-from ..common.declarations import is_per_rank
-from ..compat import fastai_callbacks as quirks
-from ..compat.fastai_internals import handles, is_fastai_code, naming_device
-from ..coordination import gathers
-from ..global_batch.audited import is_audited_handler
-from ..global_batch.communication import in_callback
-from ..global_batch.fields import LOSSES, Fields
-from ..model import optimizers
-from ..process.state import alone, current_job
+from ...backends.base import Backend
+from ...common.declarations import is_per_rank
+from ...compat import fastai_callbacks as quirks
+from ...compat.fastai_internals import handles, is_fastai_code, naming_device
+from ...coordination import gathers
+from ...global_batch.audited import is_audited_handler
+from ...global_batch.communication import in_callback
+from ...global_batch.fields import LOSSES, Fields
+from ...model import optimizers
+from ...process.state import alone, current_job
 from .cancels import Handler, HandlerId
 
 # The events within a batch, in the order of the loop.
@@ -46,7 +46,7 @@ class HandlerInfo(NamedTuple):
 
 
 def is_fastai_handler(callback: Callback, event: str) -> bool:
-    """Whether it is fastai's code that handles the event. That decides only on what all ranks have alike."""
+    """Return whether fastai's own code handles the event. Such code decides only on what all ranks have alike."""
     return event not in vars(callback) and is_fastai_code(getattr(type(callback), event, None))
 
 
@@ -59,14 +59,14 @@ def _is_all_fastai(callback: Callback) -> bool:
 class CallbackCaller:
     """Keeps each event's handlers in a list, and gives some of fastai's callbacks what they need on several ranks.
 
-    A `quiet` rank, any but the first, runs no progress bar or log file.
+    A `quiet` rank, which is any but rank 0, runs no progress bar or log file.
     """
 
     def __init__(self, learn: Learner, backend: Backend, quiet: bool) -> None:
         self.learn = learn
         self.model_device: torch.device | None = None  # where the model must be, if that is not left to fastai
         self.uses_backend_autocast = False
-        self.fields: Fields | None = None  # with a job
+        self.fields: Fields | None = None  # None in a single process
         self._backend = backend
         self._quiet = quiet
         self._running: Callback | None = None
@@ -82,21 +82,17 @@ class CallbackCaller:
     # Callbacks of the user's
 
     def unknown(self) -> list[Callback]:
-        """The callbacks that are not fastai's or ours throughout."""
+        """Return the callbacks that have code which is neither fastai's nor ours."""
         return [callback for callback in self.learn.cbs if not _is_all_fastai(callback)]
 
-    @property
-    def has_unknown_code(self) -> bool:
-        """Whether there are any such."""
-        return bool(self.unknown())
-
     def is_undeclared(self) -> bool:
-        """Whether a handler is running that is to see global batches."""
+        """Return whether the running handler is unknown code, which is to see global batches."""
         return self._running is not None
 
     def note_global_batch(self, name: str | None = None) -> None:
-        """Note that the callbacks of this class have seen a global batch. With no name, the running one has; or if none
-        is running, the model has shown one to its hooks, from which any callback may have it.
+        """Record that the callbacks of the class `name`, by default the running one, have seen a global batch.
+
+        If none is running, the model's hooks have seen one, and any callback may have it from them.
         """
         if name is None and self._running is not None:
             name = type(self._running).__name__
@@ -107,7 +103,7 @@ class CallbackCaller:
 
     @contextmanager
     def running(self, callback: Callback, has_read: Callable[[], bool]) -> Iterator[None]:
-        """The context of a handler that is to see global batches. `has_read` says if it has, since it began."""
+        """Mark `callback` as the unknown code that is running. `has_read` says whether it has read the batch so far."""
         name = type(callback).__name__
         outer = self._running
         self._running = callback
@@ -119,7 +115,7 @@ class CallbackCaller:
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """The context of a pass that a handler has begun, in which that handler is not the one that is running."""
+        """Mark no callback as running, during a pass that a handler has begun."""
         outer = self._running
         self._running = None
         try:
@@ -130,7 +126,7 @@ class CallbackCaller:
 
     @contextmanager
     def _showing_last_batch(self, callback: Callback, event: str) -> Iterator[None]:
-        """Between batches a field is gathered if all ranks read it. One rank alone sees its slice."""
+        """Gather a field of the last batch if all ranks read it. A rank that reads it alone sees its slice."""
         fields, job = self.fields, current_job()
         is_users = not is_fastai_handler(callback, event) and handles(callback, event) and not is_per_rank(callback)
         if fields is None or job is None or not (is_users or isinstance(callback, Recorder)):
@@ -151,11 +147,11 @@ class CallbackCaller:
     # Handlers
 
     def forget(self) -> None:
-        """Look the handlers up again: a callback may have changed its order, or its methods."""
+        """Drop the lists of handlers, since a callback may have changed its order, or its methods."""
         self._handlers = {}
 
     def handlers(self, event: str) -> list[Handler]:
-        """Those of `event`, in order."""
+        """Return the handlers of `event`, in order. It is the same list object until the callbacks change."""
         if self.learn.cbs.items != self._callbacks:
             self._callbacks = list(self.learn.cbs)
             self._handlers = {}
@@ -182,7 +178,7 @@ class CallbackCaller:
             handler.call()
 
     def describe(self, training: bool) -> list[HandlerInfo]:
-        """The handlers that run within a batch of training or of evaluation, except fastai's that only rank 0 has."""
+        """Describe the handlers that run within a batch, except those of fastai's that only rank 0 runs."""
         infos = []
         for event in BATCH_EVENTS if training else _EVALUATION_EVENTS:
             for handler in self.handlers(event):
@@ -215,8 +211,3 @@ class CallbackCaller:
             quirks.call_event(callback, event)
         if isinstance(callback, ProgressCallback):
             quirks.drop_endless_total(callback)
-
-
-def with_call(handlers: list[Handler], callback: Callback | None, wrap: Callable[..., None]) -> list[Handler]:
-    """The handlers, with that of `callback` called through `wrap(call)`."""
-    return [h._replace(call=partial(wrap, h.call)) if h.callback is callback else h for h in handlers]
