@@ -1,12 +1,11 @@
 """Real releases of the libraries that fastai users have, each against one process that has not imported us."""
 
 import multiprocessing
-import re
-from pathlib import Path
 
 import pytest
 
 from tests.harness import PRELOAD
+from tests.manual.pages import ROOT, examples
 
 # Imported once for all tests. tsai and fastxtend patch fastai, so each test imports those by itself.
 HEAVY = [
@@ -23,6 +22,6 @@ def preloaded():
 
 @pytest.fixture
 def recipe():
-    """The first code block under a heading of docs/libraries.md."""
-    page = (Path(__file__).parents[2] / "docs" / "libraries.md").read_text()
-    return lambda heading: re.search(f"## {heading}\n.*?```python\n(.*?)```", page, re.DOTALL)[1]
+    """Gives the example of docs/recipes.md that needs a package."""
+    by_need = {example.needs: example.source for example in examples(ROOT / "docs" / "recipes.md")}
+    return lambda package: by_need[f"the package {package}."]

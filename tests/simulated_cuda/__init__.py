@@ -12,7 +12,7 @@ and gloo compute real values. Python sees `cuda:N`, and a dispatch mode enforces
     batch_norm    stand-ins for the batch-norm kernels that only CUDA has
     counting      host waits, kernels, bytes and collectives in a block; works on real cards too
 
-Tests ask for GPUs through `tests.harness`. docs/gpu.md says what a simulation cannot show.
+Tests ask for GPUs through `tests.harness`. docs/architecture.md says what a simulation cannot show.
 """
 
 import os

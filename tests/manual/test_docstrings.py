@@ -15,8 +15,8 @@ from fastai.vision.all import *
 import fastai_dist
 from tests.harness import assert_close, job, values
 from tests.learners import mlp, points
+from tests.manual import pages
 
-ROOT = Path(__file__).parent.parent
 IMPORTS = "from fastai.vision.all import *\nfrom fastai_dist import *\n"
 PUBLIC = {name: getattr(fastai_dist, name) for name in fastai_dist.__all__} | {
     f"Learner.{name}": method
@@ -29,10 +29,6 @@ def example_of(name):
     """The indented block after "Example:" in the name's own docstring."""
     found = re.search(r"^Example:\n((?: .*\n|\n)+)", inspect.cleandoc(PUBLIC[name].__doc__ or "") + "\n", re.MULTILINE)
     return textwrap.dedent(found[1]) if found else ""
-
-
-def snippets(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
 def names_called(node):
@@ -80,6 +76,11 @@ def test_the_methods_of_learner_are_found():
     assert {"Learner.distrib_ctx", "Learner.to_parallel"} <= PUBLIC.keys() and "Learner.fit" not in PUBLIC
 
 
+def test_the_reference_has_every_public_name():
+    reference = pages.prose(pages.ROOT / "docs" / "reference.md")
+    assert [name for name in PUBLIC if f"`{name.replace('Learner.', 'learn.')}(" not in reference] == []
+
+
 @pytest.mark.parametrize("name", PUBLIC)
 def test_a_public_name_has_an_example_that_calls_it(name):
     called = set(names_called(ast.parse(example_of(name))))
@@ -89,7 +90,6 @@ def test_a_public_name_has_an_example_that_calls_it(name):
 @pytest.mark.slow
 def test_the_examples_run():
     examples = {name: example_of(name) for name in PUBLIC}
-    examples["sweeps"] = "\n".join(snippets("docs/sweeps.md"))
 
     def scenario(w):
         replace_downloads()
@@ -109,7 +109,7 @@ def test_the_examples_run():
 
 @pytest.mark.slow
 def test_the_first_snippet_of_the_readme_runs():
-    snippet = snippets("README.md")[0]
+    snippet = pages.examples(pages.README)[0].source
 
     def scenario(w):
         replace_downloads()
