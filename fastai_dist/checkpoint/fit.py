@@ -11,8 +11,8 @@ from fastai.torch_core import rank_distrib
 from torch import nn
 
 from ..compat.fastai_internals import handles
-from ..data.feed import Feed, Plan
 from ..data.loader import source_for, unwrap
+from ..data.prefetcher import EpochPlan, Prefetcher
 from ..data.source import Source, Start
 from ..errors import DistributedError
 from ..process import rng
@@ -112,11 +112,11 @@ class FitCheckpoints:
             source_for(unwrap(dl), 0, 1, self.session.options.split_batches, i == 0) for i, dl in enumerate(loaders)
         ]
 
-    def resumed_plan(self) -> Plan | None:
+    def resumed_plan(self) -> EpochPlan | None:
         if self._resumed is None:
             return None
         saved = from_plain(self._resumed["pass"])
-        return Plan(saved["random"], saved["loader"], Start(saved["position"], saved["size"]))
+        return EpochPlan(saved["random"], saved["loader"], Start(saved["position"], saved["size"]))
 
     def before_batches(self) -> None:
         """Restore the state once more in a resumed epoch: before_epoch and before_train have reset some of it."""
@@ -180,15 +180,15 @@ class FitCheckpoints:
         is_late = self.every is None and time.monotonic() - self._saved_at > _DEFAULT_INTERVAL_SECONDS
         return CheckpointRequest(is_late or self._manager.writer.error is not None, self._signals.number)
 
-    def after_step(self, feed: Feed, request: CheckpointRequest, settle: Call) -> None:
+    def after_step(self, prefetcher: Prefetcher, request: CheckpointRequest, settle: Call) -> None:
         self.steps += 1
         if request.is_due or request.signal or (self.every and self.steps % self.every == 0):
             settle()
-            plan = feed.plan
+            plan = prefetcher.plan
             position = {
                 "random": plan.random,
                 "loader": plan.loader,
-                "position": feed.position,
+                "position": prefetcher.position,
                 "size": plan.start.size,
             }
             self._write(self._snapshot(self.learn.epoch, position))

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-DRAFT_SUFFIX = ".fastai_dist-draft"
+TEMPORARY_SUFFIX = ".fastai_dist-draft"
 # The errors with which a mounted bucket, a network share or a bind-mounted file refuses an fsync.
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EPERM, errno.EACCES, errno.EBUSY, errno.EXDEV)
 _without_rename: set[Path] = set()  # folders whose file system cannot rename
@@ -29,11 +29,11 @@ def replacing(path: Path) -> Iterator[Path]:
     if path.parent in _without_rename or (path.exists() and not os.access(path.parent, os.W_OK)):
         yield path
         return
-    for old in path.parent.glob(f".*{DRAFT_SUFFIX}"):  # left by a kill
+    for old in path.parent.glob(f".*{TEMPORARY_SUFFIX}"):  # left by a kill
         with suppress(OSError):
             if old.name.startswith(f".{path.name[:100]}.") and time.time() - old.stat().st_mtime > 600:
                 old.unlink()
-    temporary = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
+    temporary = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}{TEMPORARY_SUFFIX}")
     try:
         yield temporary
         _sync(temporary)

@@ -144,7 +144,7 @@ class FastaiSource(Source):
         items = self.load_items(task.indices)
         short = task.real and len(items) < len(task.indices) and self.size is not None
         local = LocalBatch(None, 0, task.span.stop, short)
-        if self.has_own_collate and self.is_exact:
+        if self.has_own_collate and self.in_learner_loop:
             collated = self._collator(items) if items else Collated(items=pack([]))
             local = replace(local.with_collated(collated), indices=task.indices)
         elif items:

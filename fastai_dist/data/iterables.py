@@ -127,7 +127,7 @@ class StreamSource(Source):
             batch = group[0]
             rows = count_rows(batch)
             mine = self.own_slice(rows)
-            if self.is_exact:
+            if self.in_learner_loop:
                 contents = short_digest(digest(tensor_leaves(batch)))
                 yield LocalBatch(batch, len(mine), position, is_slice=False, digest=contents)
             else:

@@ -11,8 +11,8 @@ from ..common.batching import Shares
 from ..process import rng
 from ..process.state import backend, current_job, process_state
 from . import fastai_loaders, tables, torch_loaders
-from .feed import Feed
 from .iterables import PreshardedSource, StreamSource
+from .prefetcher import Prefetcher
 from .source import Source, Start
 
 
@@ -44,13 +44,13 @@ def unwrap(dl: Any) -> Any:
     return unwrap(dl.dl) if isinstance(dl, DistributedDL) else dl
 
 
-class Audience(Protocol):
+class CallbackContext(Protocol):
     """Tells a loader whether the callback that loops over it must be given global batches."""
 
     def is_undeclared(self) -> bool:
         """Return whether a callback is running that is not `per_rank`."""
 
-    def note_global_batch(self) -> None:
+    def record_global_batch(self) -> None:
         """Record that the running callback has been given a global batch."""
 
 
@@ -80,8 +80,8 @@ class DistributedDL:
         "shares",
         "steps",
         "most_rows",
-        "audience",
-        "_feed",
+        "callback_context",
+        "_prefetcher",
         "_batches",
         "_target",
     )
@@ -97,8 +97,8 @@ class DistributedDL:
         self.shares: Shares = None
         self.steps: int | None = None  # of an epoch in a Learner's loop, dummy batches included
         self.most_rows: int | None = None  # of a global batch, for a check that wants small ones
-        self.audience: Audience | None = None  # in a Learner's loop
-        self._feed: Feed | None = None
+        self.callback_context: CallbackContext | None = None  # in a Learner's loop
+        self._prefetcher: Prefetcher | None = None
         self._batches: Iterator[Any] | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -129,8 +129,8 @@ class DistributedDL:
 
         Only code that is `per_rank` is ever given one.
         """
-        sees_global_batch = self.audience is not None and self.audience.is_undeclared()
-        return self._feed is not None and self._feed.is_dummy and not sees_global_batch
+        sees_global_batch = self.callback_context is not None and self.callback_context.is_undeclared()
+        return self._prefetcher is not None and self._prefetcher.is_dummy and not sees_global_batch
 
     def source(self, training: bool = True) -> Source:
         """Return a new source of this rank's slices."""
@@ -144,15 +144,15 @@ class DistributedDL:
         return self.source().real_steps() if self.steps is None else self.steps
 
     @contextmanager
-    def serving(self, feed: Feed, batches: Iterator[Any]) -> Iterator[None]:
+    def serving(self, prefetcher: Prefetcher, batches: Iterator[Any]) -> Iterator[None]:
         """Give `batches` to the next loop over this loader, which is the Learner's."""
-        outer = self._feed, self._batches
-        self._feed = feed
+        outer = self._prefetcher, self._batches
+        self._prefetcher = prefetcher
         self._batches = batches
         try:
             yield
         finally:
-            self._feed, self._batches = outer
+            self._prefetcher, self._batches = outer
 
     def __iter__(self) -> Iterator[Any]:
         batches = self._batches
@@ -162,8 +162,8 @@ class DistributedDL:
     def _iterate(self) -> Iterator[Any]:
         """Yield this rank's slices to a loop of the user's, outside the Learner's own."""
         source = self.source()
-        if self.audience and self.audience.is_undeclared() and not source.presharded:
-            self.audience.note_global_batch()
+        if self.callback_context and self.callback_context.is_undeclared() and not source.presharded:
+            self.callback_context.record_global_batch()
             yield from self._global_batches(source.unsliced())
             return
         job = current_job()

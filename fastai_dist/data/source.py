@@ -78,7 +78,7 @@ class Source:
     """Slices the batches of one loader."""
 
     presharded = False  # the loader gives this rank's data only
-    is_exact = False  # set for a Learner's loop, which can use `whole_batch`. Otherwise a batch is always a slice.
+    in_learner_loop = False  # which can use `whole_batch`. In any other loop a batch is always a slice.
     divides = True  # if not, a collate function of the user's is never given a slice
     shares: Shares = None  # set for a Learner's loop
     may_read_ahead = False  # no callback can change the dataset during the pass
@@ -177,7 +177,7 @@ class Source:
     @cached_property
     def own_generators(self) -> list[Any]:
         """The random generators that the dataset and its transforms hold. Each rank needs other numbers from them."""
-        if not self.is_exact:
+        if not self.in_learner_loop:
             return []
         code = [getattr(self.dl, name, None) for name in ("dataset", "after_item", "create_item")]
         return generators_in(data=code, skip=[self.dl])

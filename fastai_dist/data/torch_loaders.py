@@ -138,9 +138,9 @@ class TorchSource(Source):
         self._epoch_rng = epoch_rng
         ours = _copy_of(self.dl)
         collate = self.dl.collate_fn
-        if self.has_own_collate and self.is_exact:
+        if self.has_own_collate and self.in_learner_loop:
             collate = Collator(collate, is_per_rank(collate), self.divides)
-        start_worker = partial(_start_worker, self.dl.worker_init_fn, self.rank if self.is_exact else 0)
+        start_worker = partial(_start_worker, self.dl.worker_init_fn, self.rank if self.in_learner_loop else 0)
         vars(ours.loader).update(collate_fn=collate, worker_init_fn=start_worker)
         with epoch_rng.shared():
             if not (ours.started and self.dl.persistent_workers):
@@ -180,7 +180,7 @@ class TorchSource(Source):
         """Unwrap a `Collated` batch. It may come unasked: persistent workers keep their first collate function."""
         if not isinstance(local.batch, Collated):
             return local
-        if self.is_exact or local.batch.items is None:
+        if self.in_learner_loop or local.batch.items is None:
             return local.with_collated(local.batch)
         return replace(local, batch=self.collate(unpack(local.batch.items)))
 

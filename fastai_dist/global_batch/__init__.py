@@ -9,8 +9,7 @@ verdicts, stock        cache the probe's results, and say when to probe again
 draws                  one process's random numbers, on a slice
 communication          the user's own collectives
 audited                fastai's and torch's code that is known to be right on slices
-text                   fastai's text layers, corrected for slices
-activation_stats       the same for ActivationStats
+adapters               fastai's code that needs a correction to be so
 context, summary       whether the running code has a slice; the line that tells the user
 
 May import `losses` and all below it.

@@ -3,7 +3,6 @@
 Anything else of theirs, such as the GAN callbacks and the loggers, counts as unknown.
 """
 
-import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,13 +12,11 @@ from typing import Any
 from fastai.callback.core import Callback
 from fastai.callback.hook import ActivationStats, Hook, HookCallback
 from fastai.text.models.awdlstm import AWD_LSTM
-from torch import Tensor, nn
+from torch import nn
 
 from ..common.declarations import is_per_rank
 from ..compat.fastai_internals import is_fastai_code
 from ..compat.pytorch.torch_internals import BatchNorm, hook_tables
-from ..process.collectives import Collectives
-from . import context
 
 _CALLBACKS = {
     *("TrainEvalCallback", "Recorder", "ProgressCallback", "CastToTensor", "GatherPredsCallback", "SkipToEpoch"),
@@ -76,33 +73,6 @@ def is_unet(module: nn.Module) -> bool:
 def skip_connections(modules: Sequence[nn.Module]) -> list[Hook]:
     """Return the hooks through which the U-Nets among `modules` pass activations from encoder to decoder."""
     return [hook for module in modules if is_unet(module) for hook in vars(module).get("sfs", ())]
-
-
-def note_activation_stats(original: Callable[..., Any], callback: ActivationStats, *args: Any) -> Any:
-    """In place of `ActivationStats.hook`. What it finds on a slice is kept for `merge_activation_stats`."""
-    stats = original(callback, *args)
-    if context.current is not None and isinstance(output := args[2], Tensor):
-        context.current.activation_stats.append((stats, output.numel()))
-    return stats
-
-
-def merge_activation_stats(call: context.OnSlice, collectives: Collectives) -> None:
-    """Turn the statistics of a slice's activations into the global batch's, in place. Every rank must call this."""
-    own = [({**stats, "hist": _listed(stats.get("hist"))}, size) for stats, size in call.activation_stats]
-    everyone = collectives.all_gather_object("ActivationStats", own if call.partition.rows else None)
-    for (stats, _), parts in zip(call.activation_stats, zip(*(found for found in everyone if found is not None))):
-        size = sum(size for _, size in parts)
-        mean = sum(part["mean"] * size for part, size in parts) / size
-        spread = sum(part["std"] ** 2 * (size - 1) for part, size in parts if size > 1)
-        spread += sum((part["mean"] - mean) ** 2 * size for part, size in parts)
-        near_zero = sum(part["near_zero"] * size for part, size in parts) / size
-        stats.update(mean=mean, std=math.sqrt(spread / (size - 1)) if size > 1 else math.nan, near_zero=near_zero)
-        if "hist" in stats:
-            stats["hist"] = stats["hist"].new_tensor([part["hist"] for part, _ in parts]).sum(0)
-
-
-def _listed(histogram: Tensor | None) -> list[float] | None:
-    return None if histogram is None else histogram.tolist()
 
 
 # State

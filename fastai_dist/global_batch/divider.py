@@ -30,7 +30,7 @@ from ..losses.in_model import global_loss, losses_intercepted
 from ..model.batchnorm import BatchNormSync
 from ..process import rng
 from ..process.collectives import Collectives
-from . import audited, context, text
+from . import adapters, context
 from .communication import in_whole_module
 from .draws import Draws, SliceDraws, call_on_slice
 from .probe import ADDS_TO_INPUT, Arguments, Verdict
@@ -175,7 +175,7 @@ class Divider:
             return value
         name = self._name(module)
         gathered = gather(self._collectives, self.exchange, f"The code around {name}", value, sliced)
-        self._summary.note_gather(["activations"], gathered.nbytes)
+        self._summary.record_gather(["activations"], gathered.nbytes)
         return gathered.value
 
     def _name(self, module: nn.Module) -> str:
@@ -214,7 +214,7 @@ class Divider:
             self._summary.whole.setdefault(module, f"{self._name(module)}, since {verdict.reason}")
         self.ran_whole = self.may_cancel = True
         if isinstance(module, AWD_LSTM) and module in self._row_states:
-            text.follow_rows(self._collectives, module, self._row_states.pop(module), None)
+            adapters.follow_rows(self._collectives, module, self._row_states.pop(module), None)
         with context.on_slice(None), self._syncing_batch_norm(None), in_whole_module():
             return forward(*args, **kwargs), None
 
@@ -330,10 +330,10 @@ class Divider:
                 for module in modules:
                     self._wrap(module)
                 stack.enter_context(self._drawing(None) if None in modules else nullcontext())
-            self._summary.note_draws(verdict.draws)
+            self._summary.record_draws(verdict.draws)
             result = call_on_slice(func, *value)
         if call.activation_stats:
-            audited.merge_activation_stats(call, collectives)
+            adapters.merge_activation_stats(call, collectives)
         return result
 
     def _follow_rows(self, module: nn.Module, partition: Partition) -> None:
@@ -343,7 +343,7 @@ class Divider:
             self._rnns[module] = [m for m in module.modules() if isinstance(m, AWD_LSTM) and m not in restarted]
         for rnn in self._rnns[module]:
             if self._row_states.get(rnn) != partition and not self._verdicts.is_frozen:
-                text.follow_rows(self._collectives, rnn, self._row_states.get(rnn), partition)
+                adapters.follow_rows(self._collectives, rnn, self._row_states.get(rnn), partition)
                 self._row_states[rnn] = partition
 
     def _own_draws(self) -> AbstractContextManager[None]:

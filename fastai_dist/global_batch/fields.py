@@ -124,7 +124,7 @@ class Fields:
             for name, whole in gathered.value.items():
                 self._set(name, whole)
             if not set(group) <= set(LOSSES):
-                self._summary.note_gather(group, gathered.nbytes)
+                self._summary.record_gather(group, gathered.nbytes)
             if "pred" in group:
                 self._fill_deferred(values["pred"], gathered.value["pred"])
 
@@ -254,7 +254,7 @@ class Fields:
             vars(deferred).update(whole=wholes.get(id(vars(deferred)["slice"])), fetch=None)
         self._deferred = []
 
-    def settle_deferred(self) -> None:
+    def resolve_deferred(self) -> None:
         """Replace the `Deferred` tensors in `learn.pred`, after unknown code has returned.
 
         If that code has only picked tensors out of `pred`, those become slices again. If it has kept one for later, or

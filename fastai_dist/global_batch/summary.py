@@ -23,12 +23,12 @@ class Summary:
     exact_draws: bool | None = None  # None if nothing draws for each row
     drawing: set[nn.Module] = field(default_factory=set)  # the modules that do
 
-    def note_gather(self, names: Iterable[str], nbytes: int) -> None:
+    def record_gather(self, names: Iterable[str], nbytes: int) -> None:
         """Count a gather."""
         self.gathered.update(dict.fromkeys(names))
         self.gathered_bytes += nbytes
 
-    def note_draws(self, draws: Draws) -> None:
+    def record_draws(self, draws: Draws) -> None:
         """Count a divided call's random numbers."""
         if modules := draws.modules:
             self.drawing.update(module for module in modules if module is not None)

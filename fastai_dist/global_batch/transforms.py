@@ -5,7 +5,7 @@ from typing import Any
 from ..common.declarations import is_per_rank
 from ..common.nested import tensor_leaves
 from ..common.rows import Layout, Partition, Sliced, assume_layout, count_rows, take
-from ..data.feed import Feed
+from ..data.prefetcher import Prefetcher
 from ..data.source import Stage
 from ..gathering.boundary import gather
 from ..process.collectives import Collectives
@@ -21,32 +21,32 @@ class Transforms:
 
     def __init__(
         self,
-        feed: Feed,
+        prefetcher: Prefetcher,
         collectives: Collectives,
         verdicts: Verdicts,
         divider: Divider,
         fields: Fields,
         summary: Summary,
     ) -> None:
-        self._feed = feed
+        self._prefetcher = prefetcher
         self._collectives = collectives
         self._verdicts = verdicts
         self._divider = divider
         self._fields = fields
         self._summary = summary
-        self._stages = feed.source.stages()
+        self._stages = prefetcher.source.stages()
         self.are_audited = all(stage.is_fastai for stage in self._stages)
 
     def finish(self, batch: Any, partition: Partition | None, layout: Layout) -> tuple[Any, Sliced | None]:
         """Transform a slice, or with no `partition` a whole batch. Every rank must call this, unless `are_audited`."""
-        batch = self._feed.source.to_device(batch)
+        batch = self._prefetcher.source.to_device(batch)
         for index, stage in enumerate(self._stages):
             is_declared = not stage.is_fastai and is_per_rank(stage.transform) and self._divider.divides
             if partition is None:
                 batch = stage.call(batch)
             elif stage.is_fastai or is_declared or not tensor_leaves(batch):
                 is_uncut_dummy = not partition.rows and layout is None and not tensor_leaves(batch)  # such as a table
-                with self._feed.private(f"transform {index}", stage.is_fastai):
+                with self._prefetcher.private(f"transform {index}", stage.is_fastai):
                     batch = stage.call(batch)
                 if is_uncut_dummy and (held := count_rows(batch)) > partition.local_rows:
                     batch = take(batch, assume_layout(batch, held), range(partition.local_rows), held)
@@ -54,7 +54,7 @@ class Transforms:
                 sliced = Sliced(partition, layout or assume_layout(batch, partition.local_rows))
                 batch, result = self._run_unknown(stage, batch, sliced)
                 partition, layout = result or (None, None)
-        batch = self._feed.put(batch)
+        batch = self._prefetcher.put(batch)
         return batch, partition and Sliced(partition, layout or assume_layout(batch, partition.local_rows))
 
     def _run_unknown(self, stage: Stage, batch: Any, sliced: Sliced) -> tuple[Any, Sliced | None]:
@@ -83,5 +83,5 @@ class Transforms:
         reader = reader[0].upper() + reader[1:]
         self._fields.check_joinable(reader, batch, sliced)
         gathered = gather(self._collectives, self._divider.exchange, reader, batch, sliced)
-        self._summary.note_gather(["the batch"], gathered.nbytes)
+        self._summary.record_gather(["the batch"], gathered.nbytes)
         return gathered.value

@@ -33,11 +33,11 @@ _SETTINGS = (bool, int, float, str, type(None))
 _stock_verdicts: dict[Hashable, Verdict] = {}  # these last from one fit or evaluation to the next
 
 
-class ModelNews(NamedTuple):
+class ModelStatus(NamedTuple):
     """What a rank sees of its model. Modules are given by their position in `model.modules()`."""
 
     mode: int  # a digest of which modules are in training mode
-    changed: tuple[int, ...]  # whose settings or members have changed since the last look
+    changed: tuple[int, ...]  # whose settings or members have changed since the last status
     hooked: tuple[int, ...]  # that have an unknown hook
     hooked_weights: tuple[int, ...]  # whose parameters have one
 
@@ -80,8 +80,8 @@ class Verdicts:
 
     # Watching the model
 
-    def look(self) -> ModelNews:
-        """Return what the other ranks must know of this rank's model. Give all the ranks' results to `agree`."""
+    def model_status(self) -> ModelStatus:
+        """Return what the other ranks must know of this rank's model. Give all the ranks' results to `update`."""
         modules = list(self._learn.model.modules())
         settings = [_settings_of(module) for module in modules]
         if len(modules) != len(self._modules):
@@ -101,14 +101,14 @@ class Verdicts:
             if _any_unknown(hook for param in params for hook in gradient_hooks(param)):
                 hooked_weights.append(index)
         mode = hash(tuple(module.training for module in modules))
-        return ModelNews(mode, changed, tuple(hooked), tuple(hooked_weights))
+        return ModelStatus(mode, changed, tuple(hooked), tuple(hooked_weights))
 
-    def agree(self, news: list[ModelNews]) -> None:
+    def update(self, statuses: list[ModelStatus]) -> None:
         """Update the verdicts from every rank's view of the model. A hook or a change on one rank counts for all."""
-        self._mode = tuple(rank.mode for rank in news)
-        changed = {index for rank in news for index in rank.changed}
-        hooked = {index for rank in news for index in rank.hooked}
-        hooked_weights = {index for rank in news for index in rank.hooked_weights}
+        self._mode = tuple(rank.mode for rank in statuses)
+        changed = {index for rank in statuses for index in rank.changed}
+        hooked = {index for rank in statuses for index in rank.hooked}
+        hooked_weights = {index for rank in statuses for index in rank.hooked_weights}
         self._changes.update(changed)
         unstable = {index for index, count in self._changes.items() if count > _MOST_CHANGES}
         if (hooked, hooked_weights, unstable) == self._last and changed <= unstable:

@@ -173,7 +173,7 @@ def unwatched() -> Iterator[None]:
         _watched.extend(tables)
 
 
-def note_zeroed(opt: AnyOptimizer) -> None:
+def record_zeroed(opt: AnyOptimizer) -> None:
     """Tell the tables that the optimizer has zeroed its gradients, as it does on every rank."""
     zeroed = set(map(id, parameters(opt))) if _watched else ()
     for table in _watched:

@@ -24,7 +24,7 @@ from ..checkpoint.callback import checkpoints_for
 from ..compat.loop_hooks import call_through, hook, restore_hooks, subclass_as_written
 from ..compat.patching import around, rebind
 from ..compat.pytorch.loader_internals import fork_by_default, wrap_worker_start
-from ..global_batch import audited, fields, text
+from ..global_batch import adapters, fields
 from ..model import embeddings, fused_optimizers
 from ..model.optimizers import innermost
 from ..process.state import ProcessState, as_one_process, process_state
@@ -121,8 +121,8 @@ def _accumulate(original: Function, callback: GradientAccumulation) -> None:
 
 # These use more of a batch than one row at a time. While unknown code runs, a read of the batch has it gathered.
 
-around(SentenceEncoder, "forward")(text.encode_sentences)
-around(ActivationStats, "hook")(audited.note_activation_stats)
+around(SentenceEncoder, "forward")(adapters.encode_sentences)
+around(ActivationStats, "hook")(adapters.record_activation_stats)
 for _name, _owner in fields.OWNERS.items():
     setattr(_owner, _name, fields.LazyField(_name))
 
@@ -154,7 +154,7 @@ around(Optimizer, "step")(partial(_fast, fused_optimizers.step))
 def _zero_grad(original: Function, opt: Optimizer, *args: Any, **kwargs: Any) -> None:
     _fast(fused_optimizers.zero_grad, original, opt, *args, **kwargs)
     if original.__module__ == "fastai.optimizer":
-        embeddings.note_zeroed(opt)
+        embeddings.record_zeroed(opt)
 
 
 # The Cancel exceptions name a module that lacks them. So cloudpickle sends copies, which no Learner catches.

@@ -24,7 +24,7 @@ from ..common.replacing import replacing
 from ..compat.patching import patched_attributes
 from ..compat.pytorch.torch_internals import uncompiled, uncompiled_name
 from ..coordination.alone import warn_if_shared
-from ..data.own_card import move_to_own_card
+from ..data.own_gpu import move_to_own_gpu
 from ..errors import DistributedError
 from ..process.files import reading, record_save
 from ..process.state import backend, current_job, is_alone
@@ -181,7 +181,7 @@ def load_learner(original: Callable[..., Learner], fname: File, *args: Any, **kw
     with reading(job, fname) as source:
         learn = original(source, *args, **kwargs)
     if job or is_alone():  # torch.load moves the tensors, but the loaders still name the exporter's GPU
-        move_to_own_card(learn.dls, backend().device)
+        move_to_own_gpu(learn.dls, backend().device)
     return learn
 
 

@@ -6,8 +6,8 @@ from typing import Protocol
 
 from fastai.learner import Learner
 
-from ..data.feed import Feed, Plan
 from ..data.loader import DistributedDL
+from ..data.prefetcher import EpochPlan, Prefetcher
 from ..global_batch.state import GlobalBatchState
 from ..model.placement import Placement
 from ..options import Options
@@ -51,7 +51,7 @@ class CheckpointHooks(Protocol):
     def run_training(self, batches: Call) -> None:
         """Run the batches of a training pass, unless an earlier run has finished them."""
 
-    def resumed_plan(self) -> Plan | None:
+    def resumed_plan(self) -> EpochPlan | None:
         """Return the sampler's saved state, if this training pass is being resumed."""
 
     def before_batches(self) -> None:
@@ -60,7 +60,7 @@ class CheckpointHooks(Protocol):
     def request(self) -> CheckpointRequest:
         """Return this rank's reasons to save. This is local."""
 
-    def after_step(self, feed: Feed, request: CheckpointRequest, flush: Call, /) -> None:
+    def after_step(self, prefetcher: Prefetcher, request: CheckpointRequest, flush: Call, /) -> None:
         """Save after an optimizer step, if a checkpoint is due. `flush` must be called before saving."""
 
     @property
@@ -90,7 +90,7 @@ class PassSetup:
     learn: Learner
     options: Options
     dl: DistributedDL
-    feed: Feed
+    feed: Prefetcher
     callbacks: CallbackCaller
     placement: Placement
     state: GlobalBatchState | None  # None in a single process

@@ -14,7 +14,7 @@ import torch
 
 from ..common.nested import to_host
 from ..common.rows import DUMMY_ROWS, Layout, Partition, assume_layout, count_rows, take
-from ..data.feed import Feed
+from ..data.prefetcher import Prefetcher
 from ..data.source import LocalBatch
 from ..gathering.tensors import all_gather_bytes
 from ..process.collectives import Collectives
@@ -42,7 +42,7 @@ class Lockstep:
     def __init__(
         self,
         collectives: Collectives,
-        feed: Feed,
+        prefetcher: Prefetcher,
         denominator_of: Callable[[LocalBatch], float | None],
         checkpoints: CheckpointHooks | None,
     ) -> None:
@@ -52,7 +52,7 @@ class Lockstep:
         self.request = CheckpointRequest()  # of any rank, in the last metadata
         self._collectives = collectives
         self._job = collectives.job
-        self._feed = feed
+        self._prefetcher = prefetcher
         self._denominator_of = denominator_of
         self._checkpoints = checkpoints
         self._own: deque[SliceInfo] = deque()  # for the batches that this rank has prefetched
@@ -68,7 +68,7 @@ class Lockstep:
 
     def pack_metadata(self, request: CheckpointRequest) -> np.ndarray:
         """Return this rank's metadata as a vector. Sum it over the ranks, and give that to `unpack_metadata`."""
-        ended = SliceInfo(cancel=self._loading_cancel, needs_dummy=self._feed.spare is None)
+        ended = SliceInfo(cancel=self._loading_cancel, needs_dummy=self._prefetcher.dummy_batch is None)
         slices = [*self._own, *[ended] * self.lookahead][: self.lookahead]
         return StepMetadata(request, slices).to_vector(self._job.rank, self._job.world_size)
 
@@ -90,10 +90,10 @@ class Lockstep:
     def _prefetch(self) -> None:
         if self._loading_cancel is None:
             try:
-                self._feed.prefetch(self.lookahead)
+                self._prefetcher.prefetch(self.lookahead)
             except CANCELS as cancel:
                 self._loading_cancel = scope_of(cancel)
-        prefetched = self._feed.prefetched
+        prefetched = self._prefetcher.prefetched
         self._own.extend(self._describe(prefetched[index]) for index in range(len(self._own), len(prefetched)))
 
     def _describe(self, local: LocalBatch) -> SliceInfo:
@@ -104,7 +104,7 @@ class Lockstep:
             digest=local.digest,
             needs_whole=not local.is_slice,
             is_short=local.short,
-            needs_dummy=self._feed.spare is None,
+            needs_dummy=self._prefetcher.dummy_batch is None,
         )
 
     # Batches
@@ -119,16 +119,16 @@ class Lockstep:
             if scopes := [info.cancel for info in slices if info.cancel is not None]:
                 raise widest(scopes)
             if not any(info.exists for info in slices):
-                self._feed.source.close()
+                self._prefetcher.source.close()
                 return
             if any(info.is_short for info in slices):
-                self._feed.refill(partial(all_gather_bytes, self._collectives, "the items that were loaded"))
+                self._prefetcher.refill(partial(all_gather_bytes, self._collectives, "the items that were loaded"))
                 self._own.clear()
                 self._upcoming.clear()
                 continue
             if any(info.needs_dummy for info in slices) and not any(info.needs_whole for info in slices):
                 self._broadcast_dummy(slices)
-            local = self._feed.pop()
+            local = self._prefetcher.pop()
             if self._own:
                 self._own.popleft()
             if any(info.rows for info in slices):
@@ -143,7 +143,7 @@ class Lockstep:
         are_alike = len({info.digest for info in slices if info.rows or info.needs_whole}) == 1
         if any(info.needs_whole for info in slices) or not are_alike:
             all_gather = partial(all_gather_bytes, self._collectives, "the items of the global batch")
-            batch = self._feed.source.whole_batch(local, all_gather, are_alike)
+            batch = self._prefetcher.source.whole_batch(local, all_gather, are_alike)
             partition = Partition.even(sum(counts), self._job.rank, len(counts), self._collectives.shares)
             return StepBatch(batch, partition, is_slice=False)
         are_counted = all(info.denominator is not None for info in slices if info.exists)
@@ -161,26 +161,26 @@ class Lockstep:
 
     def _independent_batches(self) -> Iterator[StepBatch]:
         """Yield the remaining slices with no collective. Each rank then knows only its own rows."""
-        feed = self._feed
+        prefetcher = self._prefetcher
         if self._loading_cancel is None:
-            feed.prefetch(1)
-        while feed.prefetched:
+            prefetcher.prefetch(1)
+        while prefetcher.prefetched:
             if self._checkpoints and self._checkpoints.has_signal():
                 return
-            if (local := feed.pop()).rows:
+            if (local := prefetcher.pop()).rows:
                 counts = tuple(local.rows * (rank == self._job.rank) for rank in range(self._job.world_size))
                 self.current = self._slice(local, counts)
                 yield self.current
-            feed.prefetch(1)
+            prefetcher.prefetch(1)
         if self._loading_cancel is not None:
             raise widest([self._loading_cancel])
-        feed.source.close()
+        prefetcher.source.close()
 
     def _broadcast_dummy(self, slices: tuple[SliceInfo, ...]) -> None:
         """Send a batch to the ranks that have loaded none, for them to use as their dummy."""
         sender = next((rank for rank, info in enumerate(slices) if not info.needs_dummy), None)
         if sender is not None:
-            own = to_host(self._feed.spare) if self._job.rank == sender else None
+            own = to_host(self._prefetcher.dummy_batch) if self._job.rank == sender else None
             dummy = self._job.all_gather_user_object("a dummy batch", own)[sender]
-            if self._feed.spare is None:
-                self._feed.spare = dummy
+            if self._prefetcher.dummy_batch is None:
+                self._prefetcher.dummy_batch = dummy

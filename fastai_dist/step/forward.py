@@ -193,7 +193,7 @@ class ForwardStep:
             self.handlers.cancels.poll("the end of the forward pass")
         if divider.ran_whole or self.state.verdicts.has_unknown_hooks:
             self.handlers.has_seen_batch = True
-            self.setup.callbacks.note_global_batch()
+            self.setup.callbacks.record_global_batch()
         if divider.changed_input is not None:
             self.fields.set_whole("xb", divider.changed_input)
         self.fields.mark("pred", None if self._model_is_hooked else divider.result)

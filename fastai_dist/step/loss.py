@@ -45,7 +45,7 @@ class LossCaller:
         self.global_loss = GlobalLoss(setup.learn, collectives)
         self.denominators: list[float] | None = None  # of the ranks' slices, if they were counted on loading
         self._learn = setup.learn
-        self._feed = setup.feed
+        self._prefetcher = setup.feed
         self._state = setup.state
         self._fields = setup.state.fields
         self._collectives = collectives
@@ -57,7 +57,9 @@ class LossCaller:
 
     def denominator_of(self, local: LocalBatch) -> float | None:
         """Return the denominator of a prefetched slice's loss, or None if it cannot be counted in advance."""
-        return self.global_loss.denominator_of(self._feed.source.final_targets(local.batch, self._inputs), local.rows)
+        return self.global_loss.denominator_of(
+            self._prefetcher.source.final_targets(local.batch, self._inputs), local.rows
+        )
 
     def begin_batch(self) -> None:
         """Forget the last batch's choice."""
@@ -118,7 +120,7 @@ class LossCaller:
         return not (self._handlers.has_seen_batch or any(isinstance(m, LossMetric) for m in self._learn.metrics))
 
     def _call_declared(self, name: str, func: LossFunction, *args: Any, **kwargs: Any) -> Tensor:
-        with self._feed.private("the loss"):
+        with self._prefetcher.private("the loss"):
             if self.global_loss.needs_correction():
                 loss = self.global_loss.corrected(func, *args, **kwargs)
             else:
@@ -162,7 +164,7 @@ class LossCaller:
             with in_whole_module():
                 return func(*args, **kwargs)
         self.global_loss.begin(partition, None, None, False)
-        with self._feed.private("the loss"):
+        with self._prefetcher.private("the loss"):
             loss = UnevenGathers(self._collectives, partition).call(func, args, kwargs)
         self._warn_if_uneven(name, loss, partition)
         return loss

@@ -36,17 +36,17 @@ class SoloStep:
             self._evaluation_checkpoints.after_evaluation()
 
     def _batches(self) -> Iterator[Any]:
-        feed = self.setup.feed
-        feed.prefetch(1)
-        while feed.prefetched:
+        prefetcher = self.setup.feed
+        prefetcher.prefetch(1)
+        while prefetcher.prefetched:
             if self._evaluation_checkpoints and self._evaluation_checkpoints.has_signal():
                 return
-            if feed.prefetched[0].short:
-                feed.refill(lambda loaded: [loaded])
-            elif (local := feed.pop()).rows:
-                yield feed.put(feed.source.finish(local.batch))
-            feed.prefetch(1)
-        feed.source.close()
+            if prefetcher.prefetched[0].short:
+                prefetcher.refill(lambda loaded: [loaded])
+            elif (local := prefetcher.pop()).rows:
+                yield prefetcher.put(prefetcher.source.finish(local.batch))
+            prefetcher.prefetch(1)
+        prefetcher.source.close()
 
     def batch(self, with_events: WithEvents, body: Call) -> None:
         """Run one batch."""

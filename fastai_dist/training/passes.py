@@ -1,12 +1,12 @@
-"""One pass over a loader: agreeing on its order, opening this rank's feed, and choosing the step that runs it."""
+"""One pass over a loader: agreeing on its order, opening this rank's prefetcher, and choosing the step that runs it."""
 
 import zlib
 from functools import partial
 
 from ..compat.patching import patched_attributes
 from ..consistency import data_agreement
-from ..data.feed import Feed, Plan
 from ..data.loader import DistributedDL
+from ..data.prefetcher import EpochPlan, Prefetcher
 from ..errors import DistributedError
 from ..process import rng
 from ..process.job import Job
@@ -42,18 +42,18 @@ def _run_batches(session: Session, all_batches: Call, training: bool) -> None:
     if checkpoints and not (training or checkpoints.can_stop_evaluation):
         checkpoints = None
     dl = learn.dl = session.loaders.wrap(learn.dl, training, session.job)  # a callback may have replaced it by now
-    feed = _open_feed(session, dl, training, checkpoints.resumed_plan() if checkpoints else None)
+    prefetcher = _open_prefetcher(session, dl, training, checkpoints.resumed_plan() if checkpoints else None)
     try:
         if checkpoints:
             checkpoints.before_batches()
         setup = PassSetup(
-            learn, session.options, dl, feed, session.callbacks, session.placement, session.state, checkpoints
+            learn, session.options, dl, prefetcher, session.callbacks, session.placement, session.state, checkpoints
         )
         step = _make_step(session, setup, training)
         with session.using_step(step), session.callbacks.suspended():
             step.run(all_batches)
     finally:
-        feed.close()
+        prefetcher.close()
 
 
 def _make_step(session: Session, setup: PassSetup, training: bool) -> Step:
@@ -74,15 +74,15 @@ def _log_summary(session: Session) -> None:
     session.is_announcing = False
 
 
-def _open_feed(session: Session, dl: DistributedDL, training: bool, resumed: Plan | None) -> Feed:
-    """Return this rank's feed, in the order of rank 0's sampler or, if the pass is `resumed`, of the checkpoint's."""
+def _open_prefetcher(session: Session, dl: DistributedDL, training: bool, resumed: EpochPlan | None) -> Prefetcher:
+    """Return this rank's prefetcher, in the order of rank 0's sampler or, if `resumed`, of the checkpoint's."""
     job = session.job
     backend = session.backend
     source = dl.source(training)
-    source.is_exact = job is not None
+    source.in_learner_loop = job is not None
     source.divides = session.state is None or session.state.divides
     source.may_read_ahead = not session.callbacks.unknown()
-    plan = resumed or Plan.of(source, backend)
+    plan = resumed or EpochPlan.of(source, backend)
     if job:
         plan = resumed or _broadcast_plan(job, plan, source.size)
         source.agree_on_order = partial(data_agreement.agree_on_order, job, session.options.checks)
@@ -92,13 +92,13 @@ def _open_feed(session: Session, dl: DistributedDL, training: bool, resumed: Pla
     rng.set_state(plan.random, backend)
     salt = repr((vars(session.learn).get("epoch"), [*map(zlib.crc32, plan.loader.get("generators", ()))]))
     epoch_rng = (rng.EpochRng if job else rng.UntouchedRng)(backend, source.rank, plan.random, salt)
-    feed = Feed(source, plan, epoch_rng, None if session.placement.device is None else backend.put)
+    prefetcher = Prefetcher(source, plan, epoch_rng, None if session.placement.device is None else backend.put)
     if resumed and length(source) is not None:
-        feed.index = max(0, len(dl) - source.remaining(resumed.start)) - 1
-    return feed
+        prefetcher.index = max(0, len(dl) - source.remaining(resumed.start)) - 1
+    return prefetcher
 
 
-def _broadcast_plan(job: Job, own: Plan, batch_size: int | None) -> Plan:
+def _broadcast_plan(job: Job, own: EpochPlan, batch_size: int | None) -> EpochPlan:
     """Return rank 0's plan, and raise if the ranks' batch sizes differ. Every rank must call this."""
     sizes, plans = zip(*job.all_gather_object("the plan of a pass", (batch_size, own if job.rank == 0 else None)))
     if len(set(sizes)) > 1:

@@ -14,7 +14,7 @@ from ..compat import fastai_callbacks as quirks
 from ..compat.patching import patched_attributes
 from ..consistency import agreement
 from ..consistency.replicas import ReplicaChecks
-from ..data.own_card import move_to_own_card
+from ..data.own_gpu import move_to_own_gpu
 from ..global_batch.state import GlobalBatchState
 from ..model.embeddings import large_tables
 from ..model.placement import OnBackend, Placement
@@ -207,7 +207,7 @@ class Session:
     def _placed(self) -> Iterator[None]:
         """Put the model and the loaders on this rank's device, or the model into shards."""
         if self._job:
-            move_to_own_card(self.learn.dls, self.backend.device)
+            move_to_own_gpu(self.learn.dls, self.backend.device)
         self.placement.enter()
         self.callbacks.model_device = self.placement.device or (self.backend.device if self._job else None)
         self.callbacks.uses_backend_autocast = self.placement.device is not None

@@ -7,7 +7,7 @@ from fastai.learner import Learner
 
 from ..backends.base import Backend
 from ..compat.fastai_callbacks import ENDLESS
-from ..data.loader import Audience, DistributedDL, unwrap
+from ..data.loader import CallbackContext, DistributedDL, unwrap
 from ..data.source import Source, Start
 from ..options import Options
 from ..process import rng
@@ -31,9 +31,9 @@ def has_stream_without_length(learn: Learner) -> bool:
 class WrappedLoaders:
     """Wraps a Learner's loaders, and puts the originals back. With a `job`, every rank must make these calls."""
 
-    def __init__(self, learn: Learner, backend: Backend, options: Options, audience: Audience) -> None:
+    def __init__(self, learn: Learner, backend: Backend, options: Options, callback_context: CallbackContext) -> None:
         self.most_rows: int | None = None  # of a global batch
-        self._audience = audience
+        self._callback_context = callback_context
         self._learn = learn
         self._backend = backend
         self._options = options
@@ -50,7 +50,7 @@ class WrappedLoaders:
             wrapped.split_batches = self._options.split_batches
             wrapped.shares = self._options.shares if job else None
             wrapped.most_rows = self.most_rows
-            wrapped.audience = self._audience
+            wrapped.callback_context = self._callback_context
             self._originals[wrapped] = dl
         source = wrapped.source(training)
         steps = length(source)

@@ -3,12 +3,12 @@
 import re
 from typing import NamedTuple
 
-from ...common.replacing import DRAFT_SUFFIX
+from ...common.replacing import TEMPORARY_SUFFIX
 from .storage import Storage
 
 FORMAT = 3
 _FILE = r"fit(\d+)-(\d+)\.fastai_dist\.(pt|shards|frozen|frozen\.shards|best\d+)"
-_TEMPORARY_FILE = rf"\.{_FILE}\.\w+{re.escape(DRAFT_SUFFIX)}"
+_TEMPORARY_FILE = rf"\.{_FILE}\.\w+{re.escape(TEMPORARY_SUFFIX)}"
 
 
 class FolderEntry(NamedTuple):

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import fsspec
 
-from ...common.replacing import DRAFT_SUFFIX, replacing
+from ...common.replacing import TEMPORARY_SUFFIX, replacing
 
 CHUNK = 4 << 20
 Location = str | os.PathLike[str]
@@ -144,7 +144,7 @@ class Storage:
         With `is_part` it gets a checksum, and at a URL no temporary name: it is unused until a checkpoint refers to it.
         """
         path = self._path(name)
-        temporary = path if is_part else self._path(f".{name}.upload{DRAFT_SUFFIX}")
+        temporary = path if is_part else self._path(f".{name}.upload{TEMPORARY_SUFFIX}")
         with ExitStack() as stack:
             if self.is_local:
                 file = stack.enter_context(stack.enter_context(replacing(Path(path))).open("wb"))

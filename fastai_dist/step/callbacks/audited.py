@@ -11,15 +11,15 @@ from fastai.callback.rnn import RNNCallback, RNNRegularizer
 
 from ...common.rows import Rows, Sliced
 from ...compat.patching import replaced_on_this_thread
-from ...data.feed import Feed
+from ...data.prefetcher import Prefetcher
 from ...global_batch.fields import Fields
 from .cancels import Call
 
 
-def helper_for(callback: Callback, event: str, fields: Fields, feed: Feed) -> Callable[[Call], None] | None:
+def helper_for(callback: Callback, event: str, fields: Fields, prefetcher: Prefetcher) -> Callable[[Call], None] | None:
     """Return the function through which to call this handler of fastai's, or None if it needs none."""
     if isinstance(callback, MixUp | CutMix) and event == "before_batch":
-        return partial(_mix, callback, fields, feed)
+        return partial(_mix, callback, fields, prefetcher)
     if isinstance(callback, RNNCallback) and event == "after_pred":
         return partial(_unpack_outputs, fields)
     if isinstance(callback, RNNRegularizer) and event == "after_loss":
@@ -27,7 +27,7 @@ def helper_for(callback: Callback, event: str, fields: Fields, feed: Feed) -> Ca
     return None
 
 
-def _mix(callback: MixUp | CutMix, fields: Fields, feed: Feed, call: Call) -> None:
+def _mix(callback: MixUp | CutMix, fields: Fields, prefetcher: Prefetcher, call: Call) -> None:
     """Mix the rows of this rank's slice, which is equal in distribution. All ranks draw the same box for CutMix."""
     if not (callback.run and callback.learn.training):
         return
@@ -40,14 +40,14 @@ def _mix(callback: MixUp | CutMix, fields: Fields, feed: Feed, call: Call) -> No
         return
 
     def own_order(randperm: Callable[..., Any], *args: Any) -> Any:
-        with feed.private("CutMix"):
+        with prefetcher.private("CutMix"):
             return randperm(*args)
 
     if isinstance(callback, CutMix):
         with replaced_on_this_thread(torch, "randperm", own_order):
             call()
     else:
-        with feed.private("MixUp"):
+        with prefetcher.private("MixUp"):
             _mix_rows(callback, call)
     fields.mark("yb1", fields.sliced["yb"])
     fields.mark("lam", Sliced(inputs.partition, Rows() if isinstance(callback, MixUp) else None))

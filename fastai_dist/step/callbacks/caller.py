@@ -89,7 +89,7 @@ class CallbackCaller:
         """Return whether the running handler is unknown code, which is to see global batches."""
         return self._running is not None
 
-    def note_global_batch(self, name: str | None = None) -> None:
+    def record_global_batch(self, name: str | None = None) -> None:
         """Record that the callbacks of the class `name`, by default the running one, have seen a global batch.
 
         If none is running, the model's hooks have seen one, and any callback may have it from them.

@@ -21,10 +21,10 @@ from ...common.declarations import is_per_rank
 from ...common.generators import generator_state, set_generator_state
 from ...common.rows import Partition
 from ...common.snapshot import generators_in
-from ...data.feed import Feed
+from ...data.prefetcher import Prefetcher
 from ...global_batch.fields import LOSSES
 from ...global_batch.state import GlobalBatchState
-from ...global_batch.verdicts import ModelNews
+from ...global_batch.verdicts import ModelStatus
 from ...losses.known import DECLARATION
 from ...process import rng
 from ...process.collectives import Collectives
@@ -60,7 +60,7 @@ class _Effects(NamedTuple):
     """What some code has done on one rank. It is the payload of the poll after that code."""
 
     has_other_callbacks: bool
-    model: ModelNews | None
+    model: ModelStatus | None
     random_digest: int
     read: set[str]
     written: dict[str, int]  # the fields that it has set, and for declared code their rows
@@ -76,7 +76,7 @@ class BatchHandlers:
         callbacks: CallbackCaller,
         collectives: Collectives,
         state: GlobalBatchState,
-        feed: Feed,
+        prefetcher: Prefetcher,
         training: bool,
     ) -> None:
         self.cancels = CancelProtocol(collectives.all_gather_object, {}, self._serve)
@@ -94,7 +94,7 @@ class BatchHandlers:
         self._job = collectives.job
         self._state = state
         self._fields = state.fields
-        self._feed = feed
+        self._prefetcher = prefetcher
         self._training = training
         self._running = "", ""  # the name of the code that is polled next, and its event
         self._is_declared = False  # that code is
@@ -118,11 +118,11 @@ class BatchHandlers:
         self._wrapped = {}
         generators = self._find_generators()
         states = {key: generator_state(found) for key, found in generators.items()} if self._job.rank == 0 else {}
-        own = self._callbacks.describe(self._training), verdicts.look(), bool(self._callbacks.unknown()), states
+        own = self._callbacks.describe(self._training), verdicts.model_status(), bool(self._callbacks.unknown()), states
         infos, models, has_unknown, states_by_rank = zip(*self._job.all_gather_object("the start of a pass", own))
         if begins_pass:
             verdicts.begin_pass(forget=any(has_unknown))
-        verdicts.agree(list(models))
+        verdicts.update(list(models))
         for (holder, index, kind), state in states_by_rank[0].items():  # code that runs whole must draw alike
             if (holder, index, kind) in generators:
                 set_generator_state(generators[holder, index, kind], state)
@@ -173,7 +173,7 @@ class BatchHandlers:
         """Return the handler with a `call` that suits its kind: audited, declared or unknown."""
         _, callback, call = handler
         if handler.id not in self.cancels.polled.get(event, ()):
-            if helper := helper_for(callback, event, self._fields, self._feed):
+            if helper := helper_for(callback, event, self._fields, self._prefetcher):
                 call = partial(helper, call)
         elif (event, handler.id) in self._declared:
             generators = generators_in(data=[callback], skip=[self._learn, self._learn.dls])
@@ -201,7 +201,10 @@ class BatchHandlers:
         self.has_touched_targets = True
 
     def _call_declared(self, generators: list[Any], call: Call) -> None:
-        with self._feed.private(repr(self._running), generators=generators), self.gradients.around_declared_code():
+        with (
+            self._prefetcher.private(repr(self._running), generators=generators),
+            self.gradients.around_declared_code(),
+        ):
             self.in_declared_code = True
             try:
                 call()
@@ -219,7 +222,7 @@ class BatchHandlers:
     def _call_hidden(self, func: Call) -> Any:
         """Call code from which the fields are hidden, and resolve the deferred predictions that it has kept."""
         result = func()
-        self._fields.settle_deferred()
+        self._fields.resolve_deferred()
         return result
 
     def run_unknown(self, name: str, func: Call) -> Any:
@@ -261,7 +264,7 @@ class BatchHandlers:
         self.ran_backward = False
         return _Effects(
             has_other_callbacks=self._learn.cbs.items != self._synced_callbacks,
-            model=self._state.verdicts.look() if looks_at_model else None,
+            model=self._state.verdicts.model_status() if looks_at_model else None,
             random_digest=rng.digest(self._job.backend),
             read=fields.was_read,
             written=written,
@@ -272,7 +275,7 @@ class BatchHandlers:
         """Bring the ranks back into one state, after code that may have done something else on each."""
         self._has_other_callbacks |= any(rank.has_other_callbacks for rank in by_rank)
         if by_rank[0].model is not None:
-            self._state.verdicts.agree([rank.model for rank in by_rank if rank.model is not None])
+            self._state.verdicts.update([rank.model for rank in by_rank if rank.model is not None])
         if len({rank.random_digest for rank in by_rank}) > 1:  # as after a logger that draws on rank 0 alone
             own = rng.get_state(self._job.backend) if self._job.rank == 0 else None
             rng.set_state(self._collectives.all_gather_object("the random state", own)[0], self._job.backend)
@@ -293,7 +296,7 @@ class BatchHandlers:
         if (read | written) - set(LOSSES):
             self.has_seen_batch = True
             self.has_touched_targets = True
-            self._callbacks.note_global_batch(reader)
+            self._callbacks.record_global_batch(reader)
         fields.gather({name for name in written if any(name not in rank.written for rank in by_rank)}, reader)
         fields.reveal()
         for name in written:

@@ -16,7 +16,7 @@ from .source import AllGather, LocalBatch, Source, Start
 
 
 @dataclass
-class Plan:
+class EpochPlan:
     """All that decides the order of an epoch, and where in it to begin."""
 
     random: rng.State
@@ -24,12 +24,12 @@ class Plan:
     start: Start = Start()
 
     @classmethod
-    def of(cls, source: Source, backend: Backend) -> "Plan":
+    def of(cls, source: Source, backend: Backend) -> "EpochPlan":
         """Return the state of the epoch that this process would run next."""
         return cls(rng.get_state(backend), source.get_state(), Start(0, source.size))
 
 
-class Feed:
+class Prefetcher:
     """Loads the slices that `plan` gives this rank. `pop` moves on to the next.
 
     With `put`, each tensor of a batch goes through that function to reach a device that fastai does not know.
@@ -38,7 +38,7 @@ class Feed:
     def __init__(
         self,
         source: Source,
-        plan: Plan,
+        plan: EpochPlan,
         epoch_rng: rng.EpochRng,
         put: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
@@ -48,7 +48,7 @@ class Feed:
         self.position = plan.start.position  # in the epoch's items, after the current batch
         self.is_dummy = False
         self.has_drawn_privately = False  # the user's code has drawn random numbers inside `private`
-        self.spare: Any = None  # the last slice that was loaded, to serve as a dummy
+        self.dummy_batch: Any = None  # the last slice that was loaded, to serve as a dummy
         self.prefetched: deque[LocalBatch] = deque()
         self._epoch_rng = epoch_rng
         self._put = put
@@ -61,7 +61,7 @@ class Feed:
         while len(self.prefetched) < count and (local := next(self._batches, None)):
             self.prefetched.append(local)
             if local.batch is not None and local.is_slice:
-                self.spare = local.batch
+                self.dummy_batch = local.batch
 
     def pop(self) -> LocalBatch:
         """Return the next batch; or a dummy, if this rank has none or could load nothing of it."""
@@ -69,7 +69,7 @@ class Feed:
         self.index += 1
         self.position = local.end
         self.is_dummy = local.rows == 0
-        return LocalBatch(self.spare, 0, local.end) if local.batch is None else local
+        return LocalBatch(self.dummy_batch, 0, local.end) if local.batch is None else local
 
     def refill(self, all_gather: AllGather) -> None:
         """Cut the rest of the epoch into full batches again, after the dataset has skipped an item."""

@@ -1,10 +1,12 @@
-"""Runs fastai's text layers on slices."""
+"""Adapts fastai's code that is right on slices only with a correction: its text layers, and ActivationStats."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from fastai.callback.hook import ActivationStats
 from fastai.text.models.awdlstm import AWD_LSTM
 from fastai.text.models.core import SentenceEncoder
 from torch import Tensor
@@ -60,3 +62,30 @@ def follow_rows(collectives: Collectives, rnn: AWD_LSTM, current: Partition | No
         hidden = split(collectives, rnn.hidden, Sliced(wanted, layout))
         rnn.hidden = [tuple(state.contiguous() for state in states) for states in hidden]
         rnn.bs = rnn.hidden[0][0].shape[1]
+
+
+def record_activation_stats(original: Callable[..., Any], callback: ActivationStats, *args: Any) -> Any:
+    """Replace `ActivationStats.hook`, and keep what it finds on a slice for `merge_activation_stats`."""
+    stats = original(callback, *args)
+    if context.current is not None and isinstance(output := args[2], Tensor):
+        context.current.activation_stats.append((stats, output.numel()))
+    return stats
+
+
+def merge_activation_stats(call: context.OnSlice, collectives: Collectives) -> None:
+    """Turn the statistics of a slice's activations into the global batch's, in place. Every rank must call this."""
+    own = [({**stats, "hist": _listed(stats.get("hist"))}, size) for stats, size in call.activation_stats]
+    everyone = collectives.all_gather_object("ActivationStats", own if call.partition.rows else None)
+    for (stats, _), parts in zip(call.activation_stats, zip(*(found for found in everyone if found is not None))):
+        size = sum(size for _, size in parts)
+        mean = sum(part["mean"] * size for part, size in parts) / size
+        spread = sum(part["std"] ** 2 * (size - 1) for part, size in parts if size > 1)
+        spread += sum((part["mean"] - mean) ** 2 * size for part, size in parts)
+        near_zero = sum(part["near_zero"] * size for part, size in parts) / size
+        stats.update(mean=mean, std=math.sqrt(spread / (size - 1)) if size > 1 else math.nan, near_zero=near_zero)
+        if "hist" in stats:
+            stats["hist"] = stats["hist"].new_tensor([part["hist"] for part, _ in parts]).sum(0)
+
+
+def _listed(histogram: Tensor | None) -> list[float] | None:
+    return None if histogram is None else histogram.tolist()
