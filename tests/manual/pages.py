@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
 FIRST_STEPS = ROOT / "docs" / "first-steps.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
-NUMBER = r"-?\d+(?:\.\d+)?(?:e-?\d+)?"
+NUMBER = r"-?\d+(?:,\d{3})*(?:\.\d+)?(?:e-?\d+)?"
 
 
 @dataclass
