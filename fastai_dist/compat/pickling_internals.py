@@ -1,6 +1,5 @@
-"""The private names that are needed to copy a Learner to another process: torch's, plum's and multiprocessing's."""
+"""The private names that are needed to copy a Learner to another process: torch's and plum's."""
 
-import multiprocessing
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -69,8 +68,3 @@ class ModelExtras:
                 parameter.register_post_accumulate_grad_hook(hook)
         for module in self.compiled:
             module.compile()
-
-
-def send_to_spawned_children(obj: object) -> None:
-    """Have each child that starts by spawn or forkserver unpickle `obj`, before its target and its arguments."""
-    multiprocessing.current_process()._config["fastai_dist"] = obj  # type: ignore[attr-defined]

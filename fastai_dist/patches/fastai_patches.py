@@ -23,7 +23,8 @@ from ..checkpoint import matching
 from ..checkpoint.callback import checkpoints_for
 from ..compat.loop_hooks import call_through, hook, restore_hooks, subclass_as_written
 from ..compat.patching import around, rebind
-from ..compat.pytorch.loader_internals import fork_by_default, wrap_worker_start
+from ..compat.pytorch.loader_internals import wrap_worker_start
+from ..compat.stdlib_internals import fork_by_default
 from ..global_batch import adapters, fields
 from ..model import embeddings, fused_optimizers
 from ..model.optimizers import innermost

@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from .. import backends, settings
 from ..backends.base import Backend, DeviceRequest
-from ..compat.pytorch.loader_internals import is_being_spawned
 from ..compat.pytorch.torch_patches import process_group_hidden
+from ..compat.stdlib_internals import is_being_spawned
 from ..compat.supported import check_can_start_ranks
 from .exit_hooks import ExitHooks
 from .job import Job

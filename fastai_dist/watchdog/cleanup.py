@@ -6,13 +6,14 @@ import shutil
 import signal
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 import psutil
+
+from ..compat.stdlib_internals import multiprocessing_folder, run_finalizers
 
 
 def flush_output() -> None:
@@ -42,18 +43,15 @@ def _workers() -> list[int]:
     return [child.pid for child in multiprocessing.active_children() if child.daemon and child.pid]
 
 
-def _own_folder() -> str | None:
-    """Return multiprocessing's temporary folder, if this process has made or inherited one."""
-    return multiprocessing.current_process()._config.get("tempdir")  # type: ignore[attr-defined]  # noqa: SLF001
-
-
 def _worker_folders(workers: list[int]) -> set[str]:
     """Return the folders that these workers have made for the sockets through which they send batches."""
     folders = set()
     with suppress(psutil.Error):
         sockets = psutil.net_connections("unix") if workers else []
         folders = {os.path.dirname(str(socket.laddr)) for socket in sockets if socket.pid in workers}
-    return {folder for folder in folders if Path(folder).name.startswith("pymp-") and folder != _own_folder()}
+    return {
+        folder for folder in folders if Path(folder).name.startswith("pymp-") and folder != multiprocessing_folder()
+    }
 
 
 def _remove_files(workers: list[int]) -> None:
@@ -63,9 +61,9 @@ def _remove_files(workers: list[int]) -> None:
             file.unlink(missing_ok=True)
     for folder in _worker_folders(workers):
         shutil.rmtree(folder, ignore_errors=True)
-    if (own := _own_folder()) and multiprocessing.parent_process() is None:  # else it may be the parent's
+    if (own := multiprocessing_folder()) and multiprocessing.parent_process() is None:  # else it may be the parent's
         shutil.rmtree(own, ignore_errors=True)
-    weakref.finalize._exitfunc()  # type: ignore[attr-defined]  # noqa: SLF001
+    run_finalizers()
 
 
 def _signal(pids: list[int], number: int) -> None:

@@ -1,7 +1,5 @@
-"""The private names of torch and multiprocessing that concern the start of a loader's workers."""
+"""The private names of torch that concern the start of a loader's workers."""
 
-import multiprocessing
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import wraps
@@ -33,14 +31,3 @@ def wrap_worker_start(starting: Callable[[Any], AbstractContextManager[dict[str,
             original(iterator, _Overridden(loader, values) if values else loader)
 
     _MultiProcessingDataLoaderIter.__init__ = start_workers  # type: ignore[method-assign, assignment]
-
-
-def fork_by_default() -> None:
-    """On Linux, make fork the default start method, as before Python 3.14. A script can still choose another."""
-    if sys.platform == "linux":
-        vars(multiprocessing.context)["_default_context"]._default_context = multiprocessing.get_context("fork")
-
-
-def is_being_spawned() -> bool:
-    """Whether this is a new child of multiprocessing that is still importing its parent's script."""
-    return getattr(multiprocessing.current_process(), "_inheriting", False)

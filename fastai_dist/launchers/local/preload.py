@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ...compat.import_warnings import without_jit_deprecation
-from ...compat.tempfile_internals import renew
+from ...compat.stdlib_internals import renew
 from ..ranks.program import Program
 from .devices import GPU_FILES
 

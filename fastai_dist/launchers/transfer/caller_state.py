@@ -23,7 +23,7 @@ from plum import Function
 
 from ...common import pickling
 from ...compat import launch_internals
-from ...compat.pickling_internals import send_to_spawned_children
+from ...compat.stdlib_internals import send_to_spawned_children
 from ...errors import PackedError
 from ...watchdog.stacks import format_error
 from . import drift, unsendable
