@@ -1,6 +1,7 @@
 """Train fastai models on many GPUs, TPUs or CPU processes, with the answer that one process would give.
 
 Importing the package adds its methods to `Learner` and, in a process that a launcher started, joins the job.
+Those methods are in `learner.py`. From there a fit goes to `training`, and each of its batches to `step`.
 """
 
 import sys
@@ -30,7 +31,7 @@ __all__ = [
 
 
 def _is_cli() -> bool:
-    """The CLI is no rank, even under srun, and has no use for fastai."""
+    """Return whether this process is the CLI. That is no rank, even under srun, and has no use for fastai."""
     program = sys.argv[0] if sys.argv else ""
     if program == "-m":  # python is still looking for the module, which is named just before its arguments
         return sys.orig_argv[-len(sys.argv)].removeprefix("-m").split(".")[0] == __name__
@@ -56,6 +57,6 @@ else:
     from .throughput.callback import ThroughputCallback
     from .training.trainer import DistributedTrainer, ParallelTrainer
 
-    fastai_patches.stand_in_for_fastai_distributed({name: globals()[name] for name in __all__})
+    fastai_patches.replace_fastai_distributed({name: globals()[name] for name in __all__})
     fastai_patches.follow_device(process_state())  # this joins the job
     cpu_share.share_cores()

@@ -23,7 +23,7 @@ def to_distributed(
     self: Learner,
     sync_bn: bool = True,  # Batch norm uses the statistics of the global batch
     **kwargs: Any,
-) -> Learner:
+) -> Learner:  # This Learner
     """Add a `DistributedTrainer` with these options, in place of any that the Learner has.
 
     Example:
@@ -37,7 +37,9 @@ def to_distributed(
 
 
 @patch
-def detach_distributed(self: Learner) -> Learner:
+def detach_distributed(
+    self: Learner,
+) -> Learner:  # This Learner
     """Remove the `DistributedTrainer`.
 
     Example:
@@ -55,7 +57,7 @@ def distrib_ctx(
     sync_bn: bool = True,  # Batch norm uses the statistics of the global batch
     in_notebook: bool = False,  # Not needed: ranks that a notebook starts join by themselves
     **kwargs: Any,
-) -> Iterator[Learner]:
+) -> Iterator[Learner]:  # A context that gives this Learner
     """Train and evaluate on all the ranks inside this context, with the result that one process would give.
 
     A launcher starts the ranks. With none, as in a notebook, give `nprocs`: this process is then rank 0, and it starts
@@ -76,7 +78,7 @@ def distrib_ctx(
 
 @patch
 def unsharded(self: Learner) -> AbstractContextManager[None]:
-    """A context in which a sharded model is an ordinary one, with all its weights. Enter it on every rank.
+    """Make a sharded model an ordinary one, with all its weights, inside this context. Every rank must enter it.
 
     Changes to the weights' values are kept. It does nothing if the model is not sharded.
 
@@ -108,8 +110,11 @@ def verify_distributed(
 
 
 @patch
-def to_parallel(self: Learner, device_ids: list[int] | None = None) -> Learner:
-    """Add a `ParallelTrainer`.
+def to_parallel(
+    self: Learner,
+    device_ids: list[int] | None = None,  # The numbers of the GPUs, or None for all of them
+) -> Learner:  # This Learner
+    """Add a `ParallelTrainer`, which trains on several GPUs from one process.
 
     Example:
         learn.to_parallel().fit(1)
@@ -118,7 +123,9 @@ def to_parallel(self: Learner, device_ids: list[int] | None = None) -> Learner:
 
 
 @patch
-def detach_parallel(self: Learner) -> Learner:
+def detach_parallel(
+    self: Learner,
+) -> Learner:  # This Learner
     """Remove the `ParallelTrainer`, and its wrapper if an exception has left that on the model.
 
     Example:
@@ -132,7 +139,10 @@ def detach_parallel(self: Learner) -> Learner:
 
 @patch
 @contextmanager
-def parallel_ctx(self: Learner, device_ids: list[int] | None = None) -> Iterator[Learner]:
+def parallel_ctx(
+    self: Learner,
+    device_ids: list[int] | None = None,  # The numbers of the GPUs, or None for all of them
+) -> Iterator[Learner]:  # A context that gives this Learner
     """Train on several GPUs from one process inside this context.
 
     Example:

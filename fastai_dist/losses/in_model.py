@@ -1,4 +1,4 @@
-"""torch's loss functions, when a model calls them on a slice, as Hugging Face's do if they are given `labels`.
+"""Correcting torch's losses when a model calls them on a slice, as Hugging Face's do if they are given `labels`.
 
 Each such scalar is made the global batch's by adding up its total and its denominator, so that no logits are gathered.
 """
@@ -6,7 +6,7 @@ Each such scalar is made the global batch's by adding up its total and its denom
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from inspect import Signature, signature
+from inspect import signature
 from typing import Any
 
 import torch
@@ -25,11 +25,7 @@ _ELEMENTWISE_LOSSES = (
     *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
 )
 Replacement = Callable[[Callable[..., Tensor], list[Tensor], dict[str, Any]], Tensor]
-
-
-@cache
-def _signature(func: Callable[..., Any]) -> Signature:
-    return signature(func)
+_signature = cache(signature)
 
 
 @contextmanager
@@ -60,7 +56,10 @@ def global_loss(
     arguments: list[Tensor],
     options: dict[str, Any],
 ) -> Tensor:
-    """The value that `func` has on the global batch. A dummy batch is not `is_real`, and adds nothing."""
+    """Return the value that `func` has on the global batch. Every rank must call this.
+
+    A dummy batch is not `is_real`, and adds nothing.
+    """
     term = class_mean_term(func, arguments, options)
     if term is None:
         losses = func(*arguments, **{**options, "reduction": "none"})

@@ -29,7 +29,7 @@ _NORMALISED_BY_WEIGHT = (F.mse_loss, F.l1_loss, F.huber_loss)
 
 
 class Kind(Enum):
-    """How a function reduces a batch."""
+    """The kinds of reduction. Each value is the text for a message."""
 
     MEAN = "a mean over rows"
     SUM = "a sum over rows"
@@ -44,7 +44,7 @@ _DECLARABLE = {"mean": Kind.MEAN, "sum": Kind.SUM, "gather": Kind.GATHER}
 
 
 class Reduction(NamedTuple):
-    """What is known of a function of a batch."""
+    """How a function reduces a batch, with what is needed to count its denominator."""
 
     kind: Kind
     denominator: Callable[..., Any] | None = None  # of a RATIO; it takes the function's own arguments
@@ -55,7 +55,7 @@ class Reduction(NamedTuple):
 
 
 def declared_reduction(func: Any) -> Reduction | None:
-    """What the user has declared of a loss function or a metric, if anything."""
+    """Return the reduction that the user has declared for a loss function or a metric, or None."""
     declared = getattr(func, DECLARATION, None)
     if declared is None:
         return declared_reduction(func.func) if isinstance(func, partial) else None
@@ -69,14 +69,14 @@ def declared_reduction(func: Any) -> Reduction | None:
     )
 
 
-def name_of(func: Any) -> str:
-    """What to call a loss function or a metric in a message."""
+def name_of(func: Callable[..., Any]) -> str:
+    """Return the name of a loss function or a metric, for a message."""
     func = mixed_loss(func) or func
     return name_of(func.func) if isinstance(func, partial) else getattr(func, "__name__", type(func).__name__)
 
 
 def reduction_of(func: Any, options: dict[str, Any] | None = None) -> Reduction | None:
-    """How a loss function reduces a batch when it is called with the keywords `options`; None if that is not known."""
+    """Return how a loss function reduces a batch when it is called with the keywords `options`, or None if unknown."""
     options = options or {}
     if (inner := mixed_loss(func)) is not None:  # MixUp takes the loss of each row, and reduces those by itself
         known = reduction_of(inner)
@@ -97,13 +97,13 @@ def reduction_of(func: Any, options: dict[str, Any] | None = None) -> Reduction 
     return None if options else _of_loss_object(func, code)
 
 
-def is_declared(func: Any) -> bool:
-    """Whether what `reduction_of` knows of a loss function is the user's word."""
+def is_declared(func: Callable[..., Any]) -> bool:
+    """Return whether the user has declared the reduction of this loss function."""
     return declared_reduction(mixed_loss(func) or func) is not None
 
 
 def pairs_rows(func: Any, pred: Any, targets: Sequence[Any]) -> bool:
-    """Whether one of torch's or fastai's losses pairs each row of `pred` with that of the targets, and with no other.
+    """Return whether a loss of torch's or fastai's pairs each row of `pred` only with the same row of the targets.
 
     An elementwise loss broadcasts: `(n, 1)` against `(n,)` pairs every two rows.
     """
@@ -120,7 +120,7 @@ def pairs_rows(func: Any, pred: Any, targets: Sequence[Any]) -> bool:
     return (takes_labels and is_of_classes) or all(target.ndim == pred.ndim for target in targets)
 
 
-def _of_torch_function(func: Any, options: dict[str, Any]) -> Reduction | None:
+def _of_torch_function(func: Callable[..., Tensor], options: dict[str, Any]) -> Reduction | None:
     kind = _BY_NAME.get(options.get("reduction", "mean"))
     if kind is None or "size_average" in options or "reduce" in options:
         return None
@@ -131,7 +131,8 @@ def _of_torch_function(func: Any, options: dict[str, Any]) -> Reduction | None:
     return Reduction(kind)
 
 
-def _of_loss_object(func: Any, code: Any) -> Reduction | None:
+def _of_loss_object(func: Any, code: object) -> Reduction | None:
+    """Return the reduction of a loss object whose `forward` or `__call__`, `code`, is torch's or fastai's own."""
     if getattr(code, "__globals__", {}).get("__name__") not in ("torch.nn.modules.loss", "fastai.losses"):
         return None
     kind = _BY_NAME.get(getattr(func, "reduction", ""))
@@ -175,7 +176,7 @@ def compute_terms(
 
 
 def terms_of_value(reduction: Reduction, value: Any, pred: Any, targets: tuple[Any, ...], rows: int) -> list[Term]:
-    """What a function has returned for this rank's slice, as terms that add up."""
+    """Return `value`, which a function has computed on this rank's slice, as terms that add up."""
     value = plain(value) if isinstance(value, Tensor) else torch.tensor(float(value))
     if value.ndim:
         return [Term.of_mean(value.mean(), value.numel())]

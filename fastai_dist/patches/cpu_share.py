@@ -1,6 +1,7 @@
-"""fastai gives each loader a worker for each of the machine's cores, and torch takes a thread for each.
+"""Giving each rank its share of the machine's cores.
 
-Neither knows of the machine's other ranks, nor of a container's CPU quota.
+fastai gives each loader a worker for each core, and torch takes a thread for each. Neither knows of the machine's other
+ranks, nor of a container's CPU quota.
 """
 
 import os
@@ -19,8 +20,9 @@ from ..process.state import current_job
 
 
 def share_cores() -> None:
-    """Give this rank its share of the cores as loader workers and, under a quota, as threads, unless the user has set
-    those. Every rank must call this.
+    """Set the default number of loader workers and, under a quota, of threads. Every rank must call this.
+
+    A number that the user has set is left alone.
     """
     job = current_job()
     if job is None:
@@ -37,7 +39,8 @@ def share_cores() -> None:
 
 
 @around(TfmdDL, "__init__")
-def _note_default_workers(original: Callable[..., None], dl: TfmdDL, *args: Any, **kwargs: Any) -> None:
+def _mark_default_workers(original: Callable[..., None], dl: TfmdDL, *args: Any, **kwargs: Any) -> None:
+    """Mark a loader that has the default number of workers, so that a job which starts later may lower it."""
     original(dl, *args, **kwargs)
     given = args[3] if len(args) > 3 else kwargs.get("num_workers")
     if given is None and defaults.cpus == num_cpus() and current_job() is None:

@@ -1,4 +1,4 @@
-"""fastai's functions that download, unpack, resize and tokenise. In a job, each such call is made once, by one rank."""
+"""Having one rank make each call of fastai's functions that download, unpack, resize and tokenise."""
 
 import inspect
 import os
@@ -50,7 +50,7 @@ def _once(owner: Any, name: str, outputs: Callable[[Arguments, Any], Iterable[Pa
 
 
 def _key(name: str, arguments: Arguments) -> str:
-    """A digest that is equal on the ranks that ask for the same files."""
+    """Return a digest that is equal on the ranks that ask for the same files."""
     described = {
         parameter: _describe(Path(value) if parameter in _PATH_PARAMETERS and isinstance(value, str) else value)
         for parameter, value in sorted(arguments.items())
@@ -61,7 +61,7 @@ def _key(name: str, arguments: Arguments) -> str:
 
 
 def _describe(value: Any, with_attributes: bool = True) -> Any:
-    """Plain data that stands for an argument, and holds no address."""
+    """Return plain data that identifies an argument, and holds no memory address."""
     if isinstance(value, PurePath):
         return os.path.abspath(value)
     if isinstance(value, str):  # it may be one of a corpus's texts
@@ -93,7 +93,7 @@ def _tokenized_csv(arguments: Arguments, _: None) -> Iterable[Path]:
 
 @around(text.SentencePieceTokenizer, "setup")
 def _train_in_private(original: Function, tok: Any, *args: Any, **kwargs: Any) -> Any:
-    """Ranks that train different tokenizers, as in a sweep, would overwrite each other's corpus in `cache_dir`."""
+    """Train in a folder of this rank's own. In a sweep, ranks would overwrite each other's corpus in `cache_dir`."""
     if joined_job() is None or tok.tok is not None:
         return original(tok, *args, **kwargs)
     with tempfile.TemporaryDirectory(prefix=".", dir=tok.cache_dir) as private:

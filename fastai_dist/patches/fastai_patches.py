@@ -22,7 +22,7 @@ from .. import settings, sharding
 from ..checkpoint import matching
 from ..checkpoint.callback import checkpoints_for
 from ..compat.loop_hooks import call_through, hook, restore_hooks, subclass_as_written
-from ..compat.patching import around, rebind
+from ..compat.patching import Function, around, rebind
 from ..compat.pytorch.loader_internals import wrap_worker_start
 from ..compat.stdlib_internals import fork_by_default
 from ..global_batch import adapters, fields
@@ -39,9 +39,6 @@ from ..training.session import Session, open_sessions, session_of
 from . import outside, saving
 from .loader_workers import starting_workers
 
-Function = Callable[..., Any]
-
-
 # The loop. A callback is told of neither an exception nor another callback's cancel, so these two are wrapped.
 
 
@@ -50,13 +47,16 @@ def _with_events(original: Function, learn: Learner, *args: Any, **kwargs: Any) 
     time_stage(partial(_run_stage, original), learn, *args, **kwargs)
 
 
-def _run_stage(original: Function, learn: Learner, body: Function, stage: str, cancel: Any, final: Any = noop) -> None:
+def _run_stage(
+    original: Function, learn: Learner, body: Function, stage: str, cancel: Any, final: Function = noop
+) -> None:
+    """Run a stage of the loop. A fit that is distributed or has checkpoints opens a session first."""
     session = session_of(learn)
     if session is None and stage == "fit":
         options = entry_points.options_of(learn)
         sharding.check_fit(learn, is_distributed=options is not None)
         make_checkpoints = checkpoints_for(learn)
-        outside.note_fit(learn, is_distributed=options is not None)
+        outside.record_fit(learn, is_distributed=options is not None)
         if options or make_checkpoints:
             with Session(learn, options, make_checkpoints).open("fit"):
                 _run_stage(original, learn, body, stage, cancel, final)
@@ -77,7 +77,7 @@ def _call_one(original: Function, learn: Learner, event: str) -> Any:
 
 @around(Learner, "add_cbs")
 def _add_cbs(original: Function, learn: Learner, cbs: Any) -> Any:
-    """Every fit begins with this call, even with no callbacks to add."""
+    """Put our hooks back around methods that others have replaced. Every fit begins with this call."""
     result = original(learn, cbs)
     if any(type(callback).__module__.startswith("fastai_dist.") for callback in learn.cbs):
         restore_hooks(learn)
@@ -96,7 +96,7 @@ hook("lr_find")(entry_points.lr_find)  # it reads the loader's length before the
 
 @around(GatherPredsCallback, "all_tensors")
 def _all_tensors(original: Function, callback: Callback) -> Any:
-    """So that get_preds has two copies of its result at the peak, and not four."""
+    """Free the batches once they are joined, so that `get_preds` has two copies of its result at most, and not four."""
     tensors = original(callback)
     if (session := session_of(callback.learn)) and session.job:
         predictions.release_batches(callback)
@@ -106,15 +106,11 @@ def _all_tensors(original: Function, callback: Callback) -> Any:
 # A callback that counts the items of a batch, of which a rank has a slice.
 
 
-def _train_step(callback: Callback) -> TrainStep | None:
-    session = session_of(callback.learn)
-    return session.step if session and isinstance(session.step, TrainStep) else None
-
-
 @around(GradientAccumulation, "after_loss")
 @around(GradientAccumulation, "before_step")
 def _accumulate(original: Function, callback: GradientAccumulation) -> None:
-    if step := _train_step(callback):
+    session = session_of(callback.learn)
+    if session and isinstance(step := session.step, TrainStep):
         step.accumulation.run_handler(callback, partial(original, callback))
     else:
         original(callback)
@@ -130,7 +126,7 @@ for _name, _owner in fields.OWNERS.items():
 
 @around(learner, "_maybe_item")
 def _read_metric(original: Function, metric: Metric) -> Any:
-    """The Recorder reads each metric's value through this. One that has seen all the data must not add up the ranks."""
+    """Read a metric's value for the Recorder. One that has seen all the data must not add up the ranks."""
     if any(session.job for session in open_sessions()) and metrics.is_shown_global_batch(metric):
         with as_one_process():
             return original(metric)
@@ -140,7 +136,10 @@ def _read_metric(original: Function, metric: Metric) -> Any:
 # fastai's optimizers loop over the parameters in Python.
 
 
-def _fast(shortcut: Callable[[Any], bool], original: Function, opt: Any, *args: Any, **kwargs: Any) -> Any:
+def _try_shortcut(
+    shortcut: Callable[[Optimizer], bool], original: Function, opt: Optimizer, *args: Any, **kwargs: Any
+) -> Any:
+    """Call `shortcut` in place of fastai's own method in a distributed fit. It returns False if it does not apply."""
     wanted = any(
         opt is innermost(session.learn.opt) and session.job and not session.backend.lazy for session in open_sessions()
     )
@@ -148,12 +147,12 @@ def _fast(shortcut: Callable[[Any], bool], original: Function, opt: Any, *args: 
         return original(opt, *args, **kwargs)
 
 
-around(Optimizer, "step")(partial(_fast, fused_optimizers.step))
+around(Optimizer, "step")(partial(_try_shortcut, fused_optimizers.step))
 
 
 @around(Optimizer, "zero_grad")
 def _zero_grad(original: Function, opt: Optimizer, *args: Any, **kwargs: Any) -> None:
-    _fast(fused_optimizers.zero_grad, original, opt, *args, **kwargs)
+    _try_shortcut(fused_optimizers.zero_grad, original, opt, *args, **kwargs)
     if original.__module__ == "fastai.optimizer":
         embeddings.record_zeroed(opt)
 
@@ -192,7 +191,7 @@ around(Learner, "load")(outside.load)
 
 @around(Learner, "export")
 def _export(original: Function, learn: Learner, *args: Any, **kwargs: Any) -> Any:
-    """An exported Learner must open without this package."""
+    """Export without our hooks, so that the file opens without this package."""
     with subclass_as_written(learn):
         return original(learn, *args, **kwargs)
 
@@ -211,8 +210,11 @@ fork_by_default()
 recording.start()
 
 
-def stand_in_for_fastai_distributed(names: dict[str, Any]) -> None:
-    """Imported after us, `fastai.distributed` would overwrite our methods; before us, it leaves its own names about."""
+def replace_fastai_distributed(names: dict[str, Any]) -> None:
+    """Have `fastai.distributed` give our `names`.
+
+    Imported after us, it would overwrite our methods. Imported before us, it has left its own names in other modules.
+    """
     if (theirs := sys.modules.get("fastai.distributed")) is not None:
         for name in theirs.__all__:
             rebind(getattr(theirs, name), names[name])
@@ -223,7 +225,7 @@ def stand_in_for_fastai_distributed(names: dict[str, Any]) -> None:
 
 
 def follow_device(state: ProcessState) -> None:
-    """fastai puts loaders and models on any GPU that it sees, even if the ranks are to train on the CPU."""
+    """Keep fastai on the CPU if the ranks train there. It would put loaders and models on any GPU that it sees."""
     on_cpu = (state.world_size > 1 or settings.device()) and state.device.type == "cpu"  # else, leave the driver shut
     if on_cpu and (torch.cuda.device_count() or torch.backends.mps.is_available()):
         torch_core.defaults.use_cuda = False

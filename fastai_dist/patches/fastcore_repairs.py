@@ -24,5 +24,5 @@ if hasattr(fastcore.basics, "init_args"):
 
     @around(fastcore.basics, "init_args")
     def _init_args(original: Function, obj: Any) -> Any:
-        """WandbCallback calls this for each value in a callback's arguments, numbers included."""
+        """Accept an object with no `__dict__`, such as a number among the arguments that WandbCallback logs."""
         return original(obj) if hasattr(obj, "__dict__") else {}

@@ -16,7 +16,7 @@ from ..process.state import joined_job
 
 @contextmanager
 def starting_workers(loader: Any) -> Iterator[dict[str, Any]]:
-    """The context in which a loader starts its workers. It gives the attributes that replace the loader's own.
+    """Prepare for a loader to start its workers, and yield the attributes that replace the loader's own meanwhile.
 
     A scheduler may send SIGTERM to every process of a job. If this process handles that signal, its workers must
     outlast it, or the fit would fail before the checkpoint is written.
@@ -41,7 +41,7 @@ def starting_workers(loader: Any) -> Iterator[dict[str, Any]]:
 
 
 def _start_method(context: object) -> str:
-    """The loader's start method, or else the process's, with spawn in place of forkserver.
+    """Return the loader's start method, or else the process's, with spawn in place of forkserver.
 
     A fork server would not outlast a SIGTERM, and gives every worker the environment of its own start.
     """

@@ -20,8 +20,8 @@ _counted_at: WeakKeyDictionary[Job, int] = WeakKeyDictionary()  # `job.sequence_
 _trained_separately: WeakSet[Learner] = WeakSet()
 
 
-def note_fit(learn: Learner, is_distributed: bool) -> None:
-    """A fit begins. Note whether it leaves this rank with weights of its own."""
+def record_fit(learn: Learner, is_distributed: bool) -> None:
+    """Record whether the fit that begins now leaves this rank with weights of its own."""
     job = current_job()
     if job and is_distributed:
         _trained_separately.discard(learn)
@@ -47,7 +47,7 @@ def _warn_if_all_are_outside(job: Job) -> None:
 
 
 def load(original: Callable[..., Any], learn: Learner, *args: Any, **kwargs: Any) -> Any:
-    """After a `load` outside `run_alone`, the weights are no longer this rank's own."""
+    """Load, and record that the weights are no longer this rank's own, unless this is inside `run_alone`."""
     if current_job():
         _trained_separately.discard(learn)
     return original(learn, *args, **kwargs)

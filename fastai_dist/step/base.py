@@ -90,7 +90,7 @@ class PassSetup:
     learn: Learner
     options: Options
     dl: DistributedDL
-    feed: Prefetcher
+    prefetcher: Prefetcher
     callbacks: CallbackCaller
     placement: Placement
     state: GlobalBatchState | None  # None in a single process

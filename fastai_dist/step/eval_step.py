@@ -69,7 +69,7 @@ class EvalStep(ForwardStep):
 
     def _merge_results(self, cancel: Exception | None) -> None:
         """Merge the metrics and predictions up to the earliest batch that any rank cancelled, and raise that cancel."""
-        point = None if cancel is None else _CancelPoint(self.setup.feed.index, scope_of(cancel))
+        point = None if cancel is None else _CancelPoint(self.setup.prefetcher.index, scope_of(cancel))
         own = _PassResult(point, self.metrics.take_partial_results(), self._last_batch, self.fields.partition.rows)
         results: list[_PassResult] = self.job.all_gather_user_object("the end of the evaluation", own)
         points = [result.cancel for result in results if result.cancel]
@@ -94,7 +94,7 @@ class EvalStep(ForwardStep):
 
     def batch(self, with_events: WithEvents, body: Call) -> None:
         """Run one batch. After the second, decide whether the ranks can go on independently."""
-        self._last_batch = self.setup.feed.index
+        self._last_batch = self.setup.prefetcher.index
         self.has_loss = self.has_own_loop and len(self.learn.yb) > 0  # it may fire no after_loss
         waits_before = self.job.monitor.status.wait_count
         super().batch(with_events, body)
@@ -106,7 +106,7 @@ class EvalStep(ForwardStep):
 
     def _stays_on_slices(self) -> bool:
         """Return whether no later batch can need the other ranks, given that this one has not."""
-        source = self.setup.feed.source
+        source = self.setup.prefetcher.source
         verdict = self.divider.verdict
         is_plain_loader = self.lockstep.current.is_slice and not source.has_own_collate
         rows_move = self.divider.has_row_states and not isinstance(source.dl, LMDataLoader)

@@ -46,13 +46,15 @@ class ForwardStep:
         self.has_own_loop = has_own_batch_loop(learn)  # a subclass has replaced fastai's code for a batch
         self.fields.reveal()  # a callback may have begun this pass from within another's batch
 
-        self.handlers = BatchHandlers(learn, setup.callbacks, collectives, state, setup.feed, training)
-        self.transforms = Transforms(setup.feed, collectives, state.verdicts, self.divider, self.fields, state.summary)
+        self.handlers = BatchHandlers(learn, setup.callbacks, collectives, state, setup.prefetcher, training)
+        self.transforms = Transforms(
+            setup.prefetcher, collectives, state.verdicts, self.divider, self.fields, state.summary
+        )
         self.loss = LossCaller(setup, collectives, self.handlers, self.transforms.are_audited, training)
         self.batch_norm = BatchNormSync(collectives) if setup.options.sync_bn else None
         # In training a signal is acted on after an optimizer step. In evaluation it ends the batches.
         self.lockstep = Lockstep(
-            collectives, setup.feed, self.loss.denominator_of, None if training else setup.checkpoints
+            collectives, setup.prefetcher, self.loss.denominator_of, None if training else setup.checkpoints
         )
         self.recorder = setup.callbacks.recorder
         metrics = recorded_metrics(self.recorder, training) if self.recorder else []
@@ -75,14 +77,14 @@ class ForwardStep:
         outer = divider.exchange, divider.batch_norm, divider.private, divider.has_reducer
         divider.exchange = self.fields.exchange = self.handlers.cancels.exchange
         divider.batch_norm = self.batch_norm
-        divider.private = self.setup.feed.private
+        divider.private = self.setup.prefetcher.private
         divider.divides = self.state.divides
         divider.has_reducer = self.training or not self.has_own_loop  # which may adapt the model as it evaluates
         try:
             with ExitStack() as stack:
                 if self.batch_norm:
                     stack.enter_context(self.batch_norm.installed())
-                stack.enter_context(self.setup.dl.serving(self.setup.feed, self._transformed_batches()))
+                stack.enter_context(self.setup.dl.serving(self.setup.prefetcher, self._transformed_batches()))
                 yield
         finally:
             divider.exchange, divider.batch_norm, divider.private, divider.has_reducer = outer
@@ -93,7 +95,7 @@ class ForwardStep:
             self.divider.begin_batch()
             self.handlers.begin_batch()
             self.fields.partition = current.partition
-            if not current.is_slice and self.setup.feed.source.has_own_collate:
+            if not current.is_slice and self.setup.prefetcher.source.has_own_collate:
                 self.state.summary.readers["the collate function"] = ""
             partition = current.partition if current.is_slice else None
             batch, sliced = self.transforms.finish(current.batch, partition, current.layout)
@@ -110,7 +112,7 @@ class ForwardStep:
     def batch(self, with_events: WithEvents, body: Call) -> None:
         """Run one batch, which fastai has already divided into `learn.xb` and `learn.yb`."""
         learn = self.learn
-        learn.iter = self.setup.feed.index
+        learn.iter = self.setup.prefetcher.index
         activity = "training" if self.training else "evaluation"
         self.job.set_activity(f"{activity}, batch {learn.iter} of epoch {vars(learn).get('epoch', 0)}")
         self._mark_inputs_and_targets()
@@ -221,4 +223,4 @@ class ForwardStep:
             with quirks.metrics_disabled(self.recorder) as wanted:
                 call_recorder()
         if self.has_loss:
-            self.metrics.accumulate(self.setup.feed.index, result, wanted)
+            self.metrics.accumulate(self.setup.prefetcher.index, result, wanted)

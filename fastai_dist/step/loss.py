@@ -45,7 +45,7 @@ class LossCaller:
         self.global_loss = GlobalLoss(setup.learn, collectives)
         self.denominators: list[float] | None = None  # of the ranks' slices, if they were counted on loading
         self._learn = setup.learn
-        self._prefetcher = setup.feed
+        self._prefetcher = setup.prefetcher
         self._state = setup.state
         self._fields = setup.state.fields
         self._collectives = collectives

@@ -30,13 +30,13 @@ class SoloStep:
                 batch_norm = BatchNormSync(None)
                 stack.enter_context(batch_norm.installed())
                 stack.enter_context(batch_norm.syncing((1,)))
-            stack.enter_context(self.setup.dl.serving(self.setup.feed, self._batches()))
+            stack.enter_context(self.setup.dl.serving(self.setup.prefetcher, self._batches()))
             all_batches()
         if self._evaluation_checkpoints:
             self._evaluation_checkpoints.after_evaluation()
 
     def _batches(self) -> Iterator[Any]:
-        prefetcher = self.setup.feed
+        prefetcher = self.setup.prefetcher
         prefetcher.prefetch(1)
         while prefetcher.prefetched:
             if self._evaluation_checkpoints and self._evaluation_checkpoints.has_signal():
@@ -50,7 +50,7 @@ class SoloStep:
 
     def batch(self, with_events: WithEvents, body: Call) -> None:
         """Run one batch."""
-        self.setup.learn.iter = self.setup.feed.index
+        self.setup.learn.iter = self.setup.prefetcher.index
         self._has_stepped = False
         self.in_batch = True
         try:
@@ -58,14 +58,14 @@ class SoloStep:
         finally:
             self.in_batch = False
         if self._has_stepped and not self._evaluation_checkpoints and (checkpoints := self.setup.checkpoints):
-            checkpoints.after_step(self.setup.feed, checkpoints.request(), lambda: None)
+            checkpoints.after_step(self.setup.prefetcher, checkpoints.request(), lambda: None)
 
     def event(self, name: str) -> None:
         """Call the callbacks for an event within the batch."""
         if name == "after_batch" and self.backend.lazy:
             self.backend.flush()
             if not self.setup.checkpoints:  # a checkpoint holds the random state from before the next batch
-                self.setup.feed.prefetch(1)  # loaded while the device works
+                self.setup.prefetcher.prefetch(1)  # loaded while the device works
         self.setup.callbacks.call(name)
 
     def backward(self, body: Call) -> None:

@@ -84,7 +84,7 @@ class TrainStep(ForwardStep):
             self.passes.is_before_step = False
         self._on_batch_end()
         if self._has_stepped and (checkpoints := self.setup.checkpoints):
-            checkpoints.after_step(self.setup.feed, self.lockstep.request, self._flush)
+            checkpoints.after_step(self.setup.prefetcher, self.lockstep.request, self._flush)
 
     # Stages and events after the loss, in fastai's order
 
@@ -116,7 +116,7 @@ class TrainStep(ForwardStep):
         self.passes.is_before_step = False
         if self.reducer.has_local_gradients:
             self.reducer.all_reduce()
-        self._replicas.before_step(self.job, self.setup.feed.index)
+        self._replicas.before_step(self.job, self.setup.prefetcher.index)
         self.setup.placement.step(body)
         self._has_stepped = True
 

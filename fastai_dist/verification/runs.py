@@ -3,7 +3,7 @@
 Each run opens its own `Session`. So it is not the job's first fit, and writes and resumes no checkpoint.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -35,7 +35,7 @@ from ..step.callbacks.caller import is_fastai_handler
 from ..step.metrics import is_shown_global_batch
 from ..training.session import Session
 
-BATCHES = 3
+_BATCHES = 3
 _ROUNDING = 2e-7  # by this share the weights are moved, to see what rounding does
 # Of fastai's callbacks, those without which a batch would be computed otherwise.
 _FASTAI_CALLBACKS = (
@@ -47,7 +47,7 @@ _CLOSING_EVENTS = ("after_train", "after_validate", "after_epoch", "after_fit")
 
 
 @dataclass
-class Result:
+class RunResult:
     """What a run has computed, by the line of the table and then by name."""
 
     values: dict[str, dict[str, Tensor]] = field(default_factory=dict)
@@ -62,12 +62,12 @@ class Result:
         values[name] = values.get(name, 0) + plain(tensor).detach().to_dense().cpu().float()
 
 
-class _Notes(Callback):
-    """Notes what each batch computes, and keeps the optimizer from stepping, so that rounding does not add up."""
+class _RecordValues(Callback):
+    """Records what each batch computes, and keeps the optimizer from stepping, so that rounding does not add up."""
 
     order = 45
 
-    def __init__(self, result: Result, session: Session, without_dropout: Iterable[nn.Module]) -> None:
+    def __init__(self, result: RunResult, session: Session, without_dropout: Iterable[nn.Module]) -> None:
         self.__dict__.update(result=result, session=session, without_dropout=without_dropout)
 
     def before_train(self) -> None:
@@ -75,7 +75,7 @@ class _Notes(Callback):
             module.training = False
 
     def before_batch(self) -> None:
-        """A short last batch could give batch norm a single row, which the fit itself may never meet."""
+        """Stop before a short last batch. It could give batch norm a single row, which the fit itself may never do."""
         step: Any = self.session.step
         if self.training and step.fields.partition.total < sum(self.result.rows):
             raise CancelTrainException
@@ -88,7 +88,7 @@ class _Notes(Callback):
 
     def after_batch(self) -> None:
         step: Any = self.session.step
-        self.result.has_drawn_privately |= step.setup.feed.has_drawn_privately
+        self.result.has_drawn_privately |= step.setup.prefetcher.has_drawn_privately
         if self.training:
             self.result.rows = self.result.rows or step.fields.partition.counts
             self.result.add("training loss", f"batch {self.iter}", self.loss)
@@ -102,23 +102,25 @@ class _Notes(Callback):
             self.result.add("buffers", uncompiled_name(name), buffer)
 
 
-class _Stop(Callback):
+class _StopEarly(Callback):
+    """Ends each pass after a few batches."""
+
     order = 60  # after the Recorder
 
     def after_batch(self) -> None:
-        if self.iter + 1 >= BATCHES:
+        if self.iter + 1 >= _BATCHES:
             raise CancelTrainException if self.training else CancelValidException
 
 
-def takes_part(callback: Callback) -> bool:
-    """Whether the callback may change what a batch computes."""
+def _takes_part(callback: Callback) -> bool:
+    """Return whether the callback may change what a batch computes."""
     if any(handles(callback, event) and not is_fastai_handler(callback, event) for event in _SHAPING_EVENTS):
         return type(callback).__name__ not in ("MixUp", "CutMix")
     return any(kind.__name__ in _FASTAI_CALLBACKS for kind in type(callback).__mro__)
 
 
 def start(learn: Learner, options: Options, what: str) -> None:
-    """Begin as `what` would on the ranks: load the `weights` option, whole, and take rank 0's weights."""
+    """Begin as the Learner's method `what` would: load the `weights` option, whole, and take rank 0's weights."""
     learn.logger = noop
     learn.n_epoch = 1
     if learn.opt is None:
@@ -136,8 +138,11 @@ def run(
     divides: bool,
     disturbance: int = 0,
     without_dropout: Iterable[nn.Module] = (),
-) -> Result:
-    """Run the Learner from the state of `snapshot`. Without `divides`, every rank computes all of each batch."""
+) -> RunResult:
+    """Run the Learner from the state of `snapshot`. Every rank must call this.
+
+    Without `divides`, every rank computes all of each batch. `disturbance` moves the weights by that many roundings.
+    """
     snapshot.restore()
     start(learn, options, "verify_distributed")
     job.backend.seed(rng.seed_host("a check"))
@@ -147,8 +152,8 @@ def run(
             wave = torch.arange(param.numel(), device=param.device).sin().view(param.shape)
             param.data.mul_(1 + disturbance * _ROUNDING * wave)
     learn.metrics = [m for m in learn.metrics if isinstance(m, AvgMetric) and not is_shown_global_batch(m)]
-    learn.cbs = L(filter(takes_part, learn.cbs))
-    result = Result()
+    learn.cbs = L(filter(_takes_part, learn.cbs))
+    result = RunResult()
     with ExitStack() as stack:
         learn.path = Path(stack.enter_context(TemporaryDirectory()))
         stack.enter_context(exact_float32())
@@ -164,7 +169,7 @@ def run(
         session.state.divides = divides
         session.loaders.most_rows = (3 if job.world_size <= 4 else 2) * job.world_size + 1
         with session.open("verify_distributed"):
-            learn.fit(1, cbs=[_Notes(result, session, without_dropout), _Stop()])
+            learn.fit(1, cbs=[_RecordValues(result, session, without_dropout), _StopEarly()])
         result.summary = session.state.summary
     return result
 
@@ -172,7 +177,7 @@ def run(
 def _confine(callback: Callback, guard: Guard) -> None:
     """Stop a handler of the user's where it would log or save. Those that close a pass do not run."""
 
-    def call(handler: Any) -> None:
+    def call(handler: Callable[[], object]) -> None:
         try:
             guard.call(handler)
         except ReachesOutside:

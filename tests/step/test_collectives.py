@@ -31,6 +31,8 @@ def test_the_collectives_of_a_batch_on_the_cpu():
             make = lambda size: learner(w, train=size, **options)
             return cost_of_8_more_batches(w, make, lambda learn: learn.fit_one_cycle(1, cbs=cbs))
 
+        training()  # a job probes a model of stock layers once, which is no cost of a batch
+        training(norm=True)
         usual = [accuracy, error_rate, partial(top_k_accuracy, k=2), F1Score(average="macro"), Perplexity()]
         return {
             "a step": training(),
