@@ -9,7 +9,7 @@ from fastai.callback.core import Callback
 from fastai.callback.schedule import LRFinder
 from fastai.learner import Learner
 
-from ..identity import start
+from ..identity import initial_weights
 from ..training.session import Session
 from .files.storage import Location, locate
 from .fit import FitCheckpoints
@@ -52,6 +52,6 @@ def checkpoints_for(learn: Learner) -> Callable[[Session], FitCheckpoints] | Non
     if any(isinstance(cb, LRFinder) for cb in learn.cbs):
         return None
     if not callbacks:
-        start.note_training(learn.model, has_checkpoints=False)
+        initial_weights.mark_trained(learn.model, has_checkpoints=False)
         return None
     return partial(FitCheckpoints, callbacks[0].checkpoint_options)

@@ -6,9 +6,12 @@ from typing import Any
 
 from fastai.learner import Learner
 
+from ..common.compare import differences
 from ..common.wording import abbreviate
+from ..description import facts
 from ..errors import DistributedError
-from ..identity import facts, old_formats
+from ..identity import old_formats
+from ..identity.labels import explain
 from ..model import optimizers
 from ..process.state import current_job
 from ..training.entry_points import options_of
@@ -111,7 +114,7 @@ def _optimizer_fits(learn: Learner, checkpoint: Checkpoint, warn: bool) -> bool:
         saved = state["fit"]["facts"]
     else:
         saved = old_formats.by_key(state.get("experiment") or state["fingerprint"], now)
-    reasons = list(map(str, facts.differences(saved, now)))
+    reasons = list(map(explain, differences(saved, now)))
     hypers = checkpoint.state["progress"]["hypers"][0]
     if "optimizer" not in saved and not hypers.keys() <= learn.opt.hypers[0].keys():  # format 1
         reasons.append("the optimizer")

@@ -13,11 +13,11 @@ from fastai.torch_core import rank_distrib
 from torch import Tensor
 
 from ..common import ledger
+from ..description.facts import layers
 from ..errors import DistributedError
-from ..identity import start
-from ..identity.facts import layers
+from ..identity import initial_weights
 from ..model.optimizers import is_sharded
-from ..model.owned import Owned
+from ..model.owned import OwnedState
 from ..training.session import Session
 from . import contents
 from .files import folder
@@ -66,9 +66,9 @@ class CheckpointManager:
         self._ledger_key = ("checkpoints", str(options.location))
         self._history: FitHistory = ledger.read(self._ledger_key) or FitHistory()  # `open` replaces it with rank 0's
         self._matcher: FitMatcher | None = None  # on rank 0
-        self._owned = Owned(self.learn)
-        self._per_rank = Owned(self.learn, only_per_rank=True)
-        self._loaded_owned: list[tuple[Owned, Any, dict[str, Tensor]]] = []
+        self._owned = OwnedState(self.learn)
+        self._per_rank = OwnedState(self.learn, only_per_rank=True)
+        self._loaded_owned: list[tuple[OwnedState, Any, dict[str, Tensor]]] = []
         self.fit = 0  # its number, once it is open
         self.writer: AsyncWriter
 
@@ -137,7 +137,7 @@ class CheckpointManager:
         is_split = contents.has_dtensors(self.learn)
         if self._group.rank and not is_split:
             return {}
-        weights = start.Weights(self.learn)
+        weights = initial_weights.LearnerTensors(self.learn)
         sketches = weights.local_sketches()
         if is_split:
             parts = {name: row for name, row in sketches.items() if is_sharded(weights.compared[name])}
@@ -179,20 +179,20 @@ class CheckpointManager:
 
     def begin(self, checkpoint: Checkpoint | None) -> None:
         """Load the checkpoint, if there is one. Call this after `before_fit`, when the callbacks have their state."""
-        self._owned = Owned(self.learn)
-        self._owned.note_start()
-        self._per_rank.note_start()
+        self._owned = OwnedState(self.learn)
+        self._owned.set_baseline()
+        self._per_rank.set_baseline()
         if checkpoint:
             self.load(checkpoint)
         self.writer.begin(self.select_tensors(trained=False), checkpoint.state.get("frozen") if checkpoint else None)
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """Restore the model, the optimizer, the gradients, what `Owned` finds, and the files of the best models."""
+        """Restore the model, the optimizer, the gradients, the `OwnedState`, and the files of the best models."""
         learn = self.learn
         state = checkpoint.state
         with contents.loading_context(learn, self._session.placement):
             contents.free_sharded_state(learn)
-            weights = checkpoint.weights(contents.dtensor_lookup(learn, self._owned.survey().tensors))
+            weights = checkpoint.weights(contents.dtensor_lookup(learn, self._owned.collect().tensors))
             contents.set_weights(learn, weights)
         owned = {name.removeprefix("owned/"): value for name, value in weights.items() if name.startswith("owned/")}
         self._loaded_owned = [(self._owned, state["owned"], owned)] if "owned" in state else []
@@ -213,7 +213,7 @@ class CheckpointManager:
 
     def restore_owned(self, is_last: bool) -> None:
         """Restore what the loss and the callbacks own. In mid-epoch that is done again after `before_train`."""
-        lost = [path for owned, tree, tensors in self._loaded_owned for path in owned.put(tree, tensors)]
+        lost = [path for owned, tree, tensors in self._loaded_owned for path in owned.restore(tree, tensors)]
         if is_last:
             self._loaded_owned = []
         if is_last and lost and self.is_writer:
@@ -249,16 +249,16 @@ class CheckpointManager:
         weights = contents.get_weights(self.learn)
         if not self.writes_tensors:
             return weights, None
-        survey = self._owned.survey()
-        owned = {name: tensor for name, tensor in survey.tensors.items() if self.is_writer or is_sharded(tensor)}
-        return {**weights, **{f"owned/{name}": tensor for name, tensor in owned.items()}}, survey.tree
+        state = self._owned.collect()
+        owned = {name: tensor for name, tensor in state.tensors.items() if self.is_writer or is_sharded(tensor)}
+        return {**weights, **{f"owned/{name}": tensor for name, tensor in owned.items()}}, state.tree
 
     def get_per_rank(self) -> tuple[Any, dict[str, Tensor]]:
         """Return what the callbacks with `per_rank = True` own on this rank."""
         if self._group.size == 1:
             return None, {}
-        survey = self._per_rank.survey()
-        return survey.tree, to_plain(survey.tensors)
+        state = self._per_rank.collect()
+        return state.tree, to_plain(state.tensors)
 
     def _tensors_to_write(self, weights: dict[str, Any]) -> dict[str, Tensor]:
         """Return the tensors that this rank writes: its shards, and whole ones that no lower rank has."""
@@ -296,7 +296,7 @@ class CheckpointManager:
 
     def record_finished(self) -> None:
         """Record in the history that the fit has finished."""
-        start.note_training(self.learn.model, has_checkpoints=True)
+        initial_weights.mark_trained(self.learn.model, has_checkpoints=True)
         if self._matcher:
             self._history.finish()
             self._store_history()

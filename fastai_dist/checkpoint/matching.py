@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 from fastai.learner import Learner
 
+from ..common.compare import Difference
 from ..common.wording import abbreviate
 from ..compat.patching import patched_attributes
 from ..errors import DistributedError
 from ..identity import old_formats
-from ..identity.facts import Difference
-from ..identity.record import Examination, Record, suggested_lrs
-from ..identity.start import Weights, watch_new_layers
-from ..identity.verdicts import Verdict
+from ..identity.comparison import Comparison
+from ..identity.initial_weights import LearnerTensors, watch_new_layers
+from ..identity.labels import explain
+from ..identity.record import FitInspector, Record, suggested_lrs
 from ..training.session import Session
 from .files.reading import Checkpoint
 from .history import CallSite, FitHistory, UnfinishedFit
@@ -42,16 +43,16 @@ class FitMatcher:
         self._history = history
         self._place = CallSite.here()
         self._loss_func = session.learn.loss_func
-        self._weights = Weights(session.learn).local_digest() if history.unfinished else b""
+        self._weights = LearnerTensors(session.learn).local_digest() if history.unfinished else b""
         self._refusals: dict[int, str] = {}
         with self._examining(sketches) as examination:
             self._now = examination
 
     @contextmanager
-    def _examining(self, sketches: dict[str, np.ndarray] | None = None) -> Iterator[Examination]:
+    def _examining(self, sketches: dict[str, np.ndarray] | None = None) -> Iterator[FitInspector]:
         session = self._session
         with self._on_host():
-            yield Examination(
+            yield FitInspector(
                 session.learn, session.job.world_size if session.job else 1, session.options.split_batches, sketches
             )
 
@@ -73,18 +74,18 @@ class FitMatcher:
                     and history.unfinished.record_at_exit
                 ):
                     tolerated -= self._now.changes_since(history.unfinished.record_at_exit)
-                verdict = self._now.compare(saved, tolerated)
+                comparison = self._now.compare(saved, tolerated)
         elif checkpoint and (is_expected or number in history.finished):  # it holds too little to be searched for
-            verdict = old_formats.compare(checkpoint.state, self._now)
+            comparison = old_formats.compare(checkpoint.state, self._now)
         else:
             return False
         unrestored = history.unrestored if is_expected else ()
-        refused = [difference for difference in verdict.refused if difference.key not in unrestored]
+        refused = [difference for difference in comparison.refused if difference.key not in unrestored]
         if checkpoint and refused:
             self._refusals[number] = _refusal(checkpoint, refused)
         elif checkpoint:
             self.record = saved or {}
-            _warn_of(verdict, checkpoint)
+            _warn_of(comparison, checkpoint)
         return not refused
 
     def refuse(self, number: int) -> None:
@@ -122,7 +123,7 @@ class FitMatcher:
         learn, unfinished = self._session.learn, self._history.unfinished
         assert unfinished is not None
         with patched_attributes(learn, loss_func=self._loss_func):
-            unfinished.weights_at_exit = Weights(learn).local_digest()
+            unfinished.weights_at_exit = LearnerTensors(learn).local_digest()
             with self._examining() as now:
                 unfinished.record_at_exit = now.record()
                 unfinished.changed = now.changes_since(self.record)
@@ -139,12 +140,12 @@ def _refusal(checkpoint: Checkpoint, refused: list[Difference]) -> str:
     )
 
 
-def _warn_of(verdict: Verdict, checkpoint: Checkpoint) -> None:
+def _warn_of(comparison: Comparison, checkpoint: Checkpoint) -> None:
     causes = (
         "The fit before it, which this run has skipped, changed that in a way that a checkpoint does not hold",
         "That can come from another machine, another number of ranks or a missing seed",
     )
-    for found, cause in zip(verdict, causes):
+    for found, cause in zip(comparison, causes):
         if found:
             warnings.warn(
                 f"The checkpoint {checkpoint} differs in {_listed(found)}. {cause}, so it is used, but the result is "
@@ -155,5 +156,5 @@ def _warn_of(verdict: Verdict, checkpoint: Checkpoint) -> None:
 
 
 def _listed(found: list[Difference]) -> str:
-    texts = (str(difference).strip() for difference in found)
+    texts = map(explain, found)
     return abbreviate(texts, separator="; in ", before_count="; and in ")

@@ -11,7 +11,7 @@ Generator: TypeAlias = random.Random | np.random.RandomState | np.random.Generat
 
 
 def generator_state(generator: Generator) -> bytes:
-    """The generator's state, in a form that can be compared."""
+    """Return the generator's state, in a form that can be compared."""
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.Generator):

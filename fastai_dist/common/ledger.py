@@ -1,7 +1,7 @@
-"""What a run of a script or a notebook remembers from one fit to the next.
+"""Small values that one run of a script or a notebook remembers from one fit to the next, such as its finished fits.
 
-A run is a process. The ranks of `launch(fn)` are new for each call and belong to the caller's run, so they are given
-its ledger, and what they write there reaches the caller even if they fail.
+A run is usually one process. But the ranks of `launch(fn)` are new for each call, and belong to the caller's run. So
+they are given its values, and what they write reaches the caller through a file, even if they fail.
 """
 
 import pickle
@@ -14,7 +14,7 @@ from .replacing import replacing
 
 _entries: dict[Hashable, bytes] = {}
 _for_caller: dict[Hashable, bytes] = {}  # what this rank of `launch(fn)` has written
-_file: Path | None = None  # where it leaves that
+_file: Path | None = None  # from which the caller reads that
 
 
 def read(key: Hashable) -> Any:
@@ -27,13 +27,13 @@ def write(key: Hashable, value: Any) -> None:
     _entries[key] = pickle.dumps(value)
     if _file is not None:
         _for_caller[key] = _entries[key]
-        with replacing(_file) as draft:
-            draft.write_bytes(pickle.dumps(_for_caller))
+        with replacing(_file) as temporary:
+            temporary.write_bytes(pickle.dumps(_for_caller))
 
 
 @contextmanager
 def shared_through(folder: Path) -> Iterator[None]:
-    """In the caller: leave the ledger in a private folder for the ranks, and take over their entries afterwards."""
+    """Write the caller's values to a private folder for the ranks, and merge in what they have written afterwards."""
     (folder / "ledger").write_bytes(pickle.dumps(_entries))
     try:
         yield
@@ -44,7 +44,7 @@ def shared_through(folder: Path) -> Iterator[None]:
 
 
 def attach(folder: Path, rank: int) -> None:
-    """In a rank: join the run whose caller has given `folder` to `shared_through`."""
+    """Load, in a rank, the values of the caller that has given `folder` to `shared_through`."""
     global _file
     _entries.update(pickle.loads((folder / "ledger").read_bytes()))
     _file = folder / f"ledger-{rank}"

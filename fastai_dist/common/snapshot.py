@@ -1,4 +1,4 @@
-"""`Snapshot`: the state of some objects and of all that they hold, which can be put back in place.
+"""Saving the state of some objects and of all that they hold, to restore it in place after running them on trial.
 
 A deep copy would not do. A loss function, a hook or a metric often closes over the model, and would go on using the
 original; and many models and callbacks cannot be copied at all.
@@ -22,16 +22,15 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from ..compat.pytorch.torch_internals import hidden_from_function_modes, local_shard, tensor_hooks
-from .generators import generator_state, seed_generator, set_generator_state
+from .generators import Generator, generator_state, seed_generator, set_generator_state
 from .user_code import is_user_module
 
-_MOST_DATA_ENTRIES = 256  # a longer list in a dataset is data: its order is kept, and its entries are not looked into
-_MOST_DATA_BYTES = 1 << 20  # and a larger array there is not copied
+_MAX_DATA_ENTRIES = 256  # a longer list in a dataset is data: its order is kept, and its entries are not looked into
+_MAX_DATA_BYTES = 1 << 20  # and a larger array there is not copied
 # An object that holds something of these modules is shared with other threads, which may change it at any time.
 _CONCURRENT = {"threading", "_thread", "queue", "_queue", "concurrent", "socket"}
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _CONTAINERS = (list, dict, set, deque, tuple, SimpleNamespace)
-_STATE = (*_CONTAINERS, Tensor, np.ndarray, nn.Module, FunctionType, type, *_GENERATORS)  # of a global
+_STATE = (*_CONTAINERS, Tensor, np.ndarray, nn.Module, FunctionType, type, Generator)  # globals to follow
 _ATOMS = (str, bytes, int, float, type(None), ModuleType)
 # Objects of these packages follow the job, or keep caches that stay valid.
 _NOT_RESTORED = (
@@ -40,12 +39,11 @@ _NOT_RESTORED = (
     *("torch.distributed", "torch._dynamo"),
 )
 
-is_users = is_user_module
 Changes = dict[tuple[int, Any], Any]  # new values, by the id of the dict or other object that has changed, and the key
 
 
 class Snapshot:
-    """Follows attributes, containers, closures, and the globals that the user's own code names.
+    """The saved state of some objects. It follows attributes, containers, closures and the globals of the user's code.
 
     Tensors are copied to the host, except large ones that only `data` or a global leads to. The global random
     generators are not part of it: see `process.rng`.
@@ -63,7 +61,7 @@ class Snapshot:
         skip: Iterable[object] = (),  # Objects that are neither saved nor followed
         copy_parameters: bool = True,  # If not, changes in place to a Parameter's values are not undone
     ) -> None:
-        self.generators: list[Any] = []  # the random generators that the objects hold
+        self.generators: list[Generator] = []  # the random generators that the objects hold
         self._undo: list[Callable[[], Changes | None]] = []
         self._globals: list[Any] = []
         self._copy_parameters = copy_parameters
@@ -71,11 +69,9 @@ class Snapshot:
         self.add(*objects, data=data)
 
     @classmethod
-    def of_learner(cls, learn: Learner, options: object = None, only_data: bool = False) -> "Snapshot":
-        """Take a snapshot of a Learner and of `options`, or of just its loaders."""
+    def of_learner(cls, learn: Learner, options: object = None) -> "Snapshot":
+        """Take a snapshot of a Learner and of `options`."""
         loaders = [vars(learn.dls), vars(learn).get("dl")]
-        if only_data:
-            return cls(data=loaders, skip=[learn, learn.dls, learn.model])
         snapshot = cls(learn.model, learn.opt, data=loaders, skip=[learn, learn.dls])
         snapshot.add(vars(learn), options)
         return snapshot
@@ -109,11 +105,11 @@ class Snapshot:
                 pending.extend(self._save(obj, is_data))
 
     def _save(self, obj: Any, is_data: bool) -> Iterable[Any]:
-        """Note how to restore one object, and return the objects that it holds."""
+        """Record how to restore one object, and return the objects that it holds."""
         kind = type(obj)
         if issubclass(kind, Tensor | np.ndarray):
             return self._save_array(obj, is_data)
-        if issubclass(kind, _GENERATORS):
+        if issubclass(kind, Generator):
             if not isinstance(obj, random.SystemRandom):
                 self.generators.append(obj)
                 self._undo.append(partial(_restore_generator, obj, generator_state(obj)))
@@ -136,13 +132,13 @@ class Snapshot:
                 return [obj.cell_contents]
             return ()
         entries = self._save_entries(obj)
-        is_long = len(entries) > _MOST_DATA_ENTRIES
+        is_long = len(entries) > _MAX_DATA_ENTRIES
         if is_long and (is_data or all(issubclass(found, _ATOMS) for found in set(map(type, entries)))):
             entries = []
         return [*entries, vars(obj), kind] if has_restorable_attributes(obj) else entries
 
     def _save_globals(self, function: FunctionType) -> None:
-        """A callback in a notebook often appends to a global list, or counts in a global number."""
+        """Save the globals that a user's function names. A callback in a notebook often appends to a global list."""
         if not is_user_module(function.__module__):
             return
         names = _global_names(function.__code__)
@@ -153,12 +149,13 @@ class Snapshot:
             for value in named.values():
                 if type(value) is ModuleType:
                     is_new = all(vars(value) is not known for known in scopes)
-                    scopes += [vars(value)] if is_new and is_user_module(value.__name__) else []
+                    if is_new and is_user_module(value.__name__):
+                        scopes.append(vars(value))
                 elif isinstance(value, _STATE) or is_user_module(type(value).__module__):
                     self._globals.append(value)
 
     def _save_entries(self, obj: Any) -> list[Any]:
-        """A subclass's own methods are bypassed: those of a dataset would load items."""
+        """Save and return a container's entries. A subclass's methods are bypassed: a dataset's would load items."""
         kind = type(obj)
         if issubclass(kind, dict):
             base: Any = next(base for base in kind.__mro__ if base.__module__ in ("builtins", "collections"))
@@ -175,7 +172,7 @@ class Snapshot:
 
     def _save_array(self, array: Tensor | np.ndarray, is_data: bool) -> list[Any]:
         if isinstance(array, np.ndarray):
-            if array.flags.writeable and not (is_data and array.nbytes > _MOST_DATA_BYTES):
+            if array.flags.writeable and not (is_data and array.nbytes > _MAX_DATA_BYTES):
                 self._undo.append(partial(_restore_array, array, array.copy()))
             return []
         is_dense = array.layout is torch.strided and not (
@@ -183,7 +180,7 @@ class Snapshot:
         )
         if not is_dense or nn.parameter.is_lazy(array):
             return []
-        is_large_data = is_data and array.nbytes > _MOST_DATA_BYTES
+        is_large_data = is_data and array.nbytes > _MAX_DATA_BYTES
         if is_large_data or (isinstance(array, nn.Parameter) and not self._copy_parameters):
             self._undo.append(partial(_point_at, array, array.data))
         else:
@@ -200,13 +197,13 @@ class _WithoutArrays(Snapshot):
         return []
 
 
-def generators_in(*objects: object, data: Iterable[object] = (), skip: Iterable[object] = ()) -> list[Any]:
-    """The random generators that these objects hold, found as `Snapshot` finds them."""
+def generators_in(*objects: object, data: Iterable[object] = (), skip: Iterable[object] = ()) -> list[Generator]:
+    """Return the random generators that these objects hold, found as `Snapshot` finds them."""
     return _WithoutArrays(*objects, data=data, skip=skip).generators
 
 
 def has_restorable_attributes(obj: Any) -> bool:
-    """False for what stands for the world outside, such as a logger, a client or the job: that has moved on."""
+    """Return whether `vars(obj)` may be rolled back. Not so for a logger, a client, the job or a shared object."""
     kind = type(obj)
     if not kind.__dictoffset__ or not hasattr(obj, "__dict__"):  # a compiled class may hide it
         return False
@@ -280,7 +277,7 @@ def _restore_entries(base: Any, obj: Any, saved: list[Any]) -> Changes | None:
     return {(id(obj), None): found}
 
 
-def _restore_generator(generator: Any, saved: bytes) -> Changes | None:
+def _restore_generator(generator: Generator, saved: bytes) -> Changes | None:
     found = generator_state(generator)
     set_generator_state(generator, saved)
     return None if found == saved else {(id(generator), None): found}
@@ -295,7 +292,7 @@ def _restore_array(array: np.ndarray, saved: np.ndarray) -> Changes | None:
 
 
 def _restore_tensor(tensor: Tensor, data: Tensor, saved: Tensor) -> Changes | None:
-    """Memory is written to only if it has changed, since it may be shared or read-only."""
+    """Restore a tensor's storage and values. Memory may be shared or read-only, so it is written only if changed."""
     replaced = _point_at(tensor, data)
     if data.shape == saved.shape and _is_equal(data.cpu(), saved):
         return replaced

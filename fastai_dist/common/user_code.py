@@ -9,14 +9,14 @@ import sysconfig
 from functools import cache
 from pathlib import Path
 
-_STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}{os.sep}"
+STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}{os.sep}"
 _THIS_PACKAGE = f"{Path(__file__).parent.parent}{os.sep}"
 
 
 def is_user_file(path: str) -> bool:
     """Return whether a source file is the user's."""
     is_installed = "site-packages" in path or "dist-packages" in path
-    return not (is_installed or path.startswith((_STANDARD_LIBRARY, _THIS_PACKAGE)))
+    return not (is_installed or path.startswith((STANDARD_LIBRARY, _THIS_PACKAGE)))
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Running the user's code for a probe: it reaches nothing outside the process, and computes alike on any device.
+"""Running the user's code on trial, so that it has no effect outside the process and computes alike on any device.
 
 This guards against accidents, such as a callback that logs. It is no sandbox for hostile code.
 """
@@ -53,7 +53,7 @@ class ReachesOutside(BaseException):
 
 
 class Guard:
-    """Calls functions, and stops them where they would write, send or wait."""
+    """Calls functions under a profiler hook, which stops them where they would write, send or wait."""
 
     def __init__(self) -> None:
         self.is_interrupted = False  # by the user's Ctrl-C, as opposed to code that raises KeyboardInterrupt
@@ -66,7 +66,7 @@ class Guard:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """A context for our own code, which need not be slowed down."""
+        """Take the hook off for our own code, which need not be slowed down."""
         with _profiling(None):
             yield
 
@@ -116,7 +116,7 @@ def _open_nowhere(original: Callable[..., Any], file: Any, mode: str = "r", *arg
     return original(file, mode, *args, **kwargs)
 
 
-class _MutedHere:
+class _MutedOnThisThread:
     """A stream that drops what this thread writes. The watchdog's thread may have to say why the job ends."""
 
     def __init__(self, stream: Any) -> None:
@@ -130,11 +130,11 @@ class _MutedHere:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """A context in which prints, warnings and log records go nowhere."""
+    """Drop prints, warnings and log records."""
     with ExitStack() as stack:
         stack.enter_context(replaced_on_this_thread(builtins, "print", lambda *args, **kwargs: None))
-        stack.enter_context(redirect_stdout(cast(Any, _MutedHere(sys.stdout))))
-        stack.enter_context(redirect_stderr(cast(Any, _MutedHere(sys.stderr))))
+        stack.enter_context(redirect_stdout(cast(Any, _MutedOnThisThread(sys.stdout))))
+        stack.enter_context(redirect_stderr(cast(Any, _MutedOnThisThread(sys.stderr))))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         stack.callback(logging.disable, logging.root.manager.disable)
@@ -144,7 +144,7 @@ def silenced() -> Iterator[None]:
 
 @contextmanager
 def guarding() -> Iterator[Guard]:
-    """A context in which files that are opened for writing are the null device, and a `Guard` can be used."""
+    """Yield a `Guard`. Meanwhile, a file that this thread opens for writing is the null device."""
     guard = Guard()
 
     def on_interrupt(number: int, frame: FrameType | None) -> None:
@@ -162,7 +162,7 @@ def guarding() -> Iterator[Guard]:
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """A context without autocast, TF32, fused attention and compiled code, whose results depend on the card."""
+    """Turn off autocast, TF32, fused attention, cuDNN and compiled code, whose results depend on the GPU."""
     with ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
@@ -176,8 +176,8 @@ def full_precision(device: torch.device) -> Iterator[None]:
         yield
 
 
-class Reversible(EagerDispatchMode):
-    """Draws random numbers on the CPU, and copies a tensor that is older than the mode before it is first changed."""
+class ReversibleMode(EagerDispatchMode):
+    """Draws random numbers on the CPU. With `undoes`, it saves any older tensor before the first write to it."""
 
     def __init__(self, undoes: bool = True) -> None:
         super().__init__()
@@ -186,7 +186,7 @@ class Reversible(EagerDispatchMode):
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def has_changed(self, tensors: list[Tensor]) -> bool:
-        """Whether an operation has written to the memory of one of these older tensors."""
+        """Return whether an operator has written to the memory of one of these older tensors."""
         return any(_address(tensor) in self._copies for tensor in tensors)
 
     def undo(self) -> None:
@@ -195,17 +195,17 @@ class Reversible(EagerDispatchMode):
             memory.copy_(saved)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        watcher = sys.getprofile()
+        profiler = sys.getprofile()
         sys.setprofile(None)  # a `Guard` would take longer than the operation
         try:
             if types and any(kind.__name__ == "DTensor" for kind in types):
                 raise ReachesOutside("it computes with a sharded tensor")
             return op(*args, **(kwargs or {})) if op.is_view else self._run(op, args, kwargs or {})
         finally:
-            sys.setprofile(watcher if callable(watcher) else None)
+            sys.setprofile(profiler if callable(profiler) else None)
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        may_write, draws = _nature(op)
+        may_write, draws = _writes_and_draws(op)
         written = tensors_in(written_arguments(op, args, kwargs)) if may_write else []
         for tensor in written if self._undoes else ():
             if (address := _address(tensor)) and address not in self._new and address not in self._copies:
@@ -214,7 +214,8 @@ class Reversible(EagerDispatchMode):
         result = _draw(op, args, kwargs, written) if draws else op(*args, **kwargs)
         if self._undoes and not written and isinstance(result, Tensor):
             is_alias = bool(args) and isinstance(args[0], Tensor) and _address(args[0]) == _address(result)
-            self._new.update(() if is_alias else [_address(result)])
+            if not is_alias:
+                self._new.add(_address(result))
         return result
 
 
@@ -224,8 +225,8 @@ def _address(tensor: Tensor) -> int:
 
 
 @cache
-def _nature(op: Any) -> tuple[bool, bool]:
-    """Whether an operator writes to an argument, and whether it draws random numbers."""
+def _writes_and_draws(op: Any) -> tuple[bool, bool]:
+    """Return whether an operator writes to an argument, and whether it draws random numbers."""
     draws = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name()
     return bool(written_arguments(op, (), {})), draws
 

@@ -1,6 +1,5 @@
-"""A seeded sample of a loader's items and batches, which does not depend on the ranks or on the batch size."""
+"""Taking a seeded sample of a loader's items and batches, which depends on neither the ranks nor the batch size."""
 
-import hashlib
 import io
 import queue
 import time
@@ -23,55 +22,50 @@ from ..compat.fastai_internals import worker_settings
 from ..compat.patching import patched_attributes
 from ..data import fastai_loaders, torch_loaders
 from ..data.loader import source_for
+from ..description.loaders import is_presharded, normalizers, stored_digest
+from ..description.sketch import sketch_fields, table
 from ..process.rng import seed_host
-from . import facts
-from .isolation import Reversible
-from .sketch import sketch_fields, table
+from .isolation import ReversibleMode
 
-_MOST_ITEMS = 256
+_MAX_ITEMS = 256
 _SECONDS = 0.5  # after which no more items are loaded than the batches need
-_MOST_BATCHES = 8
-_MOST_SKETCHES = 768
-_MOST_INDICES = 4096
+_MAX_BATCHES = 8
+_MAX_SKETCHES = 768
+_MAX_INDICES = 4096
 
 
-class Sample(NamedTuple):
-    """What a loader gave."""
+class LoaderSample(NamedTuple):
+    """The sampled batches, and the sketches and digests that a checkpoint keeps of the loader."""
 
     batches: list[Any]
     evidence: dict[str, Any]  # by kind: "loaded", "batches", "pattern" and "sampler"
 
 
 def is_indexed(dl: Any) -> bool:
-    """Whether any items of the loader's dataset can be made into a batch."""
+    """Return whether the loader can make a batch of items that we choose."""
     if isinstance(dl, DataLoader):
         return fastai_loaders.is_sliceable(dl) and not isinstance(dl, LMDataLoader)
     return torch_loaders.is_indexed(dl)
 
 
-def is_presharded(dl: Any) -> bool:
-    """Whether the loader has this rank's data only."""
-    return source_for(dl, 0, 1, False, True).presharded
-
-
 def depends_on_ranks(dl: Any) -> bool:
-    """Whether the loader's sample may differ on another number of ranks, as ready-made batches do."""
-    held = getattr(dl, "__dict__", {})
-    return is_presharded(dl) or not (held.get("bs") or held.get("batch_size") or held.get("batch_sampler"))
+    """Return whether the loader's sample may differ on another number of ranks, as ready-made batches do."""
+    attributes = getattr(dl, "__dict__", {})
+    return is_presharded(dl) or not any(attributes.get(name) for name in ("bs", "batch_size", "batch_sampler"))
 
 
 def spread(count: int) -> list[int]:
-    """Positions all over a dataset of `count` items, in a fixed random order."""
-    positions = np.linspace(0, count - 1, min(count, _MOST_ITEMS)).round().astype(int)
+    """Return indices from all over a dataset of `count` items, in a fixed random order."""
+    positions = np.linspace(0, count - 1, min(count, _MAX_ITEMS)).round().astype(int)
     return list(np.random.RandomState(0).permutation(positions).tolist())
 
 
-def take(dl: Any, positions: list[int], rows: int, count: int) -> Sample:
+def take(dl: Any, positions: list[int], rows: int, count: int) -> LoaderSample:
     """Make at least `count` batches of `rows` items, if the loader has any, and leave it as it was."""
     snapshot = Snapshot(data=[dl])
 
     def seed(number: int) -> None:
-        seed_host("the sample of a loader", number)
+        seed_host("the sample of a loader", number)  # stored records depend on this text
         snapshot.seed_generators(number)
 
     try:
@@ -88,14 +82,16 @@ def take(dl: Any, positions: list[int], rows: int, count: int) -> Sample:
 
 @contextmanager
 def _measured_statistics_fixed(dl: Any) -> Iterator[None]:
+    """Use constants in place of the statistics that `Normalize` took from a random batch."""
     with ExitStack() as stack:
-        for transform, _, is_measured in facts.normalizers(dl):
+        for transform, _, is_measured in normalizers(dl):
             if is_measured:
                 stack.enter_context(patched_attributes(transform, mean=0.5, std=0.25))
         yield
 
 
-def _by_position(dl: Any, positions: list[int], rows: int, count: int, seed: Callable[[int], None]) -> Sample:
+def _by_position(dl: Any, positions: list[int], rows: int, count: int, seed: Callable[[int], None]) -> LoaderSample:
+    """Load the items at `positions` one by one, and collate them."""
     is_fastai = isinstance(dl, DataLoader)
     is_prebatched = (dl.bs if is_fastai else dl.batch_sampler) is None
     rows = 1 if is_prebatched else rows
@@ -107,13 +103,13 @@ def _by_position(dl: Any, positions: list[int], rows: int, count: int, seed: Cal
     loaded: list[np.ndarray] = []
     deadline = time.monotonic() + _SECONDS
     for number, position in enumerate(positions):
-        if len(items) >= rows * count and (time.monotonic() > deadline or len(loaded) > _MOST_SKETCHES):
+        if len(items) >= rows * count and (time.monotonic() > deadline or len(loaded) > _MAX_SKETCHES):
             break
         seed(number)
         item = dl.do_item(position) if is_fastai else dl.dataset[position]
         is_position = isinstance(item, int) and item == position  # a table's rows are read when they are collated
         loaded += [] if is_position else sketch_fields(item)
-        if item is not None and len(items) < rows * _MOST_BATCHES:
+        if item is not None and len(items) < rows * _MAX_BATCHES:
             items.append(item)
     batches = []
     for number in range(max(count, len(items) // rows) if items else 0):
@@ -127,11 +123,11 @@ def _by_position(dl: Any, positions: list[int], rows: int, count: int, seed: Cal
             evidence["pattern"] = _sketches(
                 [_collate(dl, items[0] if is_prebatched else items[:rows], rows, _pattern) for _ in range(2)]
             )
-    return Sample(batches, {**evidence, "loaded": table(loaded), "batches": _sketches(batches)})
+    return LoaderSample(batches, {**evidence, "loaded": table(loaded), "batches": _sketches(batches)})
 
 
 def _pattern(field: Tensor) -> Tensor:
-    """Noise in place of images, in which any crop or turn shows, however plain the real ones are."""
+    """Return noise in place of images. Any crop or rotation shows in that, however plain the real ones are."""
     if not isinstance(field, TensorImageBase) or isinstance(field, TensorMask):
         return field
     noise = torch.rand(field.shape) * (1 if field.is_floating_point() else 127)
@@ -148,7 +144,7 @@ def _collate(dl: Any, items: Any, rows: int, change: Callable[[Tensor], Tensor] 
 
 
 def _order(dl: Any, rows: int) -> str:
-    """A digest of the first indices of an epoch. It begins with "in batches" if those may depend on the batch size."""
+    """Return a digest of an epoch's first indices. It begins with "in batches" if they may depend on the batch size."""
     if isinstance(dl, DataLoader):
         with fastai_loaders.resized(dl, dl.bs and rows):
             return _digest_indices(dl.get_idxs())
@@ -160,13 +156,13 @@ def _order(dl: Any, rows: int) -> str:
 def _digest_indices(indices: Any) -> str:
     flat = (index for entry in indices for index in (entry if isinstance(entry, list) else [entry]))
     plain = [
-        index.tolist() if isinstance(index, Tensor | np.generic) else index for index in islice(flat, _MOST_INDICES)
+        index.tolist() if isinstance(index, Tensor | np.generic) else index for index in islice(flat, _MAX_INDICES)
     ]
-    return hashlib.blake2b(repr(plain).encode(), digest_size=6).hexdigest()
+    return stored_digest([repr(plain)])
 
 
-def _from_the_start(dl: Any, rows: int, count: int, seed: Callable[[int], None]) -> Sample:
-    """The first batches of a stream, a language model's loader or a loader of any other kind."""
+def _from_the_start(dl: Any, rows: int, count: int, seed: Callable[[int], None]) -> LoaderSample:
+    """Take the first batches of a stream, a language model's loader or a loader of any other kind."""
     dataset = getattr(dl, "dataset", dl)
     for part in (dl, dataset, *getattr(dataset, "__dict__", {}).values()):
         if isinstance(part, Iterator | io.IOBase | queue.Queue) or hasattr(type(part), "get_nowait"):
@@ -185,14 +181,14 @@ def _from_the_start(dl: Any, rows: int, count: int, seed: Callable[[int], None])
         seed(0)
         with _drawing_on_the_cpu():
             batches = list(islice(dl, count))
-    return Sample(batches, {"batches": _sketches(batches)})
+    return LoaderSample(batches, {"batches": _sketches(batches)})
 
 
 @contextmanager
 def _drawing_on_the_cpu() -> Iterator[None]:
-    with torch.no_grad(), Reversible(undoes=False):
+    with torch.no_grad(), ReversibleMode(undoes=False):
         yield
 
 
 def _sketches(batches: list[Any]) -> Tensor:
-    return table(sketch_fields(batches)[:_MOST_SKETCHES])
+    return table(sketch_fields(batches)[:_MAX_SKETCHES])

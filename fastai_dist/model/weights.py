@@ -1,6 +1,6 @@
 """Checking that the ranks' copies of a model are the same, and making them so."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
@@ -14,27 +14,33 @@ from ..process.job import Job
 from . import optimizers
 
 
-def _replicated(tensors: Sequence[Tensor]) -> list[Tensor]:
+def _replicated(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [t.detach() for t in tensors if not (is_lazy(t) or optimizers.is_sharded(t))]
 
 
-def checksum(tensors: Sequence[Tensor], job: Job) -> int:
-    """Return the digest of those tensors that are not sharded, as a number."""
-    return int.from_bytes(digest(_replicated(tensors)), "little")
+def digest_replicated(tensors: Iterable[Tensor]) -> bytes:
+    """Return the digest of those tensors that are neither sharded nor lazy."""
+    return digest(_replicated(tensors))
 
 
 def differing(tensors: dict[str, Tensor], job: Job) -> dict[str, Tensor]:
-    """Those that all ranks have in one shape, with different values. Any other is a cache for the rank's slice."""
-    own = {
-        name: (tuple(tensor.shape), checksum([tensor], job)) for name, tensor in tensors.items() if not is_lazy(tensor)
-    }
-    posts = job.all_gather_object("the checksum of each tensor", own)
-    common = [name for name in posts[0] if all(name in post and post[name][0] == posts[0][name][0] for post in posts)]
-    return {name: tensors[name] for name in common if len({post[name] for post in posts}) > 1}
+    """Return the tensors whose values differ between the ranks. Every rank must call this.
+
+    A tensor that some rank lacks, or has in another shape, is skipped: it is a cache for that rank's slice.
+    """
+    own = {name: (tuple(t.shape), digest_replicated([t])) for name, t in tensors.items() if not is_lazy(t)}
+    by_rank = job.all_gather_object("the checksum of each tensor", own)
+    found = {}
+    for name in by_rank[0]:
+        if all(name in of_rank for of_rank in by_rank):
+            shapes, digests = zip(*(of_rank[name] for of_rank in by_rank))
+            if len(set(shapes)) == 1 and len(set(digests)) > 1:
+                found[name] = tensors[name]
+    return found
 
 
-def broadcast(tensors: Sequence[Tensor], job: Job) -> None:
-    """Overwrite the tensors with rank 0's."""
+def broadcast(tensors: Iterable[Tensor], job: Job) -> None:
+    """Overwrite the tensors with rank 0's. Every rank must call this."""
     with job.waiting("rank 0's weights"):
         for tensor in _replicated(tensors):
             carried = tensor.to(job.backend.comm_device).contiguous()
@@ -44,15 +50,19 @@ def broadcast(tensors: Sequence[Tensor], job: Job) -> None:
 
 
 def adopt_rank0(learn: Learner, job: Job) -> None:
-    """Take rank 0's weights, optimizer state and leftover gradients: it may have trained, or loaded, alone."""
+    """Broadcast rank 0's weights, optimizer state and leftover gradients. Every rank must call this.
+
+    Rank 0 may have trained, or loaded a file, by itself.
+    """
     params = optimizers.all_parameters(learn)
     broadcast(optimizers.replicated_parameters(learn), job)
     broadcast(list(differing(dict(learn.model.named_buffers()), job).values()), job)
-    mine = None
+    own = None
     if job.rank == 0:
+        # False stands for no gradient, and True for one of zeros.
         grads = [p.grad is not None and (p.grad.cpu() if p.grad.any() else True) for p in params]
-        mine = to_host(learn.opt.state_dict()) if learn.opt else None, grads
-    state, grads = job.broadcast_object("rank 0's optimizer", mine)
+        own = to_host(learn.opt.state_dict()) if learn.opt else None, grads
+    state, grads = job.broadcast_object("rank 0's optimizer", own)
     if job.rank == 0:
         return
     for param, grad in zip(params, grads):

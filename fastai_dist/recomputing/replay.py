@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..common.generators import Generator
 from ..common.nested import SEQUENCES, leaves, rebuild, tensors_in
-from ..common.snapshot import is_users
+from ..common.user_code import is_user_module
 from ..compat.pytorch.recomputing_internals import attributes_replaced, changing_attributes
 
 _CONSTANTS = (bool, int, float, str, type(None), Enum, slice, torch.dtype, torch.device, torch.Size, FunctionType)
@@ -92,7 +92,7 @@ def _copy_of(value: Any, copied: Callable[[Any], Any]) -> Any:
         return rebuild(value, [copied(entry) for entry in value])
     if isinstance(value, dict | list | set | deque):
         return copy(value)
-    if hasattr(value, "__dict__") and (isinstance(value, SimpleNamespace) or is_users(type(value).__module__)):
+    if hasattr(value, "__dict__") and (isinstance(value, SimpleNamespace) or is_user_module(type(value).__module__)):
         new = copy(value)
         vars(new).update(copied(vars(value)))
         return new

@@ -272,7 +272,7 @@ class ShardedModel(ShardedPlacement):
             slot.get() is param and param.shape == self._shards[param].shape for slot, param in self._originals.items()
         )
         wholes = list(self._shards)
-        checksum = weights.checksum(wholes, self.job) if is_intact else None
+        checksum = weights.digest_replicated(wholes) if is_intact else None
         checksums = self.all_gather_object("the end of learn.unsharded()", checksum, no_timeout=True)
         if None in checksums:
             raise DistributedError(

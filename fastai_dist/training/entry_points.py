@@ -10,7 +10,7 @@ from fastai.learner import Learner
 from fastai.text.data import LMDataLoader
 from fastcore.foundation import L
 
-from ..consistency import data_agreement
+from ..consistency import agreement
 from ..data.loader import source_for, unwrap
 from ..options import Options
 from .session import Session, open_sessions, session_of
@@ -46,9 +46,7 @@ def evaluate(original: Method, learn: Learner, *args: Any, **kwargs: Any) -> Any
         if given is not None or what == "validate":
             arguments["dl"] = dl
         if session.job:
-            data_agreement.share_loader_state(session.job, dl, what)
-            if session.options.checks:
-                data_agreement.agree_on_loaders(session.job, {f"data given to {what}": dl}, what)
+            agreement.agree_on_evaluation(session.job, dl, what, session.options.checks)
             _keep_batch_order(arguments, dl, what, is_given=given is not None)
         return original(learn, **arguments)
 

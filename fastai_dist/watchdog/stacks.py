@@ -6,7 +6,6 @@ import os
 import re
 import signal
 import sys
-import sysconfig
 import tempfile
 import threading
 import time
@@ -20,12 +19,12 @@ from typing import IO, NamedTuple
 
 import psutil
 
+from ..common.user_code import STANDARD_LIBRARY, is_user_file
 from ..errors import DistributedError
 
 _DUMP_SIGNAL = getattr(signal, "SIGRTMAX", None)  # Linux only, and of no use to anyone else
 _WAITING_PACKAGES = ("torch", "torch_xla", "fastai_dist", "contextlib", "threading")
 _PACKAGE = f"{Path(__file__).parent.parent}{os.sep}"
-_STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}{os.sep}"
 _COLLECTIVE = re.compile("all_|barrier|broadcast|gather|reduce|scatter")
 _source_reader: threading.Thread | None = None
 _dump: IO[bytes] | None = None  # the file to which faulthandler writes this process's stack
@@ -59,8 +58,7 @@ def shorten_traceback(error: BaseException) -> BaseException:
 
 
 def _is_in_script(frame: traceback.FrameSummary) -> bool:
-    is_installed = "site-packages" in frame.filename or "dist-packages" in frame.filename
-    return not (is_installed or _is_ours(frame) or frame.filename.startswith(("<", _STANDARD_LIBRARY)))
+    return is_user_file(frame.filename) and not frame.filename.startswith("<")
 
 
 def format_error(error: BaseException) -> str:
@@ -102,7 +100,7 @@ def sample(thread: int) -> StackSample:
 
 
 def _is_pdb_prompt(frame: traceback.FrameSummary) -> bool:
-    return frame.name == "interaction" and frame.filename == f"{_STANDARD_LIBRARY}pdb.py"
+    return frame.name == "interaction" and frame.filename == f"{STANDARD_LIBRARY}pdb.py"
 
 
 def _format_stack(frames: list[traceback.FrameSummary]) -> str:

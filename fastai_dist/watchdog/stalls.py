@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import combinations
 
+from ..common.wording import abbreviate
 from .status import ON_DEVICE, STORE, Status, Wait
 
 # Seconds after which a stall is fatal, whatever the timeout.
@@ -47,9 +48,7 @@ def warn_after(timeout: float, has_advice: bool = False) -> float:
 def name_ranks(ranks: Iterable[int]) -> str:
     """Name ranks for a message: 'rank 1', 'ranks 0, 2'. A long list is cut short."""
     numbers = [str(rank) for rank in ranks]
-    if len(numbers) > 8:
-        numbers[8:] = [f"{len(numbers) - 8} more"]
-    return f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {', '.join(numbers)}"
+    return f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {abbreviate(numbers, 8, before_count=', ')}"
 
 
 class _Timer:

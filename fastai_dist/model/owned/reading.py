@@ -1,8 +1,20 @@
-"""Finding the state that objects own, as a tree of plain data."""
+"""Reading the state that objects own into a tree of plain data.
+
+A node is None where nothing has changed, and otherwise a tuple. Checkpoints store these, so they must stay readable:
+
+    ("value", value)                             a number or text
+    ("value", values, type name, maxlen)         a collection of those
+    ("tensor" or "array", name, is_same_object, is_on_host), whose values are stored apart under that name
+    ("entries", nodes, type name, maxlen)        any other list, tuple, set, deque or L
+    ("dict", nodes by key)
+    ("state", node)                              what a generator or an object with `state_dict` gave
+    ("object", nodes by attribute, class name, the names of all attributes)
+"""
 
 import random
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -37,12 +49,12 @@ class Slot(NamedTuple):
     """A tensor or a number, and the object or the dict that holds it."""
 
     value: Any
-    holder: Any
+    owner: Any
 
 
 @dataclass
-class Survey:
-    """What `Owned.survey` has found. The keys are paths, such as "callbacks/EMA 1/shadow/0"."""
+class CollectedState:
+    """What `OwnedState.collect` has found. The keys are paths, such as "callbacks/EMA 1/shadow/0"."""
 
     tree: Node = None
     tensors: dict[str, Tensor] = field(default_factory=dict)  # which the tree refers to
@@ -51,12 +63,12 @@ class Survey:
 
 
 def is_stock(callback: Callback) -> bool:
-    """Whether a callback is one of fastai's or ours, and not a plain `Callback` that was given functions."""
+    """Return whether a callback is one of fastai's or ours, and not a plain `Callback` that was given functions."""
     return type(callback) is not Callback and is_fastai_code(type(callback))
 
 
 def attributes_of(obj: Any) -> dict[str, Any]:
-    """What an object holds, by name. Of a function, that is its closure."""
+    """Return an object's attributes, or the cells of a function's closure, by name."""
     if isinstance(obj, FunctionType):
         return dict(zip(obj.__code__.co_freevars, obj.__closure__ or ()))
     if isinstance(obj, CellType):
@@ -72,11 +84,9 @@ def attributes_of(obj: Any) -> dict[str, Any]:
     return dict(vars(obj))
 
 
-def state_methods(obj: Any) -> tuple[Any, Any] | None:
-    """The functions that get and set the state of a generator, an optimizer or the like."""
-    if isinstance(obj, torch.Generator):
-        return obj.get_state, obj.set_state
-    if isinstance(obj, np.random.RandomState):
+def state_methods(obj: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+    """Return the functions that get and set the state of a generator, an optimizer or the like."""
+    if isinstance(obj, torch.Generator | np.random.RandomState):
         return obj.get_state, obj.set_state
     if isinstance(obj, np.random.Generator):
         return lambda: obj.bit_generator.state, partial(setattr, obj.bit_generator, "state")
@@ -88,30 +98,30 @@ def state_methods(obj: Any) -> tuple[Any, Any] | None:
 
 
 def memory_of(tensor: Tensor) -> int:
-    """A number that is the same for a tensor and its views."""
+    """Return a number that is the same for a tensor and its views."""
     tensor = local_shard(tensor)
     has_memory = tensor.layout is torch.strided and tensor.device.type != "xla" and not nn.parameter.is_lazy(tensor)
     return (tensor.untyped_storage().data_ptr() if has_memory else 0) or id(tensor)
 
 
 def _is_plain_array(array: np.ndarray) -> bool:
-    """False for a file that is mapped, and for what a tensor cannot hold."""
+    """Return whether a tensor can hold the array, and it is writable and no memory-mapped file."""
     is_number = array.dtype.kind in "biuf" and array.dtype.isnative and array.itemsize <= 8
     return is_number and array.flags.writeable and not isinstance(array, np.memmap)
 
 
 def stored_elsewhere(learn: Learner) -> set[int]:
-    """The memory of the tensors that a checkpoint has as the model's or the optimizer's."""
+    """Return `memory_of` each tensor that a checkpoint already has as the model's or the optimizer's."""
     in_state_dict = [value for value in learn.model.state_dict(keep_vars=True).values() if isinstance(value, Tensor)]
     return set(map(memory_of, [*in_state_dict, *optimizers.all_parameters(learn)]))
 
 
-class Reader:
-    """Walks objects, and fills in `found`. `at_start` are the `values` of an earlier survey."""
+class StateReader:
+    """Walks objects, and fills in `found`. `baseline` has the `values` of an earlier walk."""
 
-    def __init__(self, learn: Learner, at_start: dict[str, Any]) -> None:
-        self.found = Survey()
-        self._at_start = at_start
+    def __init__(self, learn: Learner, baseline: dict[str, Any]) -> None:
+        self.found = CollectedState()
+        self._baseline = baseline
         self._learn = learn
         self._parameter_numbers = {id(param): index for index, param in enumerate(optimizers.all_parameters(learn))}
         datasets = [getattr(dl, "dataset", None) for dl in getattr(learn.dls, "loaders", ())]
@@ -121,15 +131,15 @@ class Reader:
     def _elsewhere(self) -> set[int]:
         return stored_elsewhere(self._learn)
 
-    def read(self, obj: Any, path: str, holder: Any, depth: int) -> Node:
-        """Return the node for an object."""
+    def read(self, obj: Any, path: str, owner: Any, depth: int) -> Node:
+        """Return the node for an object. `owner` is the object or the module's dict that holds it, if any."""
         obj = obj.item() if issubclass(type(obj), np.generic) else obj
         if type(obj) in _SCALARS:
             if type(obj) in (int, float):
-                self.found.slots[path] = Slot(obj, holder)
+                self.found.slots[path] = Slot(obj, owner)
             return self._value(obj, path)
         if issubclass(type(obj), Tensor | np.ndarray):
-            return self._tensor(obj, path, holder)
+            return self._tensor(obj, path, owner)
         if id(obj) in self._seen or depth > _MAX_DEPTH or issubclass(type(obj), _NO_STATE):
             return None
         if type(obj) is not tuple:
@@ -142,16 +152,16 @@ class Reader:
             entries = [self.read(entry, f"{path}/{index}", None, depth + 1) for index, entry in enumerate(obj)]
             return ("entries", entries, kind, getattr(obj, "maxlen", None)) if any(entries) else None
         if methods := state_methods(obj):
-            return ("state", self.read(methods[0](), f"{path}/\0", None, depth + 1))  # no such path is noted at start
-        return self._object(obj, path, depth) if self._is_looked_into(obj, path, depth) else None
+            return ("state", self.read(methods[0](), f"{path}/\0", None, depth + 1))  # \0: never in the baseline
+        return self._object(obj, path, depth) if self._may_own_state(obj, path, depth) else None
 
     def _value(self, value: Any, path: str, *collection: Any) -> Node:
         if "\0" not in path:
             self.found.values[path] = value
-        before = self._at_start.get(path, MISSING)
+        before = self._baseline.get(path, MISSING)
         return None if type(before) is type(value) and before == value else ("value", value, *collection)
 
-    def _tensor(self, obj: Any, path: str, holder: Any) -> Node:
+    def _tensor(self, obj: Any, path: str, owner: Any) -> Node:
         is_array = isinstance(obj, np.ndarray)
         if is_array and not _is_plain_array(obj):
             return None
@@ -161,28 +171,28 @@ class Reader:
             return None
         name = path.replace("\0", "state")
         self.found.values[path] = weakref.ref(obj)
-        self.found.slots[name] = Slot(obj, holder)
+        self.found.slots[name] = Slot(obj, owner)
         self.found.tensors[name] = (
             torch.from_numpy(obj if obj.flags.c_contiguous else obj.copy()) if is_array else obj.detach()
         )
-        before = self._at_start.get(path)
+        before = self._baseline.get(path)
         is_same_object = isinstance(obj, nn.Parameter) or (isinstance(before, weakref.ref) and before() is obj)
         return ("array" if is_array else "tensor", name, is_same_object, is_array or obj.is_cpu)
 
     def _dict(self, obj: dict[Any, Any], path: str, depth: int) -> Node:
-        holder = obj if path.endswith(MODULE_CONTENTS) else None
+        owner = obj if path.endswith(MODULE_CONTENTS) else None
         entries = {}
         for key, value in list(dict.items(obj)):
             key = key.item() if isinstance(key, np.generic) else key
             if (number := self._parameter_numbers.get(key if type(key) is int else id(key))) is not None:
                 key = ("id of parameter" if type(key) is int else "parameter", number)
             if all(type(part) in _SCALARS for part in (key if type(key) is tuple else [key])):
-                entries[key] = self.read(value, f"{path}/{key}", holder, depth + 1)
+                entries[key] = self.read(value, f"{path}/{key}", owner, depth + 1)
         keys = self._value(list(entries), f"{path}/")
         return ("dict", entries) if keys or any(entries.values()) else None
 
-    def _is_looked_into(self, obj: Any, path: str, depth: int) -> bool:
-        """A library's object is left alone unless it holds weights: it may stand for a run, a figure or a file."""
+    def _may_own_state(self, obj: Any, path: str, depth: int) -> bool:
+        """Return whether to read the attributes. A library's object without weights may stand for a run or a file."""
         kind = type(obj)
         if kind in (FunctionType, CellType, MethodType, partial):
             return path.startswith("loss")

@@ -1,4 +1,4 @@
-"""Putting such a tree back into the objects of another run."""
+"""Writing a tree that `reading` made back into the objects of another run."""
 
 from collections import deque
 from copy import deepcopy
@@ -19,31 +19,31 @@ from .reading import COLLECTIONS, MISSING, Node, attributes_of, memory_of, state
 def _has_tensors(node: Any) -> bool:
     if isinstance(node, dict | list):
         return any(map(_has_tensors, node.values() if isinstance(node, dict) else node))
-    return (
-        isinstance(node, tuple) and node[0] != "value" and (node[0] in ("tensor", "array") or _has_tensors([node[1]]))
-    )
+    if not isinstance(node, tuple) or node[0] == "value":
+        return False
+    return node[0] in ("tensor", "array") or _has_tensors(node[1])
 
 
-class Writer:
+class StateWriter:
     """Fills objects from a tree, and lists in `lost` the paths at which there was none to fill."""
 
-    def __init__(self, learn: Learner, tensors: dict[str, Tensor], at_start: dict[str, Any]) -> None:
+    def __init__(self, learn: Learner, tensors: dict[str, Tensor], baseline: dict[str, Any]) -> None:
         self.lost: list[str] = []
         self._learn = learn
         self._tensors = tensors
-        self._at_start = at_start
+        self._baseline = baseline
         self._elsewhere = stored_elsewhere(learn)
         self._parameters = optimizers.all_parameters(learn)
 
     def write(self, obj: Any, node: Node, path: str) -> Any:
-        """Return what is to stand in the place of `obj`: itself, if it could be changed in place."""
+        """Apply a node to `obj`, and return the object to use from now on: `obj`, if it was changed in place."""
         if node is None:
             return obj
         kind, content, *details = node
         if kind in ("tensor", "array"):
             return self._tensor(obj, kind, self._tensors[content], *details)
         if kind == "value":
-            self._at_start.pop(path, None)  # so that the next checkpoint has it too
+            self._baseline.pop(path, None)  # so that the next checkpoint has it too
             return _collection(obj, list(content), *details) if details else content
         if kind == "entries":
             before = list(obj) if type(obj).__name__ == details[0] else []
@@ -56,9 +56,10 @@ class Writer:
             methods[1](self.write(MISSING, content, path))
             return obj
         if kind == "object" and (obj is None or obj is MISSING):  # such as an EMA that is made at its first update
-            is_alike = (module for module in self._learn.model.modules() if type(module).__name__ == details[0])
-            source = next(is_alike, None)
-            obj = obj if source is None or any(map(optimizers.is_sharded, source.parameters())) else deepcopy(source)
+            alike = (module for module in self._learn.model.modules() if type(module).__name__ == details[0])
+            template = next(alike, None)
+            if template is not None and not any(map(optimizers.is_sharded, template.parameters())):
+                obj = deepcopy(template)
         if kind == "object" and (hasattr(obj, "__dict__") or isinstance(obj, CellType)):
             self._object(obj, content, details[1], path)
         elif _has_tensors(node):
@@ -106,7 +107,7 @@ class Writer:
 
 
 def _is_renamed(node: Any, value: Any, path: str) -> bool:
-    """Whether a new attribute or callback looks like the one that `node` is of."""
+    """Return whether a new attribute or callback looks like the one that `node` was read from."""
     if path == "callbacks":
         own = set(vars(value)) - {"learn", "run"}
         return bool(own) and own <= set(node[3])
@@ -115,7 +116,7 @@ def _is_renamed(node: Any, value: Any, path: str) -> bool:
 
 
 def _collection(obj: Any, entries: list[Any], kind: str, maxlen: int | None) -> Any:
-    """A collection of these entries: `obj` itself if it can be refilled, since other objects may refer to it."""
+    """Return a collection of these entries: `obj` itself if it can be refilled, since other objects may refer to it."""
     if type(obj) is list and kind == "list":
         obj[:] = entries
         return obj

@@ -59,12 +59,11 @@ def test_what_is_particular_to_a_rank_is_not_taken_for_a_hyperparameter():
     def scenario(w):
         learn = learner(w, loss_func=Loss(w.rank, 2.0), cbs=[CSVLogger(f"{w.rank}.csv", append=w.rank == 0)])
         quiet = warnings_of(lambda: [fitted(w, learn, 1), fitted(w, learn, 1)])
-        hotter = learner(w, loss_func=Loss(0, 1.0 + w.rank))
-        hotter.loss_func.batch_reduction = "mean"
-        return quiet, warnings_of(lambda: fitted(w, hotter, 1))
+        with pytest.raises(RuntimeError, match="computed it on the same global batch"):
+            fitted(w, learner(w, loss_func=Loss(0, 1.0 / (1 + 9 * w.rank))), 1)
+        return quiet
 
-    quiet, warned = ranks(scenario)[0]
-    assert quiet == [] and "temperature of the loss function: rank 0 has 1.0 and rank 1 has 2.0" in warned[0]
+    assert ranks(scenario) == [[], []]
 
 
 class Centre(nn.Module):

@@ -121,10 +121,10 @@ def test_a_fit_with_random_layers_and_transforms_moves_between_the_cpu_and_gpus(
 
 
 def test_a_large_model_is_sampled_on_weights_that_take_no_memory():
-    from fastai_dist.identity import substitutes
+    from fastai_dist.identity import fixed_weights
 
     tensors = {name: nn.Parameter(torch.zeros(()).expand(8192, 8192)) for name in "ab"}
-    assert len(substitutes.install(tensors, None)) == 2
+    assert len(fixed_weights.install(tensors, None)) == 2
     assert all(tensor.untyped_storage().nbytes() < 1 << 20 for tensor in tensors.values())
     assert F.linear(torch.randn(2, 8192), tensors["a"][:512]).std().item() == pytest.approx(1, rel=0.2)
 
@@ -132,9 +132,9 @@ def test_a_large_model_is_sampled_on_weights_that_take_no_memory():
 @pytest.mark.slow
 def test_a_model_that_is_sampled_on_such_weights_resumes_sharded_and_refuses_an_edit():
     def scenario(w):
-        from fastai_dist.identity import substitutes
+        from fastai_dist.identity import fixed_weights
 
-        substitutes._LARGE_MODEL = substitutes._LARGE_TENSOR = 20
+        fixed_weights._LARGE_MODEL = fixed_weights._LARGE_TENSOR = 20
 
         def fit(shard=None, dropout=0.1):
             new_run()

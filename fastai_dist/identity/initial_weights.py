@@ -1,4 +1,4 @@
-"""The weights that a fit starts from, and whether two runs' differ only because no seed was set."""
+"""Describing the weights that a fit starts from, and telling an edit from a new random draw."""
 
 import math
 from typing import Any
@@ -10,36 +10,37 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..common.compare import Description
 from ..common.digest import digest
 from ..compat.pytorch.torch_internals import local_shard, uncompiled_name
+from ..description.sketch import COUNT, PROJECTIONS, SQUARES, SUM, distance, sketch, table
 from ..model.optimizers import is_sharded
-from ..model.owned import Owned
-from .sketch import COUNT, PROJECTIONS, SQUARES, SUM, distance, sketch, table
+from ..model.owned import OwnedState
 
 _LARGEST_CHOSEN_SEED = 1 << 40  # torch seeds itself with 64 random bits
 _TOO_FEW_TO_JUDGE = 32  # values of a tensor
 _MANY = 256  # a callback's tensor with fewer values is taken for a setting, and not for a random draw
-_built_unseeded = WeakIdKeyDictionary()  # by module, whether torch had no seed when it got its first parameter
-_trained_unchecked = WeakIdKeyDictionary()  # the models whose last fit had no checkpoints
+_built_unseeded = WeakIdKeyDictionary()  # whether a module was built before any seed; None once checkpointed
+_trained_unchecked = WeakIdKeyDictionary()  # whether a model's last fit had no checkpoints
 
 
 def seed() -> int | None:
-    """The seed that the script has given to torch, if any."""
+    """Return the seed that the script has given to torch, if any."""
     return torch.initial_seed() if torch.initial_seed() < _LARGEST_CHOSEN_SEED else None
 
 
 def watch_new_layers() -> None:
-    """Note from now on which layers are built before a seed is set. A splitter's `seed=` may set one later."""
+    """Record from now on which layers are built before a seed is set. A splitter's `seed=` may set one later."""
 
-    def note(module: nn.Module, name: str, param: nn.Parameter) -> None:
+    def on_parameter(module: nn.Module, name: str, param: nn.Parameter) -> None:
         if not torch.compiler.is_compiling() and module not in _built_unseeded:
             _built_unseeded[module] = seed() is None
 
-    register_module_parameter_registration_hook(note)
+    register_module_parameter_registration_hook(on_parameter)
 
 
-def note_training(model: nn.Module, has_checkpoints: bool) -> None:
-    """Note that a fit has trained the model. With checkpoints, a later run will have the very same weights."""
+def mark_trained(model: nn.Module, has_checkpoints: bool) -> None:
+    """Record that a fit has trained the model. With checkpoints, a later run will have the very same weights."""
     _trained_unchecked[model] = not has_checkpoints
     if has_checkpoints:
         for module in model.modules():
@@ -51,12 +52,12 @@ def _is_unseeded(module: nn.Module) -> bool:
     return was is not None and (was or seed() is None)
 
 
-class Weights:
+class LearnerTensors:
     """The tensors of a Learner, by name: the model's, and those that its loss and its callbacks own.
 
     Attributes:
         compared: The parameters and buffers of modules.
-        others: Tensors in plain attributes. Many are caches, so only their effect on a probe is compared.
+        others: Tensors in plain attributes. Many are caches, so only their effect on a dry run is compared.
         unseeded: The names of those of both kinds that the next run may draw anew.
     """
 
@@ -71,11 +72,12 @@ class Weights:
             self.unseeded += [uncompiled_name(name) for name, _ in own if _is_unseeded(module)]
         is_unseeded = bool(self.unseeded)
         shapes = {tensor.shape for tensor in self.compared.values()}
-        for path, (tensor, module) in Owned(learn).survey().slots.items():
+        for path, (tensor, owner) in OwnedState(learn).collect().slots.items():
             if not isinstance(tensor, Tensor):
                 continue
-            (self.compared if isinstance(module, dict) else self.others)[path] = tensor
-            may_be_drawn = tensor.shape in shapes or tensor.numel() >= _MANY or isinstance(module, dict)
+            is_registered = isinstance(owner, dict)  # among a module's parameters or buffers
+            (self.compared if is_registered else self.others)[path] = tensor
+            may_be_drawn = tensor.shape in shapes or tensor.numel() >= _MANY or is_registered
             if is_unseeded and (isinstance(tensor, nn.Parameter) or (may_be_drawn and not path.startswith("loss"))):
                 self.unseeded.append(path)
 
@@ -84,7 +86,7 @@ class Weights:
         return {name: sketch(local_shard(tensor), _offset(tensor)) for name, tensor in self.compared.items()}
 
     def local_digest(self) -> bytes:
-        """A digest of this rank's part of the compared tensors."""
+        """Return a digest of this rank's part of the compared tensors."""
         return digest(map(local_shard, self.compared.values()))
 
 
@@ -96,19 +98,20 @@ def _offset(tensor: Any) -> int:
     return own_rows(len(tensor), tensor.device_mesh).start * math.prod(tensor.shape[1:])
 
 
-def describe(model: nn.Module, weights: Weights, sketches: dict[str, np.ndarray]) -> dict[str, Any]:
-    """What a checkpoint keeps of the starting weights."""
+def describe(learn: Learner, sketches: dict[str, np.ndarray]) -> Description:
+    """Return what a checkpoint keeps of the initial weights. `sketches` are those of the whole tensors."""
+    weights = LearnerTensors(learn)
     return {
         "names": list(sketches),
         "sketches": table(list(sketches.values())),
         "unseeded": weights.unseeded,
         "dtypes": sorted({str(tensor.dtype) for tensor in weights.compared.values()}),
-        "trained_unchecked": bool(_trained_unchecked.get(model)),
+        "trained_unchecked": bool(_trained_unchecked.get(learn.model)),
     }
 
 
 def compare(
-    saved: dict[str, Any], now: dict[str, Any], is_same_machine: bool, training_repeats: bool
+    saved: Description, now: Description, is_same_machine: bool, training_repeats: bool
 ) -> tuple[list[str], list[str]]:
     """Return the names of the tensors that were changed, and of those that an unchanged script may have otherwise.
 
@@ -125,16 +128,15 @@ def compare(
         if name not in before or distance(before[name], row) <= tolerance:
             continue
         is_redrawn = _is_redrawn(before[name], row)
-        if not (is_redrawn and name in unseeded):
-            is_doubtful = is_unrepeatable or (
-                not is_same_machine and (is_redrawn or distance(before[name], row) <= 1e-3)
-            )
-            (doubtful if is_doubtful else changed).append(name)
+        if is_redrawn and name in unseeded:
+            continue
+        may_be_the_machine = not is_same_machine and (is_redrawn or distance(before[name], row) <= 1e-3)
+        (doubtful if is_unrepeatable or may_be_the_machine else changed).append(name)
     return changed, doubtful
 
 
 def _is_redrawn(one: np.ndarray, other: np.ndarray) -> bool:
-    """Whether two tensors have the same mean and variance, as far as chance allows, and are not correlated."""
+    """Return whether two sketches are of uncorrelated tensors with the same mean and variance, within chance."""
     count = one[COUNT]
     if count != other[COUNT] or count == 1:
         return bool(count == other[COUNT])

@@ -236,10 +236,11 @@ def test_what_a_skipped_fit_did_to_the_loaders_is_reported_and_no_reason_to_refu
     ],
 )
 def test_only_what_a_script_may_derive_is_tolerated(key, saved, now, ranks_now, suggested, resumes):
-    from fastai_dist.identity.verdicts import of_facts
+    from fastai_dist.identity.comparison import compare_facts
 
     then, today = {"world_size": 2, "suggested_lrs": [1, 4]}, {"world_size": ranks_now, "suggested_lrs": suggested}
-    assert [len(found) for found in of_facts({key: saved}, {key: now}, then, today)] == ([0, 1] if resumes else [1, 0])
+    comparison = compare_facts({key: saved}, {key: now}, then, today)
+    assert [len(found) for found in comparison] == ([0, 1] if resumes else [1, 0])
 
 
 def test_what_cannot_be_sampled_or_never_repeats_costs_a_warning_and_no_checkpoint():

@@ -1,6 +1,6 @@
-"""The fixed weights that a probe runs on.
+"""The fixed weights that a dry run uses in place of the real ones.
 
-They depend on a tensor's name and shape alone. So a probe gives the same whether the real weights are unseeded, half
+They depend on a tensor's name and shape alone. So a dry run gives the same whether the real weights are unseeded, half
 trained or sharded. A checkpoint holds what they gave, so later releases must make the same.
 """
 
@@ -17,7 +17,7 @@ _LARGE_MODEL = 1 << 26
 
 
 def install(tensors: dict[str, Tensor], device: torch.device | None) -> list[Tensor]:
-    """Point each tensor at a substitute. Its own memory is not touched, and a `Snapshot` points it back.
+    """Point each tensor's `data` at fixed values. Its own memory is not touched, and a `Snapshot` points it back.
 
     The large matrices of a large model become views with overlapping rows, which take next to no memory, and get no
     gradient. Those are returned: nothing may be written to them.
@@ -39,7 +39,7 @@ def install(tensors: dict[str, Tensor], device: torch.device | None) -> list[Ten
 
 
 def _values(name: str, like: Tensor, device: torch.device) -> Tensor:
-    """Numbers of a size that keeps a deep network's activations finite, and its rounding errors from growing."""
+    """Return numbers of a size that keeps a deep network's activations finite, and its rounding errors from growing."""
     generator = np.random.RandomState(zlib.crc32(name.encode()))
     if like.ndim < 2:
         low, high = (-0.2, 0.6) if "bias" in name.rpartition(".")[2] else (0.3, 0.7)
