@@ -20,5 +20,5 @@ def imported_by(name):
 
 def test_there_is_no_import_cycle():
     graph = {name.removesuffix(".__init__"): set(imported_by(name)) for name in FILES}
-    assert "fastai_dist.step.train_step" in graph["fastai_dist.training.session"]
+    assert "fastai_dist.process.job" in graph["fastai_dist.process.state"]
     assert set(TopologicalSorter(graph).static_order()) == MODULES
