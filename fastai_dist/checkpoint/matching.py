@@ -13,7 +13,7 @@ from ..common.wording import abbreviate
 from ..compat.patching import patched_attributes
 from ..errors import DistributedError
 from ..identity import old_formats
-from ..identity.comparison import Comparison
+from ..identity.comparison import FitDifferences
 from ..identity.initial_weights import LearnerTensors, watch_new_layers
 from ..identity.labels import explain
 from ..identity.record import FitInspector, Record, suggested_lrs
@@ -140,7 +140,7 @@ def _refusal(checkpoint: Checkpoint, refused: list[Difference]) -> str:
     )
 
 
-def _warn_of(comparison: Comparison, checkpoint: Checkpoint) -> None:
+def _warn_of(comparison: FitDifferences, checkpoint: Checkpoint) -> None:
     causes = (
         "The fit before it, which this run has skipped, changed that in a way that a checkpoint does not hold",
         "That can come from another machine, another number of ranks or a missing seed",

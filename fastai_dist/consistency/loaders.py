@@ -52,11 +52,18 @@ def require_same_data(
     """
     loaders = {name: unwrap(dl) for name, dl in loaders.items()}
     checks = [*other_checks, Check({"the loaders": list(loaders)}, _FIX)]
-    to_load = {}
+    to_load: dict[str, bool] = {}  # by the name of a loader, whether its items have matched before
     if loaders:
         with as_one_process():  # a stream may look at the rank, and it is read in this way too
-            checks += [check for name, dl in loaders.items() for check in _checks_of(dl, name)]
-            to_load = _choose_datasets_to_load(job, loaders)
+            for name, dl in loaders.items():
+                dataset = None if is_presharded(dl) else _dataset(dl)
+                summary = _summarise(dataset)
+                preprocessing = {f"the vocab of the {name}": vocab(dl), _STATISTICS.format(name): statistics(dl)}
+                contents = {f"the size of the {name}": items.length(dataset), _ITEMS.format(name): summary}
+                checks += [Check(preprocessing, _FIX, _STATISTICS_RTOL), Check(contents, _FIX, _SUMMARY_RTOL)]
+                has_matched = id(dataset) in _matched_before.get(job, ())
+                if _needs_loading(dataset, bool(summary), has_matched):
+                    to_load[name] = has_matched
 
     @cache
     def is_harmless(key: str) -> bool:
@@ -64,8 +71,8 @@ def require_same_data(
         return any(_statistics_follow_the_batch(job, dl) for dl in named)
 
     payloads, choices = zip(*require_same(job, what, checks, (payload, to_load), is_harmless))
-    if choices[0]:
-        _require_same_loaded_items(job, {name: _dataset(loaders[name]) for name in choices[0]}, choices[0])
+    if to_load := choices[0]:  # rank 0's choice, since the others may remember less
+        _require_same_loaded_items(job, {name: _dataset(loaders[name]) for name in to_load}, to_load)
     return list(payloads)
 
 
@@ -73,17 +80,22 @@ def _dataset(dl: Any) -> Any:
     return getattr(dl, "dataset", dl)
 
 
-def _checks_of(dl: Any, name: str) -> list[Check]:
-    size: int | None = None
-    summary: list[object] = []
-    if not is_presharded(dl):
-        size = items.length(_dataset(dl))
-        with suppress(Exception):  # odd contents must not stop the fit
-            values = items.summarise(items.columns_of(_dataset(dl), items.QUICK)).values()
-            summary = [part for value in values for part in (value if isinstance(value, list) else [value])]
-    preprocessing = {f"the vocab of the {name}": vocab(dl), _STATISTICS.format(name): statistics(dl)}
-    contents = {f"the size of the {name}": size, _ITEMS.format(name): summary}
-    return [Check(preprocessing, _FIX, _STATISTICS_RTOL), Check(contents, _FIX, _SUMMARY_RTOL)]
+def _summarise(dataset: object) -> list[object]:
+    """Return the checksums and sums of the dataset's columns, as a flat list."""
+    try:
+        values = items.summarise(items.columns_of(dataset, items.QUICK)).values()
+    except Exception:  # odd contents must not stop the fit, and the items are loaded instead
+        return []
+    return [part for value in values for part in (value if isinstance(value, list) else [value])]
+
+
+def _needs_loading(dataset: object, has_summary: bool, has_matched: bool) -> bool:
+    """Return whether to compare loaded items too. A stream is compared as it is read."""
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        return False
+    if type(dataset) in (list, TensorDataset):
+        return not has_summary
+    return not (has_matched and is_fastai_code(type(dataset)))
 
 
 @contextmanager
@@ -108,19 +120,6 @@ def _statistics_follow_the_batch(job: Job, dl: Any) -> bool:
         set_loader_state(dl, own_state)
     by_rank = job.all_gather_object("the statistics of a batch", {"statistics": statistics(dl)})
     return not any(differences(by_rank[0], found, _STATISTICS_RTOL, _STATISTICS_RTOL / 100) for found in by_rank)
-
-
-def _choose_datasets_to_load(job: Job, loaders: dict[str, Any]) -> dict[str, bool]:
-    """Return the names of the loaders whose items are to be compared, and whether those have matched before."""
-    chosen = {}
-    for name, dl in loaders.items():
-        dataset = _dataset(dl)
-        is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-        has_matched = id(dataset) in _matched_before.get(job, ())
-        is_summarised = type(dataset) in (list, TensorDataset) or (has_matched and is_fastai_code(type(dataset)))
-        if is_indexed and not (isinstance(dataset, IterableDataset) or is_summarised or is_presharded(dl)):
-            chosen[name] = has_matched
-    return chosen
 
 
 def _require_same_loaded_items(job: Job, datasets: dict[str, Any], has_matched: dict[str, bool]) -> None:
@@ -149,7 +148,7 @@ def _load_sample(job: Job, dataset: Any) -> np.ndarray:
     indices = range(0, len(dataset), max(1, len(dataset) // count))
     snapshot = Snapshot(data=[dataset])
     snapshot.seed_generators(0)  # an augmentation may have one with no seed
-    sketches = [samples.summarise(None)]
+    sketches = [samples.summarise(None)]  # an empty table, in case no item loads
     with _seeded_alike(job), as_one_process():
         for index in indices:
             with suppress(Exception):  # unless the loader skips the item, the fit will meet this error and report it

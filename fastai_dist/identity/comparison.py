@@ -27,7 +27,7 @@ AFTER_THE_LAYERS = ("outputs", "loss", "gradients")  # the kinds of evidence tha
 _COUNT_MAY_DIFFER = ("loaded", "batches")  # a slow disk gives a smaller sample
 
 
-class Comparison(NamedTuple):
+class FitDifferences(NamedTuple):
     """The differences between a checkpoint's fit and this one."""
 
     refused: list[Difference]  # these make it another experiment
@@ -37,7 +37,7 @@ class Comparison(NamedTuple):
         """Append the difference to one of the two lists."""
         (self.tolerated if is_tolerated else self.refused).append(difference)
 
-    def extend(self, other: "Comparison") -> None:
+    def extend(self, other: "FitDifferences") -> None:
         """Append the differences of another comparison."""
         self.refused.extend(other.refused)
         self.tolerated.extend(other.tolerated)
@@ -47,11 +47,11 @@ def _is_same_machine(then: Circumstances, today: Circumstances) -> bool:
     return all(then[name] == today[name] for name in ("device", "libraries"))
 
 
-def compare_facts(saved: Description, now: Description, then: Circumstances, today: Circumstances) -> Comparison:
+def compare_facts(saved: Description, now: Description, then: Circumstances, today: Circumstances) -> FitDifferences:
     """Compare the description that a checkpoint has of its fit with this run's."""
     has_other_ranks = today["world_size"] != then["world_size"]
     found = {d.key: d for d in differences(saved, now) if not (has_other_ranks and d.key in ("batch_size", "n_acc"))}
-    result = Comparison([], [])
+    result = FitDifferences([], [])
     for key, difference in found.items():
         if difference.kind == "order":
             if key.replace("order", "items", 1) in found:  # other items are in another order too
@@ -83,12 +83,12 @@ def _is_derived_lr(saved: float, now: float, then: Circumstances, today: Circums
 
 def compare_initial_weights(
     saved: Description, now: Description, then: Circumstances, today: Circumstances
-) -> Comparison:
+) -> FitDifferences:
     """Compare two results of `initial_weights.describe`."""
     is_same_machine = _is_same_machine(then, today)
     training_repeats = is_same_machine and then["world_size"] == today["world_size"] and "cpu on" in today["device"]
     changed, doubtful = initial_weights.compare(saved, now, is_same_machine, training_repeats)
-    result = Comparison([], [])
+    result = FitDifferences([], [])
     for names, is_tolerated in ((changed, False), (doubtful, True)):
         if names:
             result.add(Difference("start", detail=f" ({abbreviate(names, 1)})"), is_tolerated)
@@ -103,9 +103,9 @@ class EvidenceComparer:
         self._is_same_machine = _is_same_machine(then, today)
         self._rounding = _OTHER_MACHINE if {"torch.float16", "torch.bfloat16"} & set(dtypes) else _ROUNDING
 
-    def compare(self, saved: Evidence, now: Evidence, failures: dict[str, str]) -> Comparison:
+    def compare(self, saved: Evidence, now: Evidence, failures: dict[str, str]) -> FitDifferences:
         """Return the differences. `failures` say why `now` may lack some keys."""
-        result = Comparison([], [])
+        result = FitDifferences([], [])
         is_loss_rescaled = self._is_loss_rescaled(saved, now)
         jump, drift = self._follow_layers(saved, now)
         for key, value in saved.items():
@@ -130,7 +130,7 @@ class EvidenceComparer:
                     self._add(result, difference, apart, is_loss_rescaled and difference.kind in ("loss", "gradients"))
         return result
 
-    def _add(self, result: Comparison, difference: Difference, apart: float, is_excused: bool = False) -> None:
+    def _add(self, result: FitDifferences, difference: Difference, apart: float, is_excused: bool = False) -> None:
         is_tolerated = is_excused or (not self._is_same_machine and apart <= _OTHER_MACHINE)
         amount = f" (by {apart:.1e} of its size)" if math.isfinite(apart) else " (in shape)"
         result.add(difference._replace(detail=amount), is_tolerated)

@@ -21,7 +21,7 @@ from ..compat.pytorch.torch_internals import uncompiled, uncompiled_name
 from ..description.items import length
 from ..description.loaders import is_presharded, statistics, stored_digest
 from ..model.owned import is_stock
-from .comparison import Comparison, compare_facts
+from .comparison import FitDifferences, compare_facts
 from .labels import label
 from .record import FitInspector
 
@@ -38,12 +38,12 @@ def by_key(saved: Description, keys: Iterable[str]) -> Description:
     return {key: saved[label(key)] for key in keys if label(key) in saved}
 
 
-def compare(state: dict[str, Any], now: FitInspector) -> Comparison:
+def compare(state: dict[str, Any], now: FitInspector) -> FitDifferences:
     """Compare the fit with the checkpoint whose `state` this is."""
     return _compare_format_1(state["fingerprint"], now) if state["format"] == 1 else _compare_format_2(state, now)
 
 
-def _compare_format_2(state: dict[str, Any], now: FitInspector) -> Comparison:
+def _compare_format_2(state: dict[str, Any], now: FitInspector) -> FitDifferences:
     saved = {name: value for name, value in state["experiment"].items() if name not in state["volatile"]}
     saved_facts = by_key(saved, now.facts)
     if any(not is_stock(cb) and Callback not in type(cb).__bases__ for cb in now.learn.cbs):
@@ -68,7 +68,7 @@ def _format_2_settings(learn: Learner) -> Description:
     return found
 
 
-def _compare_format_1(saved: Description, now: FitInspector) -> Comparison:
+def _compare_format_1(saved: Description, now: FitInspector) -> FitDifferences:
     found = {label(key): value for key, value in now.facts.items()}
     for name, dl in now.loaders.items():
         found[f"the vocab of the {name} set"] = _format_1_vocab(dl)
@@ -79,7 +79,7 @@ def _compare_format_1(saved: Description, now: FitInspector) -> Comparison:
             _hash_format_1_data(hashed, dataset, depth=0)
             found[f"the size of the {name} set"] = length(dataset)
             found[f"the items of the {name} set, or their order"] = hashed.hexdigest()
-    result = Comparison([], [])
+    result = FitDifferences([], [])
     for difference in differences(saved, found):
         result.add(difference, is_tolerated=difference.key.startswith("the Normalize statistics"))  # may be measured
     return result

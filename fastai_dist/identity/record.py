@@ -24,9 +24,9 @@ from . import dry_run, initial_weights, sample
 from .comparison import (
     AFTER_THE_LAYERS,
     Circumstances,
-    Comparison,
     Evidence,
     EvidenceComparer,
+    FitDifferences,
     compare_facts,
     compare_initial_weights,
 )
@@ -121,7 +121,7 @@ class FitInspector:
             "evidence": trial.evidence,
         }
 
-    def compare(self, saved: Record, excused: frozenset[str] = frozenset(), exhaustive: bool = False) -> Comparison:
+    def compare(self, saved: Record, excused: frozenset[str] = frozenset(), exhaustive: bool = False) -> FitDifferences:
         """Return the differences from a stored record, but for the `excused` keys.
 
         Unless `exhaustive`, the dry run is skipped once a difference has been refused.
@@ -144,7 +144,7 @@ class FitInspector:
             keys.update(key for key in saved["evidence"] if key.startswith(("layer", *AFTER_THE_LAYERS)))
         return frozenset(keys)
 
-    def _compare_evidence(self, saved: Record, excused: frozenset[str], reordered: set[str]) -> Comparison:
+    def _compare_evidence(self, saved: Record, excused: frozenset[str], reordered: set[str]) -> FitDifferences:
         """Repeat the stored record's dry run. `reordered` names the datasets whose items are in another order now."""
         then, today = saved["circumstances"], self.circumstances
         growth = today["world_size"] / then["world_size"]
@@ -158,7 +158,9 @@ class FitInspector:
         comparer = EvidenceComparer(then, today, self._start["dtypes"] + saved["start"]["dtypes"])
         found = comparer.compare(expected, now.evidence, now.failures)
         # The space keeps a path such as "loss/scale" from being read as a key with a label.
-        result = Comparison([], [Difference(f" {path}", old, self._numbers[path]) for path, old in rescaled.items()])
+        result = FitDifferences(
+            [], [Difference(f" {path}", old, self._numbers[path]) for path, old in rescaled.items()]
+        )
         result.tolerated.extend(found.tolerated)
         if not found.refused:
             return result

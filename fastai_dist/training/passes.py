@@ -4,7 +4,7 @@ import zlib
 from functools import partial
 
 from ..compat.patching import patched_attributes
-from ..consistency import data_agreement
+from ..consistency.order import agree_on_order, agree_on_stream
 from ..data.loader import DistributedDL
 from ..data.prefetcher import EpochPlan, Prefetcher
 from ..errors import DistributedError
@@ -85,9 +85,9 @@ def _open_prefetcher(session: Session, dl: DistributedDL, training: bool, resume
     plan = resumed or EpochPlan.of(source, backend)
     if job:
         plan = resumed or _broadcast_plan(job, plan, source.size)
-        source.agree_on_order = partial(data_agreement.agree_on_order, job, session.options.checks)
+        source.agree_on_order = partial(agree_on_order, job, session.options.checks)
         if session.options.checks:
-            source.agree_on_stream = partial(data_agreement.agree_on_stream, job)
+            source.agree_on_stream = partial(agree_on_stream, job)
     source.set_state(plan.loader)
     rng.set_state(plan.random, backend)
     salt = repr((vars(session.learn).get("epoch"), [*map(zlib.crc32, plan.loader.get("generators", ()))]))

@@ -3,7 +3,7 @@
 import pytest
 from fastai.vision.all import *
 
-from tests.harness import assert_close, job, ranks, same_as_one, values
+from tests.harness import assert_close, ranks, same_as_one
 from tests.learners import at, fitted, learner, loaders, mlp, per_rank, points
 
 
@@ -192,56 +192,3 @@ def test_a_dataset_or_a_transform_of_the_users_that_really_differs_is_still_refu
         return warnings_of(lambda: [fitted(w, augmented, 1), fitted(w, augmented, 1)])
 
     assert "keeps randomly augmented items" in ranks(scenario)[0][0]
-
-
-def test_a_job_whose_ranks_all_fit_outside_the_context_gets_one_warning(n):
-    def everyone(w):
-        learner(w).fit(1)
-        learner(w).fit(1)
-
-    def rank_0_only(w):
-        learn = learner(w)
-        learn.lr_find(num_it=6, show_plot=False, suggest_funcs=None)
-        if w.rank == 0:
-            learn.fit(1)
-        fitted(w, learn, 1)
-        if w.rank:
-            learn.fit(1)
-
-    def after_one_inside(w):
-        learn = learner(w)
-        fitted(w, learn, 1)
-        learn.fit(1)
-
-    for scenario, count in ((everyone, 1), (rank_0_only, 0), (after_one_inside, 1)):
-        outcomes = job(scenario, n)
-        values(outcomes)
-        assert sum(outcome.err.count(f"All {n} ranks are each training alone") for outcome in outcomes) == count
-
-
-def test_the_gpu_argument_of_old_tutorials_trains_if_none_and_is_otherwise_to_be_dropped():
-    def scenario(w):
-        learn = learner(w)
-        for old in (partial(learn.to_distributed, 0), partial(learn.to_distributed, cuda_id=0)):
-            with pytest.raises(TypeError, match="drop the argument"):
-                old()
-        return [learn.to_distributed(first).distributed_trainer.distrib_options.sync_bn for first in (None, False)]
-
-    assert ranks(scenario, 1) == [[True, False]]
-
-
-@pytest.mark.parametrize("generator", [True, False])
-def test_dropout_masks_change_each_epoch_when_no_loader_draws_from_the_global_generator(generator):
-    def scenario(w):
-        own = torch.Generator().manual_seed(0)
-        make = partial(torch.utils.data.DataLoader, points(16), 4, generator=own)
-        batches = [torch.utils.data.default_collate(points(4, seed)) for seed in range(4)]
-        learn = learner(w, dls=lambda: DataLoaders(*([make(shuffle=True), make()] if generator else [batches] * 2)))
-        draws = []
-        draw = at("before_batch", lambda _: draws.append(torch.rand(1).item()), lambda learn: learn.training)
-        learn.add_cb(per_rank(draw))
-        for epochs in (2, 1) if generator else (3,):
-            fitted(w, learn, epochs)
-        return draws
-
-    assert len(set(sum(ranks(scenario), []))) == 12

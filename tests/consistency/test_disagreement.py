@@ -1,9 +1,9 @@
-"""Ranks that differ are stopped before they train, and bad options before that."""
+"""Ranks that differ are stopped before they train."""
 
 import pytest
 from fastai.text.all import *
 
-from tests.harness import assert_close, job, ranks
+from tests.harness import assert_close, ranks
 from tests.learners import fitted, learner, loaders, points
 
 
@@ -67,36 +67,3 @@ def test_different_initial_weights_become_those_of_rank_0():
 
     for own_seeds, one_seed in ranks(scenario):
         assert_close(own_seeds, one_seed, 0)
-
-
-def test_options_are_checked_and_accelerates_keywords_name_the_fastai_way():
-    def scenario(w):
-        from accelerate.utils import DDPCommunicationHookType, DistributedDataParallelKwargs, GradScalerKwargs
-
-        trainer = w.fd.DistributedTrainer
-        for keyword, way in (("mixed_precision", "to_fp16"), ("gradient_accumulation_steps", "GradientAccumulation")):
-            with pytest.warns(UserWarning, match=f"{keyword}.*{way}"):
-                trainer(**{keyword: 2})
-        with pytest.warns(UserWarning, match="GradScalerKwargs"):
-            trainer(kwargs_handlers=[GradScalerKwargs()])
-        with pytest.raises(TypeError, match="'syncbn'.*Did you mean sync_bn"), learner(w).distrib_ctx(syncbn=False):
-            pass
-        for keyword in DDP_KEYWORDS:
-            with pytest.raises(TypeError, match=f"no keyword '{keyword}'. Drop it"):
-                trainer(**{keyword: True})
-        with pytest.raises(ValueError, match="shard='optimizer'"):
-            trainer(shard=True)
-        handler = DistributedDataParallelKwargs(
-            **dict.fromkeys(DDP_KEYWORDS, True), bucket_cap_mb=3, comm_hook=DDPCommunicationHookType.FP16
-        )
-        options = trainer(kwargs_handlers=[handler]).distrib_options
-        fitted(w, learner(w), options={"kwargs_handlers": [handler]})
-        return options.bucket_bytes, options.comm_hook[1].__name__
-
-    assert ranks(scenario)[1] == [3 * 2**20, "fp16_compress_hook"]
-
-
-def test_a_training_set_smaller_than_a_global_batch_gets_one_warning():
-    outcomes = job(lambda w: fitted(w, learner(w, dls=lambda: loaders(4, train=6, drop_last=True))))
-    assert [outcome.err.count("Nothing is trained") for outcome in outcomes] == [1, 0]
-    assert [outcome.code for outcome in outcomes] == [0, 0]

@@ -40,3 +40,12 @@ def test_a_difference_on_the_last_rank_alone_is_raised_on_every_rank(n):
                 fitted(w, learner(w, dls=lambda: DataLoaders(dl, dl)))  # noqa: B023
 
     ranks(scenario, n)
+
+
+def test_a_list_that_cannot_be_summarised_is_compared_by_its_items():
+    def scenario(w):
+        dl = td.DataLoader([[x, y, *[tensor(0)] * 8] for x, y in points(40, w.rank)], 4)
+        with pytest.raises(RuntimeError, match="the items of the training set.*they load other ones"):
+            fitted(w, learner(w, dls=lambda: DataLoaders(dl, dl)))
+
+    ranks(scenario)
