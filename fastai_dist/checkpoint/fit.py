@@ -180,10 +180,10 @@ class FitCheckpoints:
         is_late = self.every is None and time.monotonic() - self._saved_at > _DEFAULT_INTERVAL_SECONDS
         return CheckpointRequest(is_late or self._manager.writer.error is not None, self._signals.number)
 
-    def after_step(self, prefetcher: Prefetcher, request: CheckpointRequest, settle: Call) -> None:
+    def after_step(self, prefetcher: Prefetcher, request: CheckpointRequest, flush: Call, /) -> None:
         self.steps += 1
         if request.is_due or request.signal or (self.every and self.steps % self.every == 0):
-            settle()
+            flush()
             plan = prefetcher.plan
             position = {
                 "random": plan.random,
