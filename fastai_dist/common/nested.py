@@ -10,6 +10,7 @@ container's own order, on which stored checkpoints depend.
 import sys
 from collections.abc import Callable, Mapping
 from copy import copy
+from dataclasses import is_dataclass
 from enum import Enum
 from functools import lru_cache
 from types import FunctionType, MemberDescriptorType, ModuleType
@@ -91,7 +92,8 @@ def _slots(kind: type) -> dict[str, MemberDescriptorType]:
     return {
         name: member
         for base in kind.__mro__
-        if "__slots__" in vars(base) and base.__module__.partition(".")[0] not in sys.stdlib_module_names
+        if "__slots__" in vars(base)
+        if is_dataclass(base) or base.__module__.partition(".")[0] not in sys.stdlib_module_names
         for name, member in vars(base).items()
         if isinstance(member, MemberDescriptorType)
     }

@@ -1,7 +1,7 @@
 """The walk over nested values enters every kind of container, and gives each its type back."""
 
 from collections import OrderedDict, UserDict, defaultdict, deque, namedtuple
-from dataclasses import dataclass
+from dataclasses import make_dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,12 +24,7 @@ class Fields(dict):
     pass
 
 
-@dataclass(slots=True, frozen=True)
-class Slotted:
-    first: torch.Tensor
-    second: torch.Tensor
-
-
+Slotted = make_dataclass("Slotted", ["first", "second"], slots=True, frozen=True)
 SEQUENCES = [list, tuple, L, fastuple, Items, Pair._make, torch.return_types.max]
 MAPPINGS = [dict, OrderedDict, UserDict, Fields, lambda entries: defaultdict(list, entries)]
 CONTAINERS = [*SEQUENCES, *(lambda values, kind=kind: kind(zip("za", values)) for kind in MAPPINGS)]

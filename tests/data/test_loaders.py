@@ -88,7 +88,7 @@ def test_torch_loaders_keep_their_collate_fn_and_samplers(n):
     same_as_one(scenario, n)
 
 
-def test_batches_of_the_users_own_making_are_dealt_out_whole(n):
+def test_batches_of_the_users_own_making_go_whole_to_the_ranks_in_turn(n):
     def scenario(w):
         def own_sampler(items, _):
             batches = [list(range(len(items)))[start : start + w.bs(5)] for start in range(0, len(items), w.bs(5))]

@@ -39,7 +39,7 @@ def test_a_batch_has_the_rows_that_were_asked_for(n, split_batches):
     same_as_one(scenario, n, machines=1)
 
 
-def test_what_a_loader_notes_of_a_batch_is_of_the_batch_being_run(n):
+def test_what_a_loader_records_of_a_batch_is_of_the_batch_being_run(n):
     def scenario(w):
         dl = SlicingLoader(tensors(53), bs=w.bs(4), num_workers=0)
         dl.is_by_bs = False

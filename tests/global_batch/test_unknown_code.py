@@ -395,24 +395,23 @@ def test_a_plain_model_of_the_users_own_stays_on_slices_even_if_it_squeezes(n):
     same_as_one(scenario, n, machines=1)
 
 
-@dataclass(slots=True)
-class SlottedOutput:
-    logits: Tensor
-
-
 class Wrapping(nn.Sequential):
     def forward(self, x):
         return self.wrap(super().forward(x))
 
 
-@pytest.mark.parametrize("wrap", [SlottedOutput, lambda logits: deque([logits])], ids=["slots", "deque"])
-def test_predictions_are_gathered_out_of_an_object_that_has_no_dict(wrap):
+@pytest.mark.parametrize("kind", ["slots", "deque"])
+def test_predictions_are_gathered_out_of_an_object_that_has_no_dict(kind):
     def loss(pred, y):
-        return F.cross_entropy(pred[0] if isinstance(pred, deque) else pred.logits, y)
+        return F.cross_entropy(pred[0] if kind == "deque" else pred.logits, y)
 
     def scenario(w):
+        @dataclass(slots=True)
+        class Output:  # made here, since cloudpickle would give it a __dict__ on its way to the ranks
+            logits: object
+
         learn = learner(w, model=lambda: Wrapping(nn.Linear(5, 3)), loss_func=loss, metrics=[])
-        learn.model.wrap = wrap
+        learn.model.wrap = Output if kind == "slots" else lambda logits: deque([logits])
         return fitted(w, learn, 1)
 
     same_as_one(scenario, 2, machines=1)
