@@ -9,7 +9,8 @@ from fastcore.basics import patch
 from fastcore.meta import delegates
 
 from . import sharding
-from .checkpoint.loading import load_checkpoint
+from .checkpoint import loading
+from .checkpoint.files.storage import Location
 from .live.hooks import verify_with_workers
 from .live.ranks import ranks_to_start
 from .process.state import backend, current_job
@@ -110,6 +111,27 @@ def verify_distributed(
 
 
 @patch
+def load_checkpoint(
+    self: Learner,
+    path: Location,  # A folder of checkpoints, of which the newest is taken, or one's file. May be an fsspec URL
+    with_opt: bool = True,  # Load the optimizer's state too, if this Learner has the same kind of optimizer
+    *,
+    storage_options: dict[str, Any] | None = None,  # For the URL's driver: credentials or an endpoint, say
+) -> Learner:  # This Learner
+    """Load the weights of a checkpoint that `CheckpointCallback` wrote, to predict with them or to train on.
+
+    The data, the hyperparameters and the number of ranks may be any. Inside `distrib_ctx`, call it on every rank.
+
+    Example:
+        with learn.distrib_ctx():
+            learn.fit(1, cbs=CheckpointCallback("checkpoints"))
+            learn.load_checkpoint("checkpoints").fit(2, cbs=CheckpointCallback("checkpoints-longer"))
+    """
+    loading.load(self, path, with_opt, storage_options)
+    return self
+
+
+@patch
 def to_parallel(
     self: Learner,
     device_ids: list[int] | None = None,  # The numbers of the GPUs, or None for all of them
@@ -153,6 +175,3 @@ def parallel_ctx(
         yield self.to_parallel(device_ids)
     finally:
         self.detach_parallel()
-
-
-Learner.load_checkpoint = load_checkpoint

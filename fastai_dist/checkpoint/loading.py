@@ -23,42 +23,26 @@ from .files.reading import Checkpoint, open_newest
 from .files.storage import DamagedFileError, Location, Storage, locate
 
 
-def load_checkpoint(
-    self: Learner,
-    path: Location,  # A folder of checkpoints, of which the newest is taken, or one's file. May be an fsspec URL
-    with_opt: bool = True,  # Load the optimizer's state too, if this Learner has the same kind of optimizer
-    *,
-    storage_options: dict[str, Any] | None = None,  # For the URL's driver: credentials or an endpoint, say
-) -> Learner:
-    """Load the weights of a checkpoint that `CheckpointCallback` wrote, to predict with them or to train on.
-
-    The data, the hyperparameters and the number of ranks may be any. Inside `distrib_ctx`, call it on every rank.
-    Returns the Learner.
-
-    Example:
-        with learn.distrib_ctx():
-            learn.fit(1, cbs=CheckpointCallback("checkpoints"))
-            learn.load_checkpoint("checkpoints").fit(2, cbs=CheckpointCallback("checkpoints-longer"))
-    """
-    if any(param.is_meta for param in self.model.parameters()):
+def load(learn: Learner, path: Location, with_opt: bool, storage_options: dict[str, Any] | None) -> None:
+    """Run `Learner.load_checkpoint`. Inside `distrib_ctx`, every rank must call this."""
+    if any(param.is_meta for param in learn.model.parameters()):
         raise DistributedError(
             "The model is on the meta device, which holds no weights. Call load_checkpoint inside "
             "distrib_ctx(shard='model'), or build an ordinary model."
         )
-    session = session_of(self)
-    group = RankGroup(session.job if session else current_job() if options_of(self) else None)
-    checkpoint = _open(locate(path), storage_options, group, contents.has_dtensors(self))
-    _check_layers(self, checkpoint)
-    with_opt = with_opt and "progress" in checkpoint.state and _optimizer_fits(self, checkpoint, warn=group.rank == 0)
+    session = session_of(learn)
+    group = RankGroup(session.job if session else current_job() if options_of(learn) else None)
+    checkpoint = _open(locate(path), storage_options, group, contents.has_dtensors(learn))
+    _check_layers(learn, checkpoint)
+    with_opt = with_opt and "progress" in checkpoint.state and _optimizer_fits(learn, checkpoint, warn=group.rank == 0)
     kinds = ("model", "opt", "parameter", "slow", "lookahead") if with_opt else ("model",)
-    with contents.loading_context(self, session.placement if session else None):
+    with contents.loading_context(learn, session.placement if session else None):
         if with_opt:
-            contents.free_sharded_state(self)
-        weights = checkpoint.weights(contents.dtensor_lookup(self), lambda name: name.partition("/")[0] in kinds)
-        contents.set_model(self.model, weights)
+            contents.free_sharded_state(learn)
+        weights = checkpoint.weights(contents.dtensor_lookup(learn), lambda name: name.partition("/")[0] in kinds)
+        contents.set_model(learn.model, weights)
         if with_opt:
-            _set_optimizer(self, weights)
-    return self
+            _set_optimizer(learn, weights)
 
 
 def _open(location: Path | str, options: dict[str, Any] | None, group: RankGroup, has_dtensors: bool) -> Checkpoint:
@@ -122,7 +106,7 @@ def _optimizer_fits(learn: Learner, checkpoint: Checkpoint, warn: bool) -> bool:
         warnings.warn(
             f"Only the model is loaded from {checkpoint}, which differs in {reasons[0]}. Pass with_opt=False if that "
             "is as intended.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return not reasons
 

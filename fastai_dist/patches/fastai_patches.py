@@ -116,10 +116,13 @@ def _accumulate(original: Function, callback: GradientAccumulation) -> None:
         original(callback)
 
 
-# These use more of a batch than one row at a time. While unknown code runs, a read of the batch has it gathered.
+# These use more of a batch than one row at a time.
 
 around(SentenceEncoder, "forward")(adapters.encode_sentences)
 around(ActivationStats, "hook")(adapters.record_activation_stats)
+
+# While unknown code runs, a read of `learn.xb` and the like has the ranks gather it.
+
 for _name, _owner in fields.OWNERS.items():
     setattr(_owner, _name, fields.LazyField(_name))
 
@@ -163,7 +166,8 @@ for _cancel in CANCELS:
     _cancel.__module__ = "fastai.callback.core"
 
 
-# Hidden collectives, which hang a rank that works alone. `to_detach` gathers whenever WORLD_SIZE is set.
+# Hidden collectives, which hang a rank that works alone. `to_detach` gathers whenever WORLD_SIZE is set, and loading
+# a model has had a barrier since https://github.com/fastai/fastai/pull/3839.
 
 around(torch_core, "maybe_gather")(lambda original, x, axis=0: x)
 around(torch_core, "distrib_barrier")(lambda original: process_state().barrier())

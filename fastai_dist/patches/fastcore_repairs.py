@@ -24,5 +24,8 @@ if hasattr(fastcore.basics, "init_args"):
 
     @around(fastcore.basics, "init_args")
     def _init_args(original: Function, obj: Any) -> Any:
-        """Accept an object with no `__dict__`, such as a number among the arguments that WandbCallback logs."""
+        """Accept an object with no `__dict__`, such as a number among the arguments that WandbCallback logs.
+
+        See https://github.com/fastai/fastai/issues/4173.
+        """
         return original(obj) if hasattr(obj, "__dict__") else {}

@@ -101,7 +101,7 @@ class EvalStep(ForwardStep):
         self._batches_run += 1
         if self._batches_run == _BATCHES_IN_LOCKSTEP:
             is_local = waits_before == self.job.monitor.status.wait_count and self._stays_on_slices()
-            self.lockstep.is_independent = all(self.collectives.all_gather_object("running free", is_local))
+            self.lockstep.is_independent = all(self.collectives.all_gather_object("evaluating independently", is_local))
             self.state.verdicts.is_frozen = self.lockstep.is_independent
 
     def _stays_on_slices(self) -> bool:

@@ -210,7 +210,8 @@ class MetricAccumulator:
         """Return this rank's part in the metrics that add up. If the batch is whole, rank 0's part is all of it."""
         if not self._additive:
             return None
-        learn, fields = self._learn, self._fields
+        learn = self._learn
+        fields = self._fields
         readers = [additive for additive in self._additive if additive.reads_predictions]
         needs_plain_rows = readers and fields.align("A metric") and not all(reader.is_declared for reader in readers)
         if needs_plain_rows and not (fields.has_plain_rows("pred") and fields.has_plain_rows("yb")):

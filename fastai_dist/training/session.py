@@ -4,7 +4,7 @@ A `Session` holds what lasts for that long. `loop` and `passes` have what happen
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from fastai.learner import Learner
 from fastcore.imports import noop
@@ -110,15 +110,9 @@ class Session:
         """What runs the batches of the current pass. None between passes, and while this rank works by itself."""
         return None if self.is_suspended else self._step
 
-    @contextmanager
-    def using_step(self, step: Step | None) -> Iterator[None]:
-        """Have `step` run the batches. With None, fastai runs them by itself."""
-        outer = self._step
-        self._step = step
-        try:
-            yield
-        finally:
-            self._step = outer
+    def using_step(self, step: Step | None) -> AbstractContextManager[None]:
+        """Have `step` run the batches inside this context. With None, fastai runs them by itself."""
+        return patched_attributes(self, _step=step)
 
     @contextmanager
     def recording_error(self) -> Iterator[None]:
@@ -130,17 +124,9 @@ class Session:
                 self.error = error
             raise
 
-    @contextmanager
-    def on_this_rank(self) -> Iterator[None]:
-        """Let this rank use the Learner by itself, in the middle of the session."""
-        outer = self._job, self._step, self.runs_steps
-        self.runs_steps &= self._job is None
-        self._job = None
-        self._step = None
-        try:
-            yield
-        finally:
-            self._job, self._step, self.runs_steps = outer
+    def on_this_rank(self) -> AbstractContextManager[None]:
+        """Let this rank use the Learner by itself inside this context, in the middle of the session."""
+        return patched_attributes(self, _job=None, _step=None, runs_steps=self.runs_steps and self._job is None)
 
     # Opening and closing
 

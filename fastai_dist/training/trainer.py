@@ -30,7 +30,7 @@ class DistributedTrainer(Callback):
         *,
         nprocs: int | str | None = None,  # With no launcher: train on this many processes, or on 'all' the GPUs
         split_batches: bool = False,  # The loader's `bs` is the global batch size, not each rank's
-        shares: Sequence[float] | None = None,  # For unequal cards: each rank's part of a global batch, such as [3, 1]
+        shares: Sequence[float] | None = None,  # For unequal GPUs: each rank's part of a global batch, such as [3, 1]
         recompute: bool = False,  # Recompute activations in the backward pass, to save their memory
         shard: str | None = None,  # Each rank keeps only its part of the 'optimizer' state, or of the 'model' too
         shard_units: Any = None,  # With shard='model': the submodules that are gathered one at a time

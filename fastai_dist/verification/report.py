@@ -14,7 +14,7 @@ from ..options import Options
 MOST_FOR_SAME = 0.05  # a larger difference is never called the same, even if rounding could explain it
 
 
-class Comparison(NamedTuple):
+class TableLine(NamedTuple):
     """One line of the table. Differences are relative."""
 
     name: str
@@ -30,7 +30,7 @@ class Comparison(NamedTuple):
         return "same" if self.difference <= MOST_FOR_SAME else "not compared: rounding alone changes as much"
 
 
-def format_table(title: str, lines: list[Comparison]) -> str:
+def format_table(title: str, lines: list[TableLine]) -> str:
     """Return the table, with a line for each comparison."""
     width = max(len(line.name) for line in lines)
     rows = [("", "difference", "allowed", "")]
@@ -42,7 +42,7 @@ def _short(number: float) -> str:
     return f"{number:.0e}" if number else "0"
 
 
-def explain(learn: Learner, options: Options, line: Comparison) -> str:
+def explain(learn: Learner, options: Options, line: TableLine) -> str:
     """Return the message for a line that differs: by how much, and the declarations that may be the cause."""
     what = {"gradients": f"the gradient of {line.where}", "buffers": f"the buffer {line.where}"}.get(line.name)
     metric = next((metric for metric in learn.metrics if metric.name == line.name), None)

@@ -23,7 +23,7 @@ from ..training.entry_points import options_of
 from ..training.session import session_of
 from ..training.trainer import DistributedTrainer
 from . import runs
-from .report import MOST_FOR_SAME, Comparison, explain, format_table
+from .report import MOST_FOR_SAME, TableLine, explain, format_table
 
 _TOLERANCE = 1e-4
 _NOISE_FACTOR = 4  # times what rounding has been seen to change is allowed as well
@@ -64,7 +64,7 @@ def verify(learn: Learner, keywords: dict[str, Any]) -> None:
         raise DistributedError(f"verify_distributed: {explain(learn, options, first)}")
 
 
-def _compare(learn: Learner, options: Options, job: Job) -> tuple[str, list[Comparison]]:
+def _compare(learn: Learner, options: Options, job: Job) -> tuple[str, list[TableLine]]:
     """Return the table's title and its lines, which are the same on every rank."""
     _check_comparable(learn, job)
     snapshot = Snapshot.of_learner(learn, options)
@@ -122,13 +122,13 @@ def _check_comparable(learn: Learner, job: Job) -> None:
         raise _NotComparable("that would use up the items. Make the generator in an IterableDataset's __iter__.")
 
 
-def _measure(job: Job, divided: runs.RunResult, whole: runs.RunResult, disturbed: runs.RunResult) -> list[Comparison]:
+def _measure(job: Job, divided: runs.RunResult, whole: runs.RunResult, disturbed: runs.RunResult) -> list[TableLine]:
     """Return the worst of the ranks' comparisons for each line. `disturbed` shows how much rounding can change."""
     own = []
     for name, expected in whole.values.items():
         difference, where = _difference(divided.values.get(name, {}), expected)
         noise, _ = _difference(disturbed.values.get(name, {}), expected)
-        own.append(Comparison(name, difference, _TOLERANCE + _NOISE_FACTOR * noise, where))
+        own.append(TableLine(name, difference, _TOLERANCE + _NOISE_FACTOR * noise, where))
     worst = [
         max(lines, key=lambda line: line.difference - line.allowed)
         for lines in zip(*job.all_gather_object("the comparison", own))

@@ -19,6 +19,7 @@ from ...backends.base import Backend
 from ...common.declarations import is_per_rank
 from ...compat import fastai_callbacks as quirks
 from ...compat.fastai_internals import handles, is_fastai_code, naming_device
+from ...compat.patching import patched_attributes
 from ...coordination import gathers
 from ...global_batch.audited import is_audited_handler
 from ...global_batch.communication import in_callback
@@ -116,18 +117,14 @@ class CallbackCaller:
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """Mark no callback as running, during a pass that a handler has begun."""
-        outer = self._running
-        self._running = None
-        try:
-            with gathers.decided_by(None):
-                yield
-        finally:
-            self._running = outer
+        with patched_attributes(self, _running=None), gathers.decided_by(None):
+            yield
 
     @contextmanager
     def _showing_last_batch(self, callback: Callback, event: str) -> Iterator[None]:
         """Gather a field of the last batch if all ranks read it. A rank that reads it alone sees its slice."""
-        fields, job = self.fields, current_job()
+        fields = self.fields
+        job = current_job()
         is_users = not is_fastai_handler(callback, event) and handles(callback, event) and not is_per_rank(callback)
         if fields is None or job is None or not (is_users or isinstance(callback, Recorder)):
             yield
