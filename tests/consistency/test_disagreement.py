@@ -29,7 +29,6 @@ def by_freezing(w):
     return learn
 
 
-DDP_KEYWORDS = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view", "broadcast_buffers")
 CASES = {
     "the items of the training set, or their order.*one seed": by_split,
     "the items of the training set, or their order.*sort": by_file_order,

@@ -6,6 +6,8 @@ from fastai.vision.all import *
 from tests.harness import job, ranks, values
 from tests.learners import at, fitted, learner, loaders, per_rank, points
 
+DDP_KEYWORDS = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view", "broadcast_buffers")
+
 
 def test_a_job_whose_ranks_all_fit_outside_the_context_gets_one_warning(n):
     def everyone(w):
