@@ -53,5 +53,5 @@ def erase_progress_bar(learn: Learner) -> None:
     """Erase the console's progress bar, so that the next text begins its own line. The bar's next update redraws it."""
     for callback in learn.cbs:
         bar = vars(callback).get("pbar")
-        if isinstance(bar, ConsoleProgressBar):
+        if isinstance(bar, ConsoleProgressBar) and "mbar" in vars(callback):  # a finished fit leaves only its `pbar`
             print("\r" + " " * bar.max_len, end="\r")

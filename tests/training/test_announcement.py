@@ -38,5 +38,5 @@ def test_the_batch_sizes_of_other_loaders_and_a_logger_for_numbers_only(capsys):
     assert _batch_sizes(presharded, 2, False) == "batch size 4 per rank, 8 global"
     assert "whole batches" in _batch_sizes(data.DataLoader(points(9), batch_sampler=[[0], [1, 2]]), 2, False)
 
-    log(SimpleNamespace(logger=lambda row: f"{row[1]:.3f}"), "a line")
+    log(SimpleNamespace(cbs=[], logger=lambda row: f"{row[1]:.3f}"), "a line")
     assert capsys.readouterr().out == "a line\n"

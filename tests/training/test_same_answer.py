@@ -259,6 +259,16 @@ def test_the_learner_is_ordinary_afterwards_also_after_an_exception(event):
     assert_close(*ranks(scenario), 0)
 
 
+def test_a_global_batch_whose_labels_are_all_ignored_has_a_loss_of_nan_and_no_gradient():
+    def scenario(w):
+        result = fitted(w, learner(w, bs=1, loss_func=nn.CrossEntropyLoss(ignore_index=1)), 1)
+        assert torch.stack(result["losses"]).isnan().any()
+        assert all(weight.isfinite().all() for weight in result["weights"].values())
+        return result
+
+    same_as_one(scenario, 2, equal_nan=True)
+
+
 def test_there_is_one_log_from_rank_0_and_nothing_on_stderr():
     def scenario(w):
         fitted(w, learner(w), cbs=SaveModelCallback())
