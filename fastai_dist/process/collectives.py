@@ -7,7 +7,7 @@ through shared memory if the job has it, and otherwise through a gloo group of o
 import pickle
 import zlib
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -91,14 +91,16 @@ class Collectives:
         size = self.world_size
         if size > _MOST_RANKS_ALL_TO_ALL or tensor.nbytes * (size - 1) > _MOST_BYTES_ALL_TO_ALL:
             return group.allreduce([tensor]).wait
-        received = tensor.new_empty(size, len(tensor))
-        work = group.alltoall_base(received, tensor.expand_as(received).contiguous(), [], [])
+        copies = tensor.expand(size - 1, -1).contiguous()
+        received = torch.empty_like(copies)
+        splits = [int(rank != self.rank) for rank in range(size)]
+        work = group.alltoall_base(received, copies, splits, splits)
+        parts = list(received.unbind())
+        parts.insert(self.rank, tensor)
 
         def complete() -> None:
             _wait_for(work)
-            torch.add(received[0], received[1], out=tensor)
-            for row in received[2:]:  # in one order, whatever the rank's CPU and threads
-                tensor.add_(row)
+            torch.add(reduce(torch.add, parts[:-1]), parts[-1], out=tensor)  # in one order on every rank
 
         return complete
 

@@ -145,7 +145,8 @@ def record_wait(name):
 
 
 def record_collective(name, tensors, on_card):
-    if name.startswith("alltoall_base"):  # a sum in one hop, with a copy for each rank: count one, as for an all-reduce
+    # A sum in one hop, with a copy for each other rank: count one, as for an all-reduce
+    if name.startswith("alltoall_base"):
         tensors = [torch.empty(tensors[0].shape[1:], dtype=tensors[0].dtype, device="meta")]
     if _open:
         _record(Entry("collective", name.strip("_"), call_site(), _size(tensors), "cuda" if on_card else "cpu"))
