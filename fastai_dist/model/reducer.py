@@ -52,6 +52,8 @@ class GradientReducer:
         self.tables = [embeddings.EmbeddingBucket(param) for param in params if id(param) in table_ids]
         groups = list(group_by_size([param for param in params if id(param) not in table_ids], bucket_bytes, owners))
         on_host = all(param.is_cpu for param in params)
+        if on_host:
+            _keep_freed_gradients()
         through_memory = on_host and self._job.memory is not None and comm_hook is None
         # Over gloo each all-reduce costs as much as a small model's backward pass, so the last one carries the rest.
         self._last_carries_message = (
@@ -273,3 +275,11 @@ class ReducerCache:
             reducer.close()
         self._reducers = {}
         self.current = None
+
+
+def _keep_freed_gradients() -> None:
+    """Stop glibc from returning each backward pass's temporary gradients to the system, to fault them in again.
+
+    Its thresholds rise to the largest block that has been freed, up to 32 MiB: see M_MMAP_THRESHOLD in mallopt(3).
+    """
+    torch.empty(30 << 20, dtype=torch.uint8)
