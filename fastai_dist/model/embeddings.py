@@ -55,12 +55,16 @@ class EmbeddingBucket(Bucket):
         # An index is as large as two values. With more lookups than this, rows would save under half of the bytes.
         self.most_lookups = min(_MOST_LOOKUPS, weight.numel() // (2 * (weight.shape[1] + 2)))
         self.looked_up: list[Tensor] = []
+        self.was_zero = False  # the gradient held nothing before those lookups
+        self.nonzero_rows: Tensor | None = None  # of the averaged gradient, if they are known
         self._lookups = 0
         self._known: tuple[Tensor | None, int] = None, 0  # the gradient and its version, as this object has left them
 
-    def reset(self) -> None:
-        """Record that the gradient is the same on all ranks now."""
+    def reset(self, is_zero: bool = False, nonzero_rows: Tensor | None = None) -> None:
+        """Record that the gradient is the same on all ranks now, and what is known of it."""
         self.looked_up = []
+        self.was_zero = is_zero
+        self.nonzero_rows = nonzero_rows
         self._lookups = 0
         self._remember_gradient()
 
@@ -178,7 +182,24 @@ def record_zeroed(opt: AnyOptimizer) -> None:
     zeroed = set(map(id, parameters(opt))) if _watched else ()
     for table in _watched:
         if id(table.weight) in zeroed:
-            table.reset()
+            table.reset(is_zero=True)
+
+
+def has_tables() -> bool:
+    """Return whether any table's lookups are being followed."""
+    return bool(_watched)
+
+
+def zero_rows(weight: Tensor) -> bool:
+    """Zero a table's gradient by the few rows that are not zero. Return False, with nothing done, if they are unknown.
+
+    The caller must know that nothing has written through `.grad.data`, which the version counter misses.
+    """
+    table = next((table for table in _watched if table.weight is weight), None)
+    if table is None or table.nonzero_rows is None or table.lookups():
+        return False
+    table.gradients()[0].index_fill_(0, table.nonzero_rows, 0)
+    return True
 
 
 def count_lookups(tables: Sequence[EmbeddingBucket], collectives: Collectives) -> np.ndarray:
@@ -208,16 +229,20 @@ def average(tables: Sequence[EmbeddingBucket], summed_counts: np.ndarray, collec
             completions.append(collectives.start_all_reduce(table.buffer(), factor))
     for complete in completions:
         complete()
+    touched: dict[EmbeddingBucket, Tensor] = {}
     for group in by_rows.values():
-        _average_rows(group, collectives)
+        touched.update(zip(group, _average_rows(group, collectives)))
     for table in used:
         table.assign_gradients([True])
     for table in tables:
-        table.reset()
+        table.reset(nonzero_rows=touched.get(table) if table.was_zero else None)
 
 
-def _average_rows(counts: dict[EmbeddingBucket, list[int]], collectives: Collectives) -> None:
-    """Two collectives serve all the tables: one tells every rank all the rows, and one averages those."""
+def _average_rows(counts: dict[EmbeddingBucket, list[int]], collectives: Collectives) -> list[Tensor]:
+    """Average the rows that any rank has looked up, and return their indices for each table.
+
+    Two collectives serve all the tables: one tells every rank all the rows, and one averages those.
+    """
     totals = [sum(by_rank) for by_rank in counts.values()]
     indices = next(iter(counts)).flat.new_zeros(sum(totals), dtype=torch.int64)
     for (table, by_rank), part in zip(counts.items(), indices.split(totals)):
@@ -234,3 +259,4 @@ def _average_rows(counts: dict[EmbeddingBucket, list[int]], collectives: Collect
     for grad, rows, flat in zip(grads, touched, values.split([part.numel() for part in parts])):
         first = torch.searchsorted(rows, rows)  # the copies of a row may have been summed in different orders
         grad.index_copy_(0, rows, flat.view(len(rows), -1).index_select(0, first))
+    return touched

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..compat.pytorch import torch_internals as kernels
 from ..compat.pytorch.torch_internals import local_shard
 from ..process.timing import profiled
+from . import embeddings
 from .optimizers import AnyOptimizer
 
 Tensors = list[Tensor]
@@ -152,13 +153,20 @@ def _same_layout(data: Tensor, others: list[Tensor]) -> bool:
     return data.ndim == 4 and all(tensor.is_contiguous(memory_format=form) for tensor in (data, *others))
 
 
-def zero_grad(opt: AnyOptimizer) -> bool:
-    """Zero the gradients and return True. Return False, with nothing done, if fastai has to."""
-    if _recipe(opt) is None:
+def zero_grad(opt: AnyOptimizer, has_other_writers: Callable[[], bool]) -> bool:
+    """Zero the gradients and return True. Return False, with nothing done, if fastai has to.
+
+    Of a large embedding table only the touched rows are zeroed, unless `has_other_writers()`.
+    """
+    recipe = _recipe(opt)
+    if recipe is None:
         return False
-    grads = [param.grad for params in opt.param_lists for param in params.items if param.grad is not None]
-    if any(grad.requires_grad or grad.is_sparse for grad in grads):
+    params = [param for group in opt.param_lists for param in group.items if param.grad is not None]
+    if any(param.grad.requires_grad or param.grad.is_sparse for param in params):
         return False
-    if grads:
-        kernels.foreach_zero_([local_shard(grad) for grad in grads])
+    *_, is_decoupled = recipe  # if not, weight decay is added to every row's gradient
+    if is_decoupled and embeddings.has_tables() and not has_other_writers():
+        params = [param for param in params if not embeddings.zero_rows(param)]
+    if params:
+        kernels.foreach_zero_([local_shard(param.grad) for param in params])
     return True

@@ -2,7 +2,6 @@
 
 import sys
 import types
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,6 +20,7 @@ from fastcore.imports import noop
 from .. import settings, sharding
 from ..checkpoint import matching
 from ..checkpoint.callback import checkpoints_for
+from ..compat.fastai_internals import has_own_batch_loop, has_own_step, is_fastai_code
 from ..compat.loop_hooks import call_through, hook, restore_hooks, subclass_as_written
 from ..compat.patching import Function, around, rebind
 from ..compat.pytorch.loader_internals import wrap_worker_start
@@ -139,25 +139,34 @@ def _read_metric(original: Function, metric: Metric) -> Any:
 # fastai's optimizers loop over the parameters in Python.
 
 
-def _try_shortcut(
-    shortcut: Callable[[Optimizer], bool], original: Function, opt: Optimizer, *args: Any, **kwargs: Any
-) -> Any:
-    """Call `shortcut` in place of fastai's own method in a distributed fit. It returns False if it does not apply."""
-    wanted = any(
-        opt is innermost(session.learn.opt) and session.job and not session.backend.lazy for session in open_sessions()
-    )
-    if not (wanted and not args and not kwargs and original.__module__ == "fastai.optimizer" and shortcut(opt)):
+def _fused_session(original: Function, opt: Optimizer, args: Any, kwargs: Any) -> Session | None:
+    """Return the distributed fit that `opt` belongs to, if this is a plain call of fastai's own method."""
+    if args or kwargs or original.__module__ != "fastai.optimizer":
+        return None
+    sessions = (session for session in open_sessions() if session.job and not session.backend.lazy)
+    return next((session for session in sessions if opt is innermost(session.learn.opt)), None)
+
+
+@around(Optimizer, "step")
+def _step(original: Function, opt: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    if not (_fused_session(original, opt, args, kwargs) and fused_optimizers.step(opt)):
         return original(opt, *args, **kwargs)
-
-
-around(Optimizer, "step")(partial(_try_shortcut, fused_optimizers.step))
 
 
 @around(Optimizer, "zero_grad")
 def _zero_grad(original: Function, opt: Optimizer, *args: Any, **kwargs: Any) -> None:
-    _try_shortcut(fused_optimizers.zero_grad, original, opt, *args, **kwargs)
+    session = _fused_session(original, opt, args, kwargs)
+    if not (session and fused_optimizers.zero_grad(opt, partial(_may_write_gradients, session, opt))):
+        original(opt, *args, **kwargs)
     if original.__module__ == "fastai.optimizer":
         embeddings.record_zeroed(opt)
+
+
+def _may_write_gradients(session: Session, opt: Optimizer) -> bool:
+    """Return whether any code of the user's runs between the all-reduce and `zero_grad`."""
+    learn = session.learn
+    has_own_methods = has_own_batch_loop(learn) or has_own_step(learn) or not is_fastai_code(opt.step)
+    return has_own_methods or learn.opt is not opt or bool(session.callbacks.unknown())
 
 
 # The Cancel exceptions name a module that lacks them. So cloudpickle sends copies, which no Learner catches.

@@ -68,6 +68,8 @@ def test_the_result_is_that_of_one_process(n):
             "checkpointed": trained(w, partial(Lookups, checkpointed)),
             "a penalty": trained(w, cbs=at("after_loss", penalty, in_training)),
             "a write that no version counts": trained(w, cbs=at("before_step", decay_through_data)),
+            "decay in the gradient": trained(w, opt_func=partial(SGD, decouple_wd=False)),
+            "accumulation alone": trained(w, cbs=GradientAccumulation(w.bs(12))),
             "a sharded optimizer": trained(w, options={"shard": "optimizer"}),
         }
 
