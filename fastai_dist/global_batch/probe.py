@@ -83,6 +83,7 @@ class Probe:
         world_size: int,
         on_any_rank: Callable[[bool], bool],
     ) -> None:
+        self.magnitude = 0.0  # of the result on the sample, once `verdict` has run
         self._func = func
         self._owner = owner
         self._sample = sample
@@ -133,6 +134,8 @@ class Probe:
 
     def _judge(self) -> Verdict:
         whole = self._first_run()
+        floats = [plain(tensor).detach() for tensor in tensor_leaves(whole.result) if tensor.is_floating_point()]
+        self.magnitude = sum(tensor.float().abs().sum().item() for tensor in floats)
         first = self._compare_part(whole, range(1, self._rows), with_gradients=self._wants_gradients)
         layout = self._layout_of(whole, first)
         min_rows = self._try_one_row(whole, layout)

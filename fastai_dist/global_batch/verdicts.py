@@ -19,6 +19,7 @@ from ..errors import DistributedError
 from ..gathering.boundary import Exchange, gather
 from ..model.placement import Placement
 from ..process.collectives import Collectives
+from ..process.notices import warn_once
 from ..process.timing import profiled
 from . import audited
 from .probe import Arguments, Probe, Verdict
@@ -30,6 +31,11 @@ _FIRST_REPEAT = 64  # a probe is made again after this many calls, and then afte
 _LONGEST_GAP = 4096  # ... up to this many
 _MOST_CHANGES = 3  # of a module's settings in one pass, after which it is not probed again
 _SETTINGS = (bool, int, float, str, type(None))
+_ROUNDING = 1e-3  # between the ranks' results on the same rows
+_DIFFERENT_MODELS = (
+    "The ranks' models give different results for the same rows and weights, so a setting of one of your layers "
+    "differs. Give every rank the same value. If a search such as Optuna's chooses it, seed that, or use rank0_first."
+)
 _stock_verdicts: dict[Hashable, Verdict] = {}  # these last from one fit or evaluation to the next
 
 
@@ -202,9 +208,12 @@ class Verdicts:
         with self._placement.whole() if on_host else nullcontext(), job.waiting("a probe", computing=True):
             probe = Probe(func, owner, sample, layout, rows, job.backend, job.world_size, on_any_rank)
             verdict = probe.verdict(skip=[self._learn, self._learn.dls])
-        everyone = exchange("a probe", (verdict.reason, verdict.min_rows, verdict.reads_values))
-        reasons, least, reads = zip(*everyone)
+        everyone = exchange("a probe", (verdict.reason, verdict.min_rows, verdict.reads_values, probe.magnitude))
+        reasons, least, reads, magnitudes = zip(*everyone)
         reason = next(filter(None, reasons), None)
+        is_first = owner is self._learn.model and not self._findings[owner]  # so the ranks' weights are still equal
+        if is_first and reason is None and max(magnitudes) > min(magnitudes) * (1 + _ROUNDING):
+            warn_once(job, _DIFFERENT_MODELS)
         verdict = verdict._replace(reason=reason, min_rows=max(least), reads_values=any(reads))
         if signature is not None and reason is None and not verdict.draws.sites:  # a site refers to its module
             _stock_verdicts[key] = verdict

@@ -46,6 +46,19 @@ def test_hyperparameters_that_differ_are_refused_by_name_before_any_step(n):
     assert_close(others, [first] * (n - 1), 0)
 
 
+def test_a_setting_of_the_user_s_layer_that_differs_between_the_ranks_is_reported(n):
+    def scenario(w):
+        def warnings_with(slope):
+            model = lambda: nn.Sequential(mlp(norm=True, dropout=0.3), Lambda(lambda x: F.leaky_relu(x, slope)))
+            return warnings_of(lambda: fitted(w, learner(w, model=model)))
+
+        return warnings_with(0.1), warnings_with(0.1 + 0.2 * (w.rank == w.size - 1))
+
+    alike, different = ranks(scenario, n)[0]
+    assert alike == []
+    assert len(different) == 1 and "a setting of one of your layers differs" in different[0]
+
+
 def test_what_is_particular_to_a_rank_is_not_taken_for_a_hyperparameter():
     class Loss(nn.Module):
         def __init__(self, rank, temperature):
