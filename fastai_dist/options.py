@@ -14,6 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from .common.batching import Shares
 from .common.nested import SEQUENCES
 from .sharding import PendingWeights
+from .sharding.units import UnitChoice
 
 CommHook = Callable[..., Any]  # as for DDP's `register_comm_hook`
 
@@ -58,7 +59,7 @@ class Options:
     shares: Shares = None
     recompute: bool = False
     shard: str | None = None
-    shard_units: Any = None
+    shard_units: UnitChoice = None
     weights: PendingWeights = field(default_factory=PendingWeights)
     checks: bool = True
     bucket_cap_mb: float | None = None

@@ -22,7 +22,7 @@ class CallSite(NamedTuple):
     @classmethod
     def here(cls) -> "CallSite":
         """Return the call site of the fit that is running."""
-        frame: Any = sys._getframe()  # noqa: SLF001
+        frame = sys._getframe()  # noqa: SLF001
         while frame.f_back and not is_user_module(frame.f_globals.get("__name__")):
             frame = frame.f_back
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None

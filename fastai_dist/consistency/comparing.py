@@ -18,7 +18,7 @@ SAME_VALUE = (
 class Check(NamedTuple):
     """Values that every rank must have alike."""
 
-    description: Description  # whose keys can stand in a sentence
+    description: Description  # each key is a phrase, which the error message quotes
     fix: str  # what the error tells the user to do
     rtol: float = 1e-6
 

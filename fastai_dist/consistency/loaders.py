@@ -151,7 +151,7 @@ def _load_sample(job: Job, dataset: Any) -> np.ndarray:
     sketches = [samples.summarise(None)]  # an empty table, in case no item loads
     with _seeded_alike(job), as_one_process():
         for index in indices:
-            with suppress(Exception):  # unless the loader skips the item, the fit will meet this error and report it
+            with suppress(Exception):  # unless the loader skips the item, the fit will raise this error
                 sketches.append(samples.summarise(dataset[index]))
     snapshot.restore()
     return np.concatenate(sketches)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ..backends.base import Backend
+from ..common.generators import Generator
 from ..common.nested import map_tensors
 from ..process import rng
 from ..process.timing import profiled
@@ -77,7 +78,7 @@ class Prefetcher:
         self._batches = self.source.refill(self.position, all_gather)
 
     @contextmanager
-    def private(self, purpose: str, is_fastai: bool = False, generators: Sequence[Any] = ()) -> Iterator[None]:
+    def private(self, purpose: str, is_fastai: bool = False, generators: Sequence[Generator] = ()) -> Iterator[None]:
         """Have this rank draw its own random numbers for the current batch, in this context.
 
         fastai's transforms use Python's generator for what they draw once a batch, so for them all ranks share that.

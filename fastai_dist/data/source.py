@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..common.batching import Shares, batch_count, batch_span, rank_slice
+from ..common.generators import Generator
 from ..common.rows import DUMMY_ROWS, Layout, Rows, parts_of
 from ..common.snapshot import generators_in
 from ..process.rng import EpochRng
@@ -75,10 +76,10 @@ class Task:
 
 
 class Source:
-    """Slices the batches of one loader."""
+    """Loads one rank's slices of a loader's batches. `source_for` in `loader.py` chooses the subclass."""
 
     presharded = False  # the loader gives this rank's data only
-    in_learner_loop = False  # which can use `whole_batch`. In any other loop a batch is always a slice.
+    in_learner_loop = False  # only a Learner's loop calls `whole_batch`; any other is always given slices
     divides = True  # if not, a collate function of the user's is never given a slice
     shares: Shares = None  # set for a Learner's loop
     may_read_ahead = False  # no callback can change the dataset during the pass
@@ -175,7 +176,7 @@ class Source:
         return self
 
     @cached_property
-    def own_generators(self) -> list[Any]:
+    def own_generators(self) -> list[Generator]:
         """The random generators that the dataset and its transforms hold. Each rank needs other numbers from them."""
         if not self.in_learner_loop:
             return []

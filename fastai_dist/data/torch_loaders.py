@@ -29,13 +29,14 @@ from .collating import Collated, Collator, unpack
 from .source import LocalBatch, Source, Start, Task, draw_base_seed
 
 
-def is_indexed(dl: Any) -> bool:
+def is_indexed(dl: object) -> bool:
     """Return whether an epoch is one pass over the sampler. A subclass with its own length may have an endless one."""
-    plain = isinstance(dl, DataLoader) and type(dl).__len__ is DataLoader.__len__
-    return plain and not isinstance(dl.dataset, IterableDataset)
+    if not isinstance(dl, DataLoader):
+        return False
+    return type(dl).__len__ is DataLoader.__len__ and not isinstance(dl.dataset, IterableDataset)
 
 
-def distributed_sampler(dl: Any) -> Any:
+def distributed_sampler(dl: object) -> Any:
     """Return the loader's sampler if it gives each rank its own part, judged by `DistributedSampler`'s attributes."""
     if isinstance(dl, DataLoader):
         for sampler in (dl.sampler, dl.batch_sampler, getattr(dl.batch_sampler, "sampler", None)):
@@ -96,14 +97,14 @@ def _copy_of(dl: DataLoader[Any]) -> _LoaderCopy:
     return ours
 
 
-def _start_worker(users: Callable[[int], None] | None, rank: int, worker: int) -> None:
+def _start_worker(worker_init_fn: Callable[[int], None] | None, rank: int, worker: int) -> None:
     """Seed a worker by its rank too: a `worker_init_fn` or a dataset's generator would draw alike on all ranks."""
-    if users:
-        users(worker)
+    if worker_init_fn:
+        worker_init_fn(worker)
     if rank:
         info: Any = get_worker_info()
         seed = seed_host(info.seed, rank)
-        for index, generator in enumerate(generators_in(users, data=[info.dataset])):
+        for index, generator in enumerate(generators_in(worker_init_fn, data=[info.dataset])):
             seed_generator(generator, seed_of(seed, index))
 
 

@@ -1,6 +1,6 @@
 """`Divider`: runs a model with its largest row-wise parts on slices, and all the rest on the global batch.
 
-The reference for what it does is short. For each call of a module, outermost first:
+For each call of a module, outermost first:
 
     if the probe finds the module row-wise:    gather(module(split(input)))
     otherwise:                                 module(input), in which its children decide for themselves
@@ -51,10 +51,11 @@ class Divider:
 
     def __init__(self, learn: Learner, collectives: Collectives, verdicts: Verdicts, summary: Summary) -> None:
         self.exchange: Exchange = collectives.all_gather_object
-        self.private: Callable[[str], AbstractContextManager[None]] = lambda purpose: nullcontext()  # random numbers
+        # Gives a context in which this rank draws its own random numbers: `Prefetcher.private`, during a pass.
+        self.private: Callable[[str], AbstractContextManager[None]] = lambda purpose: nullcontext()
         self.batch_norm: BatchNormSync | None = None
         self.divides = True
-        self.has_reducer = True  # if not, nothing would add up the gradients of slices, so a call that has any is whole
+        self.has_reducer = True  # if not, slices' gradients are never averaged, so calls with gradients run whole
         self.ran_whole = False  # some of the model has been given the global batch, in this batch
         self.may_cancel = False  # some of it may have raised on one rank only
         self.verdict = Verdict()  # of the last call on a slice
@@ -64,7 +65,7 @@ class Divider:
         self._verdicts = verdicts
         self._summary = summary
         self._wrappers: ExitStack | None = None
-        self._decided: set[nn.Module] = set()  # the modules that have decided for themselves, in this batch
+        self._decided: set[nn.Module] = set()  # the modules that `_decide` has been asked about, in this batch
         self._draws: dict[nn.Module | None, Draws] = {}  # for the modules that draw for each row
         self._mode: SliceDraws | None = None
         self._last_call: context.OnSlice | None = None
@@ -117,7 +118,7 @@ class Divider:
         with self.active(), context.on_slice(call), self._syncing_batch_norm(call.partition if call else None):
             yield
 
-    def as_now(self) -> Callable[[], AbstractContextManager[None]]:
+    def replay_context(self) -> Callable[[], AbstractContextManager[None]]:
         """Return a factory of contexts in which the next call of a module can be repeated, divided in the same way."""
         return partial(self._repeating, context.current, self._handed, set(self._decided))
 
@@ -143,6 +144,7 @@ class Divider:
         return [part for child in module.children() for part in (child, *self._parts_of(child))]
 
     def _wrap(self, module: nn.Module | None) -> None:
+        """Route the module's forward pass through `_call`, until `active` ends."""
         if module is None or self._wrappers is None:
             return
         name = entry_point(module)

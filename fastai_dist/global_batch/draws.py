@@ -7,6 +7,7 @@ made for the global batch, and the rank keeps its own rows. The probe finds out 
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +39,7 @@ def call_on_slice(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def site_of(operator: str) -> Site:
     """Return the call site of the operator that is being dispatched."""
     calls: list[tuple[Any, int]] = []
-    frame: Any = sys._getframe(1)  # noqa: SLF001
+    frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
     while frame and frame.f_code is not call_on_slice.__code__:
         if frame.f_code is MODULE_CALL:
             return Site(frame.f_locals["self"], operator, tuple(calls))
@@ -50,7 +51,7 @@ def site_of(operator: str) -> Site:
 
 def is_in_compiled_code() -> bool:
     """Return whether torch.compile has been applied to some caller. Its kernels draw in their own way."""
-    frame: Any = sys._getframe(1)  # noqa: SLF001
+    frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
     while frame and frame.f_code is not call_on_slice.__code__:
         if frame.f_code.co_name == "compile_wrapper":
             return True

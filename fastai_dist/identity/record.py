@@ -258,7 +258,7 @@ def _without_caches(dataset: Any, columns: list[items.Column]) -> list[items.Col
     """Return the columns that do not change when items are loaded."""
     snapshot = Snapshot(data=[dataset])
     try:
-        with suppress(Exception):  # the sample will meet that error
+        with suppress(Exception):  # the sample will raise that error
             for position in sample.spread(len(dataset))[:16]:
                 dataset[position]
         after = {column.name: column.rows for column in items.columns_of(dataset)}

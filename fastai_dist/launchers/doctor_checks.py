@@ -133,8 +133,8 @@ def half_precision_fit() -> str | None:
     return _compare_with_one_process(make_model, 5e-3, half=True)
 
 
-_Check = tuple[Callable[[], str | None], str]  # and what to try if it fails
-_CHECKS: dict[str, _Check] = {
+_DoctorCheck = tuple[Callable[[], str | None], str]  # and what to try if it fails
+_CHECKS: dict[str, _DoctorCheck] = {
     "collectives": (collectives, NETWORK_ADVICE),
     "run once": (run_once, "Give each job a port of its own, and install the same fastai_dist on every machine."),
     "shared memory": (shared_memory, SHM_ADVICE),
@@ -145,7 +145,7 @@ _CHECKS: dict[str, _Check] = {
         "fastai and torch that fastai_dist requires.",
     ),
 }
-_GPU_CHECKS: dict[str, _Check] = {
+_GPU_CHECKS: dict[str, _DoctorCheck] = {
     "batch norm in half precision": (
         half_precision_fit,
         "Suspect the driver or cuDNN. Until that is fixed, train without to_fp16(), or with sync_bn=False.",

@@ -20,7 +20,7 @@ from ..model.optimizers import all_parameters
 
 
 @dataclass
-class Call:
+class LearnerCall:
     """The method with its arguments, and what the caller has set up around it."""
 
     learn: Learner
@@ -33,7 +33,7 @@ class Call:
     wandb_config: dict[str, Any] | None  # if the caller has a run
 
     @classmethod
-    def of(cls, learn: Learner, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
+    def of(cls, learn: Learner, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "LearnerCall":
         """Capture a call, with this thread's autocast and gradient modes."""
         extras = ModelExtras.of(all_parameters(learn), learn.model)
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}

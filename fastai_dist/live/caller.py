@@ -31,7 +31,7 @@ from ..process.state import backend
 from ..process.temporary import TemporaryJob
 from ..watchdog.runs import is_lost_connection
 from ..watchdog.stacks import shorten_traceback
-from .call import Call, backend_for, device_and_threads, wait_for_device
+from .call import LearnerCall, backend_for, device_and_threads, wait_for_device
 from .callbacks import caller_only_callbacks, forbid_training_changes
 from .channel import READY, CallRequest
 from .output import forwarding_warnings
@@ -62,7 +62,7 @@ def call_with_workers(ranks: int, learn: Learner, method: str, args: tuple[Any, 
     check_can_start_ranks()
     if threading.current_thread() is not threading.main_thread():
         raise DistributedError("nprocs works on the main thread only. From another thread, call launch(function).")
-    call = Call.of(learn, method, args, kwargs)
+    call = LearnerCall.of(learn, method, args, kwargs)
     caller_only = caller_only_callbacks(learn, list(L(kwargs.get("cbs"))))
     try:
         return _attempt(ranks, call, caller_only)
@@ -76,7 +76,7 @@ def call_with_workers(ranks: int, learn: Learner, method: str, args: tuple[Any, 
     return _attempt(ranks, call, caller_only)
 
 
-def _pack(call: Call, caller_only: dict[Callback, str]) -> _Payload:
+def _pack(call: LearnerCall, caller_only: dict[Callback, str]) -> _Payload:
     """Pickle the call, or raise an error that names what cannot be sent."""
     order = []
     buffers = {}
@@ -155,7 +155,7 @@ def _load(data: bytes) -> Any:
     return pickling.loads(data, backend().device)
 
 
-def _attempt(ranks: int, call: Call, caller_only: dict[Callback, str]) -> Any:
+def _attempt(ranks: int, call: LearnerCall, caller_only: dict[Callback, str]) -> Any:
     """Send the call, make it on all ranks, and return rank 0's result or raise the first real error."""
     gpus = _gpus(call.learn, ranks)
     threads = max(1, torch.get_num_threads() // ranks)
@@ -194,7 +194,7 @@ def _attempt(ranks: int, call: Call, caller_only: dict[Callback, str]) -> Any:
     raise shorten_traceback(cause)
 
 
-def _run(call: Call, job: TemporaryJob, supervisor: Supervisor) -> tuple[Any, BaseException | None]:
+def _run(call: LearnerCall, job: TemporaryJob, supervisor: Supervisor) -> tuple[Any, BaseException | None]:
     """Make the call as rank 0, and leave the job with the workers. Returns the result and the exception."""
     result = None
     error = None

@@ -29,7 +29,7 @@ from .pool import Pool, Worker, WorkerLost
 from .stopping import Position, Stopper
 
 _STEP_SECONDS = 3.0  # after an interrupt, for the ranks to end their step
-_SAME_ERROR_SECONDS = 0.5  # after an exception on one rank, for the others to meet it too
+_SAME_ERROR_SECONDS = 0.5  # after an exception on one rank, for the others to raise it too
 _UNWIND_SECONDS = 3.0  # after SIGINT, for a rank to end its call
 _LEAVE_SECONDS = 30.0  # after a call that ended well, to destroy the process groups
 _SIGNAL_EVERY_SECONDS = 0.5

@@ -20,7 +20,7 @@ from ..launchers.local.fork_server import die_with_parent
 from ..launchers.transfer import drift
 from ..launchers.transfer.caller_state import pack_error
 from ..process.temporary import TemporaryJob
-from .call import Call, backend_for, device_and_threads, wait_for_device
+from .call import LearnerCall, backend_for, device_and_threads, wait_for_device
 from .channel import LEAVE, READY, CallOutcome, CallRequest, Channel
 from .stopping import Stopper
 
@@ -103,7 +103,7 @@ def _serve_call(channel: Channel, request: CallRequest, buffers: _BufferCache) -
         channel.send(LEAVE)
 
 
-def _load(request: CallRequest, buffers: Iterator[np.ndarray], device: torch.device, undo: ExitStack) -> Call:
+def _load(request: CallRequest, buffers: Iterator[np.ndarray], device: torch.device, undo: ExitStack) -> LearnerCall:
     """Unpickle the call, and make this process like the caller until `undo` closes."""
     state = request.pickled.load(device, undo, buffers)
     if names := drift.differences(state.modules, adopt_constants=True):
@@ -114,12 +114,12 @@ def _load(request: CallRequest, buffers: Iterator[np.ndarray], device: torch.dev
     warnings.filterwarnings("ignore", "FigureCanvasAgg is non-interactive")
     # torch gives these once in a process, and the caller has had its turn, perhaps before the call.
     warnings.filterwarnings("ignore", ".*will be suppressed for the rest of this program")
-    call: Call = state.call[0]
+    call: LearnerCall = state.call[0]
     undo.enter_context(call.worker_context())
     return call
 
 
-def _run(call: Call, job: TemporaryJob, stopper: Stopper) -> CallOutcome:
+def _run(call: LearnerCall, job: TemporaryJob, stopper: Stopper) -> CallOutcome:
     try:
         with stopper.armed():
             job.join()

@@ -18,7 +18,7 @@ from .optimizers import AnyOptimizer
 Tensors = list[Tensor]
 States = list[dict[str, Any]]  # each parameter's, in `opt.state`
 Hypers = dict[str, float]
-Kernel = Callable[[Tensors, Tensors, States, Hypers, float, bool], None]
+StepKernel = Callable[[Tensors, Tensors, States, Hypers, float, bool], None]
 
 
 def _buffers(states: States, name: str) -> list[Tensor]:
@@ -75,7 +75,7 @@ def _adam(params: Tensors, grads: Tensors, states: States, hyper: Hypers, wd: fl
 
 
 _DAMPENED = "average_grad with dampening"
-_KERNELS: dict[tuple[Any, ...], tuple[Kernel, tuple[str, ...]]] = {
+_KERNELS: dict[tuple[Any, ...], tuple[StepKernel, tuple[str, ...]]] = {
     (fastai_optimizer.sgd_step,): (partial(_sgd, False), ()),
     (fastai_optimizer.average_grad, fastai_optimizer.momentum_step): (partial(_sgd, True), ("grad_avg",)),
     (fastai_optimizer.average_sqr_grad, fastai_optimizer.rms_prop_step): (partial(_rms_prop, False), ("sqr_avg",)),
@@ -90,7 +90,7 @@ _KERNELS: dict[tuple[Any, ...], tuple[Kernel, tuple[str, ...]]] = {
 }
 
 
-def _recipe(opt: AnyOptimizer) -> tuple[Kernel, tuple[str, ...], bool] | None:
+def _recipe(opt: AnyOptimizer) -> tuple[StepKernel, tuple[str, ...], bool] | None:
     """Return the kernel for `opt`, its state's names, and whether its weight decay is decoupled; None if unknown."""
     if type(opt) is not fastai_optimizer.Optimizer:
         return None

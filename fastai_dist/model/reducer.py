@@ -22,7 +22,7 @@ from ..process.timing import profiled
 from . import embeddings
 from .buckets import Bucket, TracedBucket, group_by_size
 
-CommHook = tuple[Any, Callable[..., Any]]  # the arguments of DDP's `register_comm_hook`
+StateAndHook = tuple[Any, Callable[..., Any]]  # the arguments of DDP's `register_comm_hook`
 _WHAT = "the gradients"
 _MESSAGE_ROOM = 4096  # elements after the last bucket's gradients, for what travels with them
 
@@ -39,7 +39,7 @@ class GradientReducer:
         collectives: Collectives,
         params: list[Tensor],
         bucket_bytes: int,
-        comm_hook: CommHook | None,
+        comm_hook: StateAndHook | None,
         tables: Sequence[Tensor],
         owners: Mapping[Tensor, int],  # parameters that one rank steps are given buckets by that rank
     ) -> None:

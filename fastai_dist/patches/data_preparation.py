@@ -18,13 +18,15 @@ from ..compat.patching import Function, around, patched_attributes
 from ..coordination.shared_writes import write_once
 from ..process.state import joined_job
 
-Arguments = dict[str, Any]
+ArgumentsByName = dict[str, Any]
 
 _PATH_PARAMETERS = ("path", "dest", "src", "fname", "outname", "output_dir", "url_file")
 _SPEED_PARAMETERS = ("n_workers", "max_workers")
 
 
-def _once(owner: Any, name: str, outputs: Callable[[Arguments, Any], Iterable[Path]], tokenizer: str = "tok") -> None:
+def _once(
+    owner: Any, name: str, outputs: Callable[[ArgumentsByName, Any], Iterable[Path]], tokenizer: str = "tok"
+) -> None:
     """Patch a function that writes files. `outputs` lists them, given the arguments and the result.
 
     A tokenizer that the call trains, in the parameter that `tokenizer` names, is trained on the other ranks too.
@@ -49,7 +51,7 @@ def _once(owner: Any, name: str, outputs: Callable[[Arguments, Any], Iterable[Pa
         return result
 
 
-def _key(name: str, arguments: Arguments) -> str:
+def _key(name: str, arguments: ArgumentsByName) -> str:
     """Return a digest that is equal on the ranks that ask for the same files."""
     described = {
         parameter: _describe(Path(value) if parameter in _PATH_PARAMETERS and isinstance(value, str) else value)
@@ -77,16 +79,16 @@ def _describe(value: Any, with_attributes: bool = True) -> Any:
     return getattr(value, "__qualname__", type(value).__qualname__), attributes
 
 
-def _resized(arguments: Arguments, _: None) -> Iterable[Path]:
+def _resized(arguments: ArgumentsByName, _: None) -> Iterable[Path]:
     return Path(arguments["dest"]).glob("**/*" if arguments["recurse"] else "*")
 
 
-def _one_resized(arguments: Arguments, _: None) -> Iterable[Path]:
+def _one_resized(arguments: ArgumentsByName, _: None) -> Iterable[Path]:
     file = Path(arguments["dest"], arguments["file"])
     return [file.with_suffix(arguments["ext"] or file.suffix)]
 
 
-def _tokenized_csv(arguments: Arguments, _: None) -> Iterable[Path]:
+def _tokenized_csv(arguments: ArgumentsByName, _: None) -> Iterable[Path]:
     source = arguments["fname"]
     return [arguments["outname"] or source.with_name(f"{source.stem}_tok.csv")]
 

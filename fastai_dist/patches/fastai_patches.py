@@ -2,6 +2,7 @@
 
 import sys
 import types
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -48,7 +49,7 @@ def _with_events(original: Function, learn: Learner, *args: Any, **kwargs: Any) 
 
 
 def _run_stage(
-    original: Function, learn: Learner, body: Function, stage: str, cancel: Any, final: Function = noop
+    original: Function, learn: Learner, body: Function, stage: str, cancel: type[Exception], final: Function = noop
 ) -> None:
     """Run a stage of the loop. A fit that is distributed or has checkpoints opens a session first."""
     session = session_of(learn)
@@ -76,7 +77,7 @@ def _call_one(original: Function, learn: Learner, event: str) -> Any:
 
 
 @around(Learner, "add_cbs")
-def _add_cbs(original: Function, learn: Learner, cbs: Any) -> Any:
+def _add_cbs(original: Function, learn: Learner, cbs: Callback | Iterable[Callback] | None) -> Learner:
     """Put our hooks back around methods that others have replaced. Every fit begins with this call."""
     result = original(learn, cbs)
     if any(type(callback).__module__.startswith("fastai_dist.") for callback in learn.cbs):
@@ -194,7 +195,7 @@ around(text_learner.TextLearner, "save_encoder")(saving.save_encoder)
 around(text_learner.TextLearner, "load_encoder")(saving.load_encoder)
 around(text_learner.TextLearner, "load_pretrained")(saving.load_pretrained)
 
-# Ranks above 0 save nothing, even a model that they have trained by themselves. They are to say so.
+# Ranks above 0 save nothing. These warn if such a rank has trained the model by itself, and so loses it.
 
 around(Learner, "save")(outside.save)
 around(Learner, "export")(outside.save)

@@ -39,7 +39,7 @@ NETWORK_ADVICE = (
     "Name the network interface in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME. On GPUs, NCCL_DEBUG=INFO says more, "
     "and NCCL_P2P_DISABLE=1 avoids a faulty link between cards."
 )
-# NCCL tries peer-to-peer even with a card that a cgroup hides: https://github.com/NVIDIA/nccl/issues/1948
+# NCCL tries peer-to-peer even with a GPU that a cgroup hides: https://github.com/NVIDIA/nccl/issues/1948
 _BINDING_ADVICE = (
     "The ranks of this machine see different cards, and NCCL may be unable to reach those that are hidden from it. "
     "Under SLURM, use --gpus-per-node in place of --gpus-per-task, or give srun --gres-flags=allow-task-sharing."

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..backends.base import Backend
-from ..common.generators import generator_state, seed_generator, set_generator_state
+from ..common.generators import Generator, generator_state, seed_generator, set_generator_state
 
 State = dict[str, Any]  # plain values only: they can be compared, and stored without pickled code
 
@@ -133,7 +133,7 @@ class EpochRng:
 
     @contextmanager
     def private(
-        self, purpose: str, position: int, generators: Sequence[Any] = (), shares_python: bool = False
+        self, purpose: str, position: int, generators: Sequence[Generator] = (), shares_python: bool = False
     ) -> Iterator[None]:
         """Draw numbers for this rank and this place in the epoch, also from these `generators` of the user's.
 
@@ -156,7 +156,7 @@ class EpochRng:
                 for generator, state in zip(generators, before):
                     set_generator_state(generator, state)
 
-    def digest(self, generators: Sequence[Any] = ()) -> int:
+    def digest(self, generators: Sequence[Generator] = ()) -> int:
         """Return a checksum of the process's generators and of `generators`, to tell whether any has drawn."""
         return hash((digest(self._backend), *map(generator_state, generators)))
 
@@ -178,7 +178,7 @@ class UntouchedRng(EpochRng):
 
     @contextmanager
     def private(
-        self, purpose: str, position: int, generators: Sequence[Any] = (), shares_python: bool = False
+        self, purpose: str, position: int, generators: Sequence[Generator] = (), shares_python: bool = False
     ) -> Iterator[None]:
         yield
 

@@ -147,13 +147,13 @@ class Recomputation:
         return input
 
     def _checkpointed(self, func: Callable[..., Any], layers: Sequence[nn.Module], args: Any, kwargs: Any) -> Any:
-        as_now = self._divider.as_now() if self._divider else nullcontext
+        replay_context = self._divider.replay_context() if self._divider else nullcontext
         with patched_attributes(self, _in_block=True):
-            return call_checkpointed(func, layers, args, kwargs, partial(self._recomputing, as_now))
+            return call_checkpointed(func, layers, args, kwargs, partial(self._recomputing, replay_context))
 
     @contextmanager
-    def _recomputing(self, as_then: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
-        with patched_attributes(self, _in_block=True), as_then():
+    def _recomputing(self, replay_context: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+        with patched_attributes(self, _in_block=True), replay_context():
             yield
 
 

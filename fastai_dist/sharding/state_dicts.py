@@ -5,7 +5,7 @@ from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ..common.nested import map_tensors, tensors_in
@@ -29,7 +29,7 @@ class SavingProxy(NamedTuple):
 
 
 def for_saving(
-    placement: ShardedModel, model: Any, opt: AnyOptimizer | None, local_shards: bool
+    placement: ShardedModel, model: nn.Module, opt: AnyOptimizer | None, local_shards: bool
 ) -> tuple[SavingProxy, SavingProxy]:
     """Return proxies of the model and the optimizer, gathered on rank 0's host. Every rank must call this.
 
@@ -55,7 +55,7 @@ def _from_local_shard(like: Tensor, rows: Tensor) -> Tensor:
 class ModelLoadingProxy(NamedTuple):
     """Loads this rank's part of each tensor."""
 
-    model: Any
+    model: nn.Module
     take_shard: ShardFunction
 
     def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> object:
@@ -91,7 +91,7 @@ class OptimizerLoadingProxy(NamedTuple):
 
 
 def for_loading(
-    model: Any, opt: AnyOptimizer, local_shards: bool, is_mapped: bool
+    model: nn.Module, opt: AnyOptimizer, local_shards: bool, is_mapped: bool
 ) -> tuple[ModelLoadingProxy, OptimizerLoadingProxy]:
     """Return proxies that load what `for_saving` wrote. `is_mapped` says that the file is memory-mapped."""
 

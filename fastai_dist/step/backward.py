@@ -37,7 +37,7 @@ class BackwardPasses(GradientHooks):
     def __init__(
         self, step: ForwardStep, reducers: ReducerCache, step_reducer: StepReducer, will_step: Callable[[], bool]
     ) -> None:
-        self.is_before_step = False  # so any backward pass adds to the step's gradients
+        self.is_before_step = False  # while True, any backward pass adds to the step's gradients
         self._step = step
         self._learn = step.learn
         self._placement = step.setup.placement
@@ -56,7 +56,7 @@ class BackwardPasses(GradientHooks):
 
     # The Learner's backward pass
 
-    def run_learners(self, body: Call) -> None:
+    def run_learner_backward(self, body: Call) -> None:
         """Run fastai's backward pass, `body`. Every rank must call this."""
         loss = self._learn.loss_grad
         sliced = self._fields.sliced.get("loss_grad")
@@ -79,8 +79,8 @@ class BackwardPasses(GradientHooks):
         With `overlap`, each bucket's all-reduce starts as soon as the bucket is full.
         """
         step = self._step
-        is_unseen = not (self._handlers.may_read_gradients or step.has_own_loop or has_own_step(self._learn))
-        only_for = self._placement.owners if overlap and is_unseen and reduces else {}
+        is_unread = not (self._handlers.may_read_gradients or step.has_own_loop or has_own_step(self._learn))
+        only_for = self._placement.owners if overlap and is_unread and reduces else {}
         reducer = self.reducer()
         with ExitStack() as stack:
             stack.enter_context(self._job.waiting("the backward pass", computing=True))
@@ -107,8 +107,8 @@ class BackwardPasses(GradientHooks):
 
     # Backward passes of the user's
 
-    def run_users(self, engine: Callable[..., Any], roots: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
-        """Run a call of autograd's `engine`, which the user's code may make with no event: in SAM, say, or by hand."""
+    def run_user_backward(self, engine: Callable[..., Any], roots: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run a call of autograd's `engine` that the user's code makes, as SAM does, and average its gradients."""
         run = partial(engine, roots, grads, *args, **kwargs)
         if not self._step.in_batch or self._is_running or in_backward_pass() or context.current is not None:
             return run()

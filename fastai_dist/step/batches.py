@@ -49,7 +49,7 @@ class Lockstep:
         self.lookahead = 1  # how many batches one message describes, and so how many can run without another
         self.is_independent = False  # set in an evaluation whose remaining batches need no collective
         self.current = StepBatch(None, Partition.even(0, collectives.rank, collectives.world_size))  # yielded last
-        self.request = CheckpointRequest()  # of any rank, in the last metadata
+        self.request = CheckpointRequest()  # all ranks' requests, merged from the last metadata
         self._collectives = collectives
         self._job = collectives.job
         self._prefetcher = prefetcher
@@ -138,7 +138,7 @@ class Lockstep:
         yield from self._independent_batches()
 
     def _step_batch(self, local: LocalBatch, slices: tuple[SliceInfo, ...]) -> StepBatch:
-        """Return this rank's slice; or the global batch, if what the ranks have loaded are not slices of one."""
+        """Return this rank's slice, or the global batch if the ranks' parts cannot be joined, as after padding."""
         counts = tuple(info.rows for info in slices)
         are_alike = len({info.digest for info in slices if info.rows or info.needs_whole}) == 1
         if any(info.needs_whole for info in slices) or not are_alike:

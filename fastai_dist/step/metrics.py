@@ -66,7 +66,7 @@ class _Additive:
         raise NotImplementedError
 
 
-class _Loss(_Additive):
+class _AverageLoss(_Additive):
     """`AvgLoss`, and its subclass `Perplexity`."""
 
     reads_predictions = False
@@ -79,7 +79,7 @@ class _Loss(_Additive):
         self.metric.count += batch_size
 
 
-class _Function(_Additive):
+class _FunctionMetric(_Additive):
     """An `AvgMetric` whose function has a known reduction, or a `LossMetric`."""
 
     def __init__(self, metric: Metric, reduction: Reduction) -> None:
@@ -110,7 +110,7 @@ class _Function(_Additive):
         self.metric.count += batch_size
 
 
-class _State(_Additive):
+class _StatefulMetric(_Additive):
     """One of fastai's metrics whose state is sums or lists. A slice is accumulated in an empty copy of it."""
 
     def __init__(self, metric: Metric) -> None:
@@ -170,13 +170,13 @@ def _as_additive(metric: Metric) -> _Additive | None:
     if not _accumulates_as_fastai_does(metric):
         return None
     if accumulate is AvgLoss.accumulate:
-        return _Loss(metric)
+        return _AverageLoss(metric)
     if accumulate is fastai_metrics.LossMetric.accumulate:
-        return _Function(metric, Reduction(Kind.MEAN))
+        return _FunctionMetric(metric, Reduction(Kind.MEAN))
     if accumulate is AvgMetric.accumulate:
         reduction = _reduction_of(metric)
-        return _Function(metric, reduction) if reduction else None
-    return _State(metric) if accumulate in _ADDITIVE_STATE else None
+        return _FunctionMetric(metric, reduction) if reduction else None
+    return _StatefulMetric(metric) if accumulate in _ADDITIVE_STATE else None
 
 
 def is_shown_global_batch(metric: Metric) -> bool:

@@ -1,6 +1,7 @@
 """The all-reduce that ends a training batch: the last bucket of gradients, the loss and the next batch's metadata.
 
-On the CPU these are one collective. On a GPU the metadata goes from host to host, and the loss stays on the device.
+Over gloo these are one collective. Through shared memory, the loss and the metadata follow the bucket. On a GPU the
+metadata goes from host to host, and the loss stays on the device.
 A batch that only accumulates gradients may skip it: its loss is deferred, and sent with a later batch's.
 """
 
@@ -32,7 +33,7 @@ class StepReducer:
 
     def __init__(self, step: ForwardStep, reducers: ReducerCache) -> None:
         self.deferred: list[_DeferredBatch] = []
-        self.loss_is_sent = False  # this batch's has been all-reduced or deferred
+        self.loss_is_sent = False  # this batch's loss has been all-reduced or deferred
         self._step = step
         self._job = step.job
         self._fields = step.fields

@@ -35,7 +35,7 @@ class TrainStep(ForwardStep):
         self._replicas = replicas
         self._on_batch_end = on_batch_end
         self._has_stepped = False  # in the current batch
-        self._is_deferred = False  # the current batch's loss
+        self._is_deferred = False  # the current batch's loss is all-reduced with a later batch's
 
     # The pass
 
@@ -44,7 +44,7 @@ class TrainStep(ForwardStep):
         with ExitStack() as stack:
             if is_compiled(self.learn.model) and self.passes.reducer().overlaps:
                 stack.enter_context(compiling_in_buckets(self.setup.options.bucket_bytes))
-            stack.enter_context(backward_intercepted(self.passes.run_users))
+            stack.enter_context(backward_intercepted(self.passes.run_user_backward))
             stack.enter_context(self.serving_batches())
             try:
                 self.accumulation.look_ahead()
@@ -90,7 +90,7 @@ class TrainStep(ForwardStep):
 
     def backward(self, body: Call) -> None:
         """Run the Learner's own backward pass."""
-        self.passes.run_learners(body)
+        self.passes.run_learner_backward(body)
 
     def after_cancel_backward(self) -> None:
         self.passes.reducer().has_unreduced = True  # the callback that cancelled may have set gradients of its own
@@ -145,7 +145,7 @@ class TrainStep(ForwardStep):
         return is_accumulating and self.lockstep.knows_next_batch and not needs_loss
 
     def record(self, call_recorder: Call) -> None:
-        """Accumulate the metrics, and leave the Recorder the smoothed loss. It hears of a deferred batch later."""
+        """Accumulate the metrics, and call the Recorder for the smoothed loss, unless this batch's loss is deferred."""
         if self.metrics.has_metrics:
             self.accumulate_metrics(None if self._is_deferred else call_recorder)
         elif not self._is_deferred:

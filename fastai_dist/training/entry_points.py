@@ -1,6 +1,5 @@
 """Opening a session for the Learner's methods other than `fit`. Each wrapper is given fastai's method as `original`."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from inspect import signature
 from typing import Any
@@ -10,13 +9,12 @@ from fastai.learner import Learner
 from fastai.text.data import LMDataLoader
 from fastcore.foundation import L
 
+from ..compat.patching import Function
 from ..consistency import agreement
 from ..data.loader import source_for, unwrap
 from ..options import Options
 from .session import Session, open_sessions, session_of
 from .trainer import DistributedTrainer
-
-Method = Callable[..., Any]
 
 
 def options_of(learn: Learner, more_callbacks: Any = None) -> Options | None:
@@ -25,7 +23,7 @@ def options_of(learn: Learner, more_callbacks: Any = None) -> Options | None:
     return next((cb.distrib_options for cb in reversed(callbacks) if isinstance(cb, DistributedTrainer)), None)
 
 
-def evaluate(original: Method, learn: Learner, *args: Any, **kwargs: Any) -> Any:
+def evaluate(original: Function, learn: Learner, *args: Any, **kwargs: Any) -> Any:
     """Run `validate`, `get_preds` or `tta` on all ranks, if the Learner is distributed."""
     arguments = signature(original, follow_wrapped=False).bind_partial(learn, *args).arguments | kwargs
     del arguments["self"]
@@ -82,7 +80,7 @@ def _is_alone_in_a_callback(session: Session, what: str) -> bool:
     return not job.is_unanimous(what)
 
 
-def on_this_rank(original: Method, learn: Learner, *args: Any, **kwargs: Any) -> Any:
+def on_this_rank(original: Function, learn: Learner, *args: Any, **kwargs: Any) -> Any:
     """Call a method as on an ordinary Learner, with no other rank taking part."""
     if session := session_of(learn):
         with session.on_this_rank():
@@ -91,7 +89,7 @@ def on_this_rank(original: Method, learn: Learner, *args: Any, **kwargs: Any) ->
         return original(learn, *args, **kwargs)
 
 
-def lr_find(original: Method, learn: Learner, *args: Any, **kwargs: Any) -> Any:
+def lr_find(original: Function, learn: Learner, *args: Any, **kwargs: Any) -> Any:
     """Run `lr_find` with the loaders wrapped already, since it reads their length before its fit begins."""
     options = options_of(learn)
     if options is None or session_of(learn):

@@ -9,6 +9,8 @@ from torch import nn
 
 from ..options import CommHook, Options, checked_shares, checked_sync_bn, read_kwargs_handlers, refuse_keyword
 from ..sharding import PendingWeights
+from ..sharding.meta.weight_files import WeightsChoice
+from ..sharding.units import UnitChoice
 
 
 class DistributedTrainer(Callback):
@@ -33,8 +35,8 @@ class DistributedTrainer(Callback):
         shares: Sequence[float] | None = None,  # For unequal GPUs: each rank's part of a global batch, such as [3, 1]
         recompute: bool = False,  # Recompute activations in the backward pass, to save their memory
         shard: str | None = None,  # Each rank keeps only its part of the 'optimizer' state, or of the 'model' too
-        shard_units: Any = None,  # With shard='model': the submodules that are gathered one at a time
-        weights: Any = None,  # A file, a Hugging Face folder or a state dict to load, also into a model built on meta
+        shard_units: UnitChoice = None,  # With shard='model': the submodules that are gathered one at a time
+        weights: WeightsChoice | None = None,  # A file, a Hugging Face folder or a state dict to load, also onto meta
         checks: bool = True,  # Compare the ranks' data, hyperparameters and weights, and say if they differ
         bucket_cap_mb: float | None = None,  # The size of a bucket of gradients, in MiB; 25 by default
         comm_hook: CommHook | tuple[object, CommHook] | None = None,  # A DDP communication hook, or `(state, hook)`

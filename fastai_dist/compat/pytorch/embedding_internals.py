@@ -13,7 +13,7 @@ embedding_dense_backward = torch.ops.aten.embedding_dense_backward
 
 
 def lookups_intercepted(replacement: Callable[..., Tensor]) -> AbstractContextManager[None]:
-    """Wrap `torch.embedding`, which `F.embedding` calls once it has dealt with `max_norm` and tensor subclasses."""
+    """Wrap `torch.embedding`, which `F.embedding` calls once it has handled `max_norm` and tensor subclasses."""
     return replaced_on_this_thread(torch, "embedding", replacement)
 
 

@@ -19,7 +19,7 @@ PIPE = "display"  # the named pipe in the call's folder that rank 0 writes to
 _WIDGET = "application/vnd.jupyter.widget-view+json"  # it would refer to a model that the browser never got
 
 
-class _Source(Enum):
+class _Origin(Enum):
     RANK_0 = auto()
     LAUNCHER = auto()  # the other ranks, and whatever bypasses rank 0's `sys.stdout` and `sys.stderr`
 
@@ -61,11 +61,11 @@ class _TextOutput:
 
     def __init__(self, name: str) -> None:
         self._stream = getattr(sys, name)
-        self._decoders = {source: codecs.getincrementaldecoder("utf-8")("replace") for source in _Source}
+        self._decoders = {source: codecs.getincrementaldecoder("utf-8")("replace") for source in _Origin}
         self._flush = not hasattr(_shell(), "kernel")  # a kernel flushes by itself, at a rate that Jupyter accepts
-        self._unfinished: _Source | None = None  # whose line the cursor is in
+        self._unfinished: _Origin | None = None  # whose line the cursor is in
 
-    def feed(self, source: _Source, data: bytes) -> None:
+    def feed(self, source: _Origin, data: bytes) -> None:
         """Write the characters that `data` completes. Two sources never share a line."""
         text = self._decoders[source].decode(data)
         if not text or self._stream is None:
@@ -96,7 +96,7 @@ class CellOutput:
 
     def feed_text(self, name: str, data: bytes) -> None:
         """Show a piece of the launcher's "stdout" or "stderr"."""
-        self._streams[name].feed(_Source.LAUNCHER, data)
+        self._streams[name].feed(_Origin.LAUNCHER, data)
 
     def close(self) -> None:
         """Close the pipe."""
@@ -109,4 +109,4 @@ class CellOutput:
         elif kind == "clear":
             _shell().display_pub.clear_output(wait=content)
         else:
-            self._streams[kind].feed(_Source.RANK_0, content)
+            self._streams[kind].feed(_Origin.RANK_0, content)

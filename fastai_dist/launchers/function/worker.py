@@ -51,10 +51,10 @@ def work(folder: Path) -> None:
             (folder / RESULT).write_bytes(pickle.dumps(pack_result(result, changed)))
     except Exception as error:
         raised = pack_error(error, state.rank)
-        draft = folder / f"draft-{os.getpid()}"
+        temporary = folder / f"draft-{os.getpid()}"
         with suppress(OSError):  # on a full disk, the launcher's report has to do
-            draft.write_bytes(pickle.dumps(raised))
-            draft.rename(folder / f"raised-{state.rank}")
+            temporary.write_bytes(pickle.dumps(raised))
+            temporary.rename(folder / f"raised-{state.rank}")
         raise
 
 

@@ -167,8 +167,8 @@ class Runner(NotebookClient):
         """Write the executed notebook, or say why that failed and return False."""
         self.set_widgets_metadata()
         try:
-            with replacing(output) as draft:
-                draft.write_text(nbformat.v4.writes(self.nb) + "\n", encoding="utf-8", errors="replace")
+            with replacing(output) as temporary:
+                temporary.write_text(nbformat.v4.writes(self.nb) + "\n", encoding="utf-8", errors="replace")
         except OSError as error:
             print(f"fastai_dist: --output {output} could not be written: {error.strerror}.", file=sys.stderr)
             return False

@@ -18,7 +18,7 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 
 from ...common.declarations import is_per_rank
-from ...common.generators import generator_state, set_generator_state
+from ...common.generators import Generator, generator_state, set_generator_state
 from ...common.rows import Partition
 from ...common.snapshot import generators_in
 from ...data.prefetcher import Prefetcher
@@ -86,7 +86,7 @@ class BatchHandlers:
         self.in_declared_code = False
         self.has_seen_batch = False  # unknown code has been given some of this batch whole
         self.has_touched_targets = False  # so the denominators that were counted on loading may be wrong
-        self.ran_backward = False  # through no slice, since the last poll
+        self.ran_backward = False  # since the last poll, a backward pass has run on whole tensors only
 
         self._learn = learn
         self._callbacks = callbacks
@@ -97,7 +97,7 @@ class BatchHandlers:
         self._prefetcher = prefetcher
         self._training = training
         self._running = "", ""  # the name of the code that is polled next, and its event
-        self._is_declared = False  # that code is
+        self._is_declared = False  # whether that code is `per_rank`
         self._last_reads: dict[tuple[str, str], set[str]] = defaultdict(set)  # by `_running`
         self._before: dict[str, Any] = {}  # the fields as declared code was given them
         self._wrapped: dict[str, tuple[list[Handler], list[Handler]]] = {}  # by event: before and after `_wrap`
@@ -128,7 +128,7 @@ class BatchHandlers:
                 set_generator_state(generators[holder, index, kind], state)
         self._classify_handlers(Counter(info for of_rank in infos for info in of_rank))
 
-    def _find_generators(self) -> dict[tuple[str, int, type], Any]:
+    def _find_generators(self) -> dict[tuple[str, int, type], Generator]:
         learn = self._learn
         holders = {callback.name: callback for callback in self._callbacks.unknown() if not is_per_rank(callback)}
         if not self._state.has_begun:
@@ -200,7 +200,7 @@ class BatchHandlers:
         self._before = {name: fields.get(name) for name in ("xb", "yb", "pred", *LOSSES)}
         self.has_touched_targets = True
 
-    def _call_declared(self, generators: list[Any], call: Call) -> None:
+    def _call_declared(self, generators: list[Generator], call: Call) -> None:
         with (
             self._prefetcher.private(repr(self._running), generators=generators),
             self.gradients.around_declared_code(),
