@@ -37,8 +37,8 @@ def visible_lines(output):
 
 
 def words_and_numbers(lines):
-    """Split a transcript, leaving out the epochs' times and the folder of a path."""
-    text = re.sub(r"\d\d:\d\d|\S*(?=/three/)", "", "\n".join(lines))
+    """Split a transcript, leaving out the epochs' times, the folder of a path, and which rank exited first."""
+    text = re.sub(r"\d\d:\d\d|\S*(?=/three/)|(?<=rank )\d(?= exited)", "", "\n".join(lines))
     return re.sub(NUMBER, "N", text).split(), [float(number) for number in re.findall(NUMBER, text)]
 
 
