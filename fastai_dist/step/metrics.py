@@ -4,7 +4,6 @@ A metric that is known to add up over rows is computed on each slice, and the pa
 end. Nothing is assumed of any other: it runs on every rank, and what it reads of the batch is gathered.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -63,7 +62,9 @@ class _Additive:
         raise NotImplementedError
 
     def add(self, parts: list[Any], batch_size: int) -> None:
-        raise NotImplementedError
+        """Add a batch to a running average. Each of the `parts` has a slice's total and count for every term."""
+        self.metric.total += torch.as_tensor(sum(map(global_value, zip(*parts)))) * batch_size
+        self.metric.count += batch_size
 
 
 class _AverageLoss(_Additive):
@@ -73,10 +74,6 @@ class _AverageLoss(_Additive):
 
     def measure(self, learn: Learner, terms: Callable[[], list[Term]], rows: int) -> Any:
         return read_terms(terms())
-
-    def add(self, parts: list[Any], batch_size: int) -> None:
-        self.metric.total += torch.tensor(sum(global_value(term) for term in zip(*parts))) * batch_size
-        self.metric.count += batch_size
 
 
 class _FunctionMetric(_Additive):
@@ -96,18 +93,11 @@ class _FunctionMetric(_Additive):
         if isinstance(value, Tensor):
             value = plain(value).detach().cpu()
             value = value if value.ndim else value.item()
-        denominator = self.reduction.denominator
-        return value, rows if denominator is None else float(denominator(learn.pred, *learn.yb))
-
-    def add(self, parts: list[Any], batch_size: int) -> None:
         if self.reduction.kind is Kind.SUM:
-            value = sum(value for value, _ in parts)
-        elif count := sum(count for _, count in parts):
-            value = sum(value * weight for value, weight in parts if weight) / count
-        else:
-            value = math.nan
-        self.metric.total += torch.as_tensor(value) * batch_size
-        self.metric.count += batch_size
+            return [(value, None)]
+        denominator = self.reduction.denominator
+        count = rows if denominator is None else float(denominator(learn.pred, *learn.yb))
+        return [(value * count if count else 0.0, count)]  # a mean of nothing is NaN
 
 
 class _StatefulMetric(_Additive):
