@@ -119,7 +119,7 @@ class Fields:
             group = [name for name in pending if self.sliced[name].partition.counts == partition.counts]
             values = {name: self.get(name) for name in group}
             sliced = Sliced(partition, {name: self.sliced.pop(name).layout for name in group})
-            self.check_joinable(reader, {name: values[name] for name in ("xb", "yb") if name in values}, sliced)
+            self._check_joinable(reader, {name: values[name] for name in ("xb", "yb") if name in values}, sliced)
             gathered = gather(self._collectives, self.exchange, reader, values, sliced)
             for name, whole in gathered.value.items():
                 self._set(name, whole)
@@ -128,7 +128,15 @@ class Fields:
             if "pred" in group:
                 self._fill_deferred(values["pred"], gathered.value["pred"])
 
-    def check_joinable(self, reader: str, batch: Any, sliced: Sliced) -> None:
+    def gather_batch(self, reader: str, batch: Any, sliced: Sliced) -> Any:
+        """All-gather a loader's batch for the code `reader`, before it is in the fields. Every rank must call this."""
+        reader = reader[0].upper() + reader[1:]
+        self._check_joinable(reader, batch, sliced)
+        gathered = gather(self._collectives, self.exchange, reader, batch, sliced)
+        self._summary.record_gather(["the batch"], gathered.nbytes)
+        return gathered.value
+
+    def _check_joinable(self, reader: str, batch: Any, sliced: Sliced) -> None:
         """Raise if a loader's batch has a tensor without rows that differs between ranks. Every rank must call this."""
         with_rows = {id(tensor) for part, _ in parts_of(batch, sliced.layout) for tensor in tensor_leaves(part)}
         others = [tensor for tensor in tensor_leaves(batch) if id(tensor) not in with_rows]

@@ -7,33 +7,18 @@ from ..common.nested import tensor_leaves
 from ..common.rows import Layout, Partition, Sliced, assume_layout, count_rows, take
 from ..data.prefetcher import Prefetcher
 from ..data.source import Stage
-from ..gathering.boundary import gather
-from ..process.collectives import Collectives
-from .divider import Divider
-from .fields import Fields
 from .probe import Arguments, Verdict
-from .summary import Summary
-from .verdicts import Verdicts
+from .state import GlobalBatchState
 
 
 class Transforms:
     """Applies the batch transforms to the batches of one epoch."""
 
-    def __init__(
-        self,
-        prefetcher: Prefetcher,
-        collectives: Collectives,
-        verdicts: Verdicts,
-        divider: Divider,
-        fields: Fields,
-        summary: Summary,
-    ) -> None:
+    def __init__(self, prefetcher: Prefetcher, state: GlobalBatchState) -> None:
         self._prefetcher = prefetcher
-        self._collectives = collectives
-        self._verdicts = verdicts
-        self._divider = divider
-        self._fields = fields
-        self._summary = summary
+        self._state = state
+        self._verdicts = state.verdicts
+        self._divider = state.divider
         self._stages = prefetcher.source.stages()
         self.are_audited = all(stage.is_fastai for stage in self._stages)
 
@@ -75,13 +60,5 @@ class Transforms:
             return result, Sliced(sliced.partition, verdict.layout)
         name = f"the transform {stage.name}"
         if verdict.reason:
-            self._summary.whole[id(stage.transform)] = f"{name}, since {verdict.reason}"
-        return stage.call(self.gather(name, batch, sliced)), None
-
-    def gather(self, reader: str, batch: Any, sliced: Sliced) -> Any:
-        """All-gather the batch for the code `reader`. Every rank must call this."""
-        reader = reader[0].upper() + reader[1:]
-        self._fields.check_joinable(reader, batch, sliced)
-        gathered = gather(self._collectives, self._divider.exchange, reader, batch, sliced)
-        self._summary.record_gather(["the batch"], gathered.nbytes)
-        return gathered.value
+            self._state.summary.whole[id(stage.transform)] = f"{name}, since {verdict.reason}"
+        return stage.call(self._state.fields.gather_batch(name, batch, sliced)), None

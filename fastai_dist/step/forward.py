@@ -47,9 +47,7 @@ class ForwardStep:
         self.fields.reveal()  # a callback may have begun this pass from within another's batch
 
         self.handlers = BatchHandlers(learn, setup.callbacks, collectives, state, setup.prefetcher, training)
-        self.transforms = Transforms(
-            setup.prefetcher, collectives, state.verdicts, self.divider, self.fields, state.summary
-        )
+        self.transforms = Transforms(setup.prefetcher, state)
         self.loss = LossCaller(setup, collectives, self.handlers, self.transforms.are_audited, training)
         self.batch_norm = BatchNormSync(collectives) if setup.options.sync_bn else None
         # In training a signal is acted on after an optimizer step. In evaluation it ends the batches.
@@ -101,7 +99,7 @@ class ForwardStep:
             batch, sliced = self.transforms.finish(current.batch, partition, current.layout)
             if sliced and (self.has_own_loop or not self.state.divides):
                 self.state.summary.readers[_OWN_LOOP] = ""
-                batch = self.transforms.gather(_OWN_LOOP, batch, sliced)
+                batch = self.fields.gather_batch(_OWN_LOOP, batch, sliced)
                 sliced = None
             self._loaded = sliced
             self.loss.denominators = current.denominators if sliced else None
