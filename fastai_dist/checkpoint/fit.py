@@ -10,13 +10,12 @@ from fastai.callback.tracker import TrackerCallback
 from fastai.torch_core import rank_distrib
 from torch import nn
 
-from ..compat.fastai_internals import handles
 from ..data.loader import source_for, unwrap
 from ..data.prefetcher import EpochPlan, Prefetcher
 from ..data.source import Source, Start
 from ..errors import DistributedError
 from ..process import rng
-from ..step.callbacks.caller import is_fastai_handler
+from ..step.callbacks.caller import has_user_handler
 from ..step.callbacks.cancels import Call
 from ..step.metadata import CheckpointRequest
 from ..training.announcement import erase_progress_bar
@@ -167,8 +166,7 @@ class FitCheckpoints:
                 self._write(snapshot)
 
     def _has_user_handler(self, *events: str) -> bool:
-        pairs = ((callback, event) for callback in self.learn.cbs for event in events)
-        return any(handles(callback, event) and not is_fastai_handler(callback, event) for callback, event in pairs)
+        return any(has_user_handler(callback, event) for callback in self.learn.cbs for event in events)
 
     def _drop_training_snapshot(self) -> None:
         self._has_saved_training = False

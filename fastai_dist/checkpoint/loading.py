@@ -74,16 +74,12 @@ def _check_layers(learn: Learner, checkpoint: Checkpoint) -> None:
     saved = set(checkpoint.state["layers"])
     now = set(facts.layers(learn.model))
     if saved != now:
-        only_saved = sorted(saved - now)
-        only_now = sorted(now - saved)
+        only_saved = abbreviate(sorted(saved - now), 5) or "nothing"
+        only_now = abbreviate(sorted(now - saved), 5) or "nothing"
         raise DistributedError(
-            f"The checkpoint {checkpoint} is of another model. Only it has: {_some(only_saved)}. Only this Learner's "
-            f"has: {_some(only_now)}. Build the model as the run that wrote it did."
+            f"The checkpoint {checkpoint} is of another model. Only it has: {only_saved}. Only this Learner's "
+            f"has: {only_now}. Build the model as the run that wrote it did."
         )
-
-
-def _some(layers: list[str]) -> str:
-    return abbreviate(layers, 5) or "nothing"
 
 
 def _optimizer_fits(learn: Learner, checkpoint: Checkpoint, warn: bool) -> bool:

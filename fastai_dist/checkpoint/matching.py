@@ -156,5 +156,4 @@ def _warn_of(comparison: FitDifferences, checkpoint: Checkpoint) -> None:
 
 
 def _listed(found: list[Difference]) -> str:
-    texts = map(explain, found)
-    return abbreviate(texts, separator="; in ", before_count="; and in ")
+    return abbreviate(map(explain, found), separator="; in ", before_count="; and in ")

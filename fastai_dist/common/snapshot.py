@@ -46,12 +46,11 @@ class Snapshot:
     """The saved state of some objects. It follows attributes, containers, closures and the globals of the user's code.
 
     Tensors are copied to the host, except large ones that only `data` or a global leads to. The global random
-    generators are not part of it: see `process.rng`.
+    generators are not part of it: see `process.rng`. As a context manager, it calls `restore` at the end.
 
     Example:
-        snapshot = Snapshot(module, skip=[learn], copy_parameters=False)
-        module(x)
-        snapshot.restore()
+        with Snapshot(module, skip=[learn], copy_parameters=False):
+            module(x)
     """
 
     def __init__(
@@ -67,6 +66,12 @@ class Snapshot:
         self._copy_parameters = copy_parameters
         self._seen: dict[int, Any] = {id(obj): obj for obj in skip}  # holds them, so that no id is reused
         self.add(*objects, data=data)
+
+    def __enter__(self) -> "Snapshot":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.restore()
 
     @classmethod
     def of_learner(cls, learn: Learner, options: object = None) -> "Snapshot":

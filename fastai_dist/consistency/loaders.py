@@ -146,12 +146,10 @@ def _load_sample(job: Job, dataset: Any) -> np.ndarray:
     """Load a few evenly spaced items, return their sketches, and leave the dataset as it was."""
     count = _FASTAI_ITEMS_TO_LOAD if is_fastai_code(type(dataset)) else _ITEMS_TO_LOAD
     indices = range(0, len(dataset), max(1, len(dataset) // count))
-    snapshot = Snapshot(data=[dataset])
-    snapshot.seed_generators(0)  # an augmentation may have one with no seed
     sketches = [samples.summarise(None)]  # an empty table, in case no item loads
-    with _seeded_alike(job), as_one_process():
+    with Snapshot(data=[dataset]) as snapshot, _seeded_alike(job), as_one_process():
+        snapshot.seed_generators(0)  # an augmentation may have one with no seed
         for index in indices:
             with suppress(Exception):  # unless the loader skips the item, the fit will raise this error
                 sketches.append(samples.summarise(dataset[index]))
-    snapshot.restore()
     return np.concatenate(sketches)

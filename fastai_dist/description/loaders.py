@@ -25,9 +25,9 @@ def stored_digest(texts: Iterable[str]) -> str:
     return hashlib.blake2b("\0".join(texts).encode(errors="replace"), digest_size=6).hexdigest()
 
 
-def is_presharded(dl: Any) -> bool:
-    """Return whether the loader has this rank's data only."""
-    return source_for(dl, 0, 1, split_batches=False, training=True).presharded
+def is_presharded(dl: Any, training: bool = True) -> bool:
+    """Return whether the loader has this rank's data only, in training or else in an evaluation."""
+    return source_for(dl, 0, 1, split_batches=False, training=training).presharded
 
 
 def of_batching(dl: Any, world_size: int, split_batches: bool) -> Description:

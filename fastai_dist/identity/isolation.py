@@ -12,7 +12,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from functools import cache
 from types import FrameType
 from typing import Any, cast
@@ -64,11 +64,9 @@ class Guard:
         with _profiling(self._on_call):
             return func(*args)
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self) -> AbstractContextManager[None]:
         """Take the hook off for our own code, which need not be slowed down."""
-        with _profiling(None):
-            yield
+        return _profiling(None)
 
     def _on_call(self, frame: FrameType, event: str, called: Any) -> None:
         if self._unguarded is not None:

@@ -256,14 +256,11 @@ def _recording_failure(failures: dict[str, str], name: str) -> Iterator[None]:
 
 def _without_caches(dataset: Any, columns: list[items.Column]) -> list[items.Column]:
     """Return the columns that do not change when items are loaded."""
-    snapshot = Snapshot(data=[dataset])
-    try:
+    with Snapshot(data=[dataset]):
         with suppress(Exception):  # the sample will raise that error
             for position in sample.spread(len(dataset))[:16]:
                 dataset[position]
         after = {column.name: column.rows for column in items.columns_of(dataset)}
-    finally:
-        snapshot.restore()
     return [column for column in columns if np.array_equal(column.rows, after.get(column.name, ()))]
 
 

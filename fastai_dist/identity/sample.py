@@ -68,16 +68,13 @@ def take(dl: Any, positions: list[int], rows: int, count: int) -> LoaderSample:
         seed_host("the sample of a loader", number)  # stored records depend on this text
         snapshot.seed_generators(number)
 
-    try:
-        with _measured_statistics_fixed(dl):
-            if is_indexed(dl):
-                try:
-                    return _by_position(dl, positions, rows, count, seed)
-                except (LookupError, TypeError):  # its indices are no positions
-                    snapshot.restore()
-            return _from_the_start(dl, rows, count, seed)
-    finally:
-        snapshot.restore()
+    with snapshot, _measured_statistics_fixed(dl):
+        if is_indexed(dl):
+            try:
+                return _by_position(dl, positions, rows, count, seed)
+            except (LookupError, TypeError):  # its indices are no positions
+                snapshot.restore()
+        return _from_the_start(dl, rows, count, seed)
 
 
 @contextmanager

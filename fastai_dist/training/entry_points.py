@@ -11,7 +11,8 @@ from fastcore.foundation import L
 
 from ..compat.patching import Function
 from ..consistency import agreement
-from ..data.loader import source_for, unwrap
+from ..data.loader import unwrap
+from ..description.loaders import is_presharded
 from ..options import Options
 from .session import Session, open_sessions, session_of
 from .trainer import DistributedTrainer
@@ -51,16 +52,12 @@ def evaluate(original: Function, learn: Learner, *args: Any, **kwargs: Any) -> A
 
 def _keep_batch_order(arguments: dict[str, Any], dl: Any, what: str, is_given: bool) -> None:
     """Change fastai's `arguments` for a loader whose indices are not those of the global batches."""
-    presharded = _is_presharded(dl)
+    presharded = is_presharded(dl, training=False)
     if what == "get_preds" and (presharded or isinstance(dl, LMDataLoader)):
         arguments["reorder"] = False
     if presharded and not is_given and "presharded" in vars(dl) and what != "validate":
         arguments["dl"] = dl.new(shuffle=False, drop_last=False)  # as fastai would, but `new` drops the flag
         arguments["dl"].presharded = True
-
-
-def _is_presharded(dl: Any) -> bool:
-    return source_for(dl, 0, 1, split_batches=False, training=False).presharded
 
 
 def is_one_batch(dl: Any, what: str) -> bool:
@@ -69,7 +66,7 @@ def is_one_batch(dl: Any, what: str) -> bool:
     `show_results` and `summary` pass a list of ready-made batches, and a subclass's `predict` a single item.
     """
     is_single_item = what == "get_preds" and isinstance(dl, DataLoader) and dl.n == 1
-    return isinstance(dl, list | tuple) or (is_single_item and not _is_presharded(dl))
+    return isinstance(dl, list | tuple) or (is_single_item and not is_presharded(dl, training=False))
 
 
 def _is_alone_in_a_callback(session: Session, what: str) -> bool:

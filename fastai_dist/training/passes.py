@@ -7,6 +7,7 @@ from ..compat.patching import patched_attributes
 from ..consistency.order import agree_on_order, agree_on_stream
 from ..data.loader import DistributedDL
 from ..data.prefetcher import EpochPlan, Prefetcher
+from ..description.items import length
 from ..errors import DistributedError
 from ..process import rng
 from ..process.job import Job
@@ -17,7 +18,6 @@ from ..step.solo_step import SoloStep
 from ..step.train_step import TrainStep
 from .announcement import log
 from .session import Session
-from .wrapped_loaders import length
 
 
 def run_pass(session: Session, with_events: WithEvents, all_batches: Call, training: bool) -> None:

@@ -9,18 +9,11 @@ from ..backends.base import Backend
 from ..compat.fastai_callbacks import ENDLESS
 from ..data.loader import CallbackContext, DistributedDL, unwrap
 from ..data.source import Source, Start
+from ..description.items import length
 from ..options import Options
 from ..process import rng
 from ..process.job import Job
 from ..process.notices import warn_once
-
-
-def length(sized: Any) -> int | None:
-    """Return `len(sized)`, or None if it has no length."""
-    try:
-        return len(sized)
-    except TypeError:
-        return None
 
 
 def has_stream_without_length(learn: Learner) -> bool:
@@ -74,10 +67,10 @@ class WrappedLoaders:
 
     def _count(self, source: Source, job: Job | None) -> int:
         """Count the batches of a stream by reading it through once, for a schedule that needs its length."""
-        random_state = rng.get_state(self._backend)
         loader_state = source.get_state()
-        count = sum(1 for _ in source.open(rng.EpochRng(self._backend, source.rank, random_state), Start()))
-        rng.set_state(random_state, self._backend)
+        with rng.forked(self._backend):
+            epoch_rng = rng.EpochRng(self._backend, source.rank, rng.get_state(self._backend))
+            count = sum(1 for _ in source.open(epoch_rng, Start()))
         source.set_state(loader_state)
         return job.broadcast_object("the length of the stream", count) if job and not source.presharded else count
 

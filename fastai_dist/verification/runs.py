@@ -21,7 +21,6 @@ from torch import Tensor, nn
 
 from ..common.nested import plain
 from ..common.snapshot import Snapshot
-from ..compat.fastai_internals import handles
 from ..compat.pytorch.torch_internals import uncompiled_name
 from ..compat.pytorch.torch_patches import all_gather_replaced, exact_float32
 from ..data.torch_loaders import fresh_workers
@@ -31,7 +30,7 @@ from ..model import optimizers
 from ..options import Options
 from ..process import rng
 from ..process.job import Job
-from ..step.callbacks.caller import is_fastai_handler
+from ..step.callbacks.caller import has_user_handler, is_fastai_handler
 from ..step.metrics import is_shown_global_batch
 from ..training.session import Session
 
@@ -114,7 +113,7 @@ class _StopEarly(Callback):
 
 def _takes_part(callback: Callback) -> bool:
     """Return whether the callback may change what a batch computes."""
-    if any(handles(callback, event) and not is_fastai_handler(callback, event) for event in _SHAPING_EVENTS):
+    if any(has_user_handler(callback, event) for event in _SHAPING_EVENTS):
         return type(callback).__name__ not in ("MixUp", "CutMix")
     return any(kind.__name__ in _FASTAI_CALLBACKS for kind in type(callback).__mro__)
 

@@ -68,28 +68,25 @@ def _compare(learn: Learner, options: Options, job: Job) -> tuple[str, list[Tabl
     """Return the table's title and its lines, which are the same on every rank."""
     _check_comparable(learn, job)
     snapshot = Snapshot.of_learner(learn, options)
-    with job.running("verify_distributed"), rng.forked(job.backend), warnings_suppressed():
-        try:
-            runs.start(learn, options, "fit")  # for the checks with which every fit begins
-            run = partial(_run_or_give_up, learn, options, job, snapshot)
+    with job.running("verify_distributed"), rng.forked(job.backend), warnings_suppressed(), snapshot:
+        runs.start(learn, options, "fit")  # for the checks with which every fit begins
+        run = partial(_run_or_give_up, learn, options, job, snapshot)
+        divided = run(divides=True)
+        if divided.summary.exact_draws is False:
+            run = partial(run, without_dropout=divided.summary.drawing)
             divided = run(divides=True)
-            if divided.summary.exact_draws is False:
-                run = partial(run, without_dropout=divided.summary.drawing)
-                divided = run(divides=True)
-            draws_by_rank = divided.has_drawn_privately or divided.summary.exact_draws is False
-            if any(job.all_gather_object("verify_distributed", draws_by_rank)):
-                raise _NotComparable("each rank draws its own random numbers in it. Switch those off for the check.")
-            if not divided.rows:
-                raise _NotComparable("the training set gave no batch.")
-            whole = run(divides=False)
-            lines = _measure(job, divided, whole, whole)
-            for attempt, size in enumerate(_DISTURBANCES):
-                open_lines = [line for line in lines if line.verdict != "same"]
-                if not open_lines or (attempt and not all(line.difference <= MOST_FOR_SAME for line in open_lines)):
-                    break
-                lines = _measure(job, divided, whole, run(divides=False, disturbance=size))
-        finally:
-            snapshot.restore()
+        draws_by_rank = divided.has_drawn_privately or divided.summary.exact_draws is False
+        if any(job.all_gather_object("verify_distributed", draws_by_rank)):
+            raise _NotComparable("each rank draws its own random numbers in it. Switch those off for the check.")
+        if not divided.rows:
+            raise _NotComparable("the training set gave no batch.")
+        whole = run(divides=False)
+        lines = _measure(job, divided, whole, whole)
+        for attempt, size in enumerate(_DISTURBANCES):
+            open_lines = [line for line in lines if line.verdict != "same"]
+            if not open_lines or (attempt and not all(line.difference <= MOST_FOR_SAME for line in open_lines)):
+                break
+            lines = _measure(job, divided, whole, run(divides=False, disturbance=size))
     slices = " + ".join(map(str, divided.rows)) if job.world_size <= 8 else sum(divided.rows)
     return f"verify_distributed: {job.world_size} ranks against one process, on batches of {slices} rows", lines
 

@@ -21,9 +21,8 @@ from ...sharding.meta.weight_files import load_weights_only
 from .frozen import FrozenFile
 from .storage import CHUNK, ChecksumWriter, Storage
 
-StoredCopies = dict[
-    str, dict[str, Any]
-]  # by callback: the `file`, its `checksum`, and the names that it lacks, as `frozen`
+# By callback: the `file`, its `checksum`, and the names that it lacks, as `frozen`.
+StoredCopies = dict[str, dict[str, Any]]
 
 
 def best_files(learn: Learner) -> Iterator[tuple[str, SaveModelCallback, Path]]:

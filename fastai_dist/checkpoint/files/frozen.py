@@ -12,7 +12,7 @@ from ...common.digest import digest
 from .group import RankGroup
 from .staging import nbytes
 
-_MIN_FILE_BYTES = 1 << 20  # bytes
+_MIN_FILE_BYTES = 1 << 20
 DigestsByName = dict[str, list[bytes]]  # by a tensor's name, those of its parts in the order of the ranks
 
 

@@ -23,10 +23,8 @@ from .retrying import retrying
 from .staging import bytes_of, is_dense
 from .storage import DamagedFileError, Storage
 
-DTensorLookup = Callable[
-    [str], Tensor | None
-]  # by the name of a stored tensor, the DTensor that it is to be sharded like
-_KEYS_TO_RESUME = ("epoch", "steps", "finished", "random", "loaders", "pass", "progress", "shards")  # to resume
+DTensorLookup = Callable[[str], Tensor | None]  # by a stored tensor's name, the DTensor to shard it like
+_KEYS_TO_RESUME = ("epoch", "steps", "finished", "random", "loaders", "pass", "progress", "shards")
 _SMALL_BYTES = 1 << 16  # up to this size, tensors go to the other ranks in one message
 
 

@@ -16,6 +16,7 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from torch import Tensor, nn
 
+from ...common.declarations import is_per_rank
 from ...compat.pytorch.torch_internals import uncompiled
 from .reading import CollectedState, Node, StateReader, is_stock
 from .writing import StateWriter
@@ -52,11 +53,7 @@ class OwnedState:
             if not (is_stock(callback) or hasattr(type(callback), "state_dict"))
         }
         if self._only_per_rank:
-            own = {
-                name: callback
-                for name, callback in callbacks.items()
-                if getattr(type(callback), "per_rank", False) or vars(callback).get("per_rank")
-            }
+            own = {name: callback for name, callback in callbacks.items() if is_per_rank(callback)}
             return SimpleNamespace(learner=SimpleNamespace(), callbacks=SimpleNamespace(**own))
         added = {
             name: value

@@ -51,6 +51,11 @@ def is_fastai_handler(callback: Callback, event: str) -> bool:
     return event not in vars(callback) and is_fastai_code(getattr(type(callback), event, None))
 
 
+def has_user_handler(callback: Callback, event: str) -> bool:
+    """Return whether code that is not fastai's may run when the callback is called for the event."""
+    return not is_fastai_handler(callback, event) and handles(callback, event)
+
+
 def _is_all_fastai(callback: Callback) -> bool:
     return is_fastai_code(type(callback)) and not any(
         name in vars(callback) for name in vars(events) if not name.startswith("_")
@@ -125,7 +130,7 @@ class CallbackCaller:
         """Gather a field of the last batch if all ranks read it. A rank that reads it alone sees its slice."""
         fields = self.fields
         job = current_job()
-        is_users = not is_fastai_handler(callback, event) and handles(callback, event) and not is_per_rank(callback)
+        is_users = has_user_handler(callback, event) and not is_per_rank(callback)
         if fields is None or job is None or not (is_users or isinstance(callback, Recorder)):
             yield
             return
