@@ -4,7 +4,7 @@ Such code has no switch but the modules' own attributes. The same layers on the 
 """
 
 from functools import partial
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ def _describe_class(kind: type) -> object:
     """Return the methods of a class, which `@patch` may have replaced."""
     bases = kind.__mro__[: kind.__mro__.index(nn.Module)]
     methods = [value for base in bases for value in vars(base).values() if isinstance(value, FunctionType)]
-    return *map(_describe, bases), *map(_describe, methods)
+    return *map(_describe_code, bases), *map(_describe_code, methods)
 
 
 def _describe(value: Any) -> object:
@@ -50,9 +50,16 @@ def _describe(value: Any) -> object:
     if type(value) in (tuple, list, set):
         return type(value), *map(_describe, value)
     if isinstance(value, partial) and _packages_of(value.func) == {"fastai_dist"}:
-        return _describe(getattr(value.args[-1], "__func__", value.args[-1]))  # the `forward` that the Divider wraps
-    if isinstance(value, type | FunctionType | BuiltinFunctionType) and _packages_of(value) <= _LIBRARIES:
-        return value
+        forward = value.args[-1]  # which the Divider wraps
+        return _describe_code(forward.__func__) if isinstance(forward, MethodType) else _describe(forward)
+    if isinstance(value, FunctionType) and value.__closure__:  # it may hold the user's code, as `compose(f, g)` does
+        raise _NotStock
+    return _describe_code(value)
+
+
+def _describe_code(code: object) -> object:
+    if isinstance(code, type | FunctionType | BuiltinFunctionType) and _packages_of(code) <= _LIBRARIES:
+        return code
     raise _NotStock
 
 

@@ -3,9 +3,9 @@
 from fastai.vision.all import *
 
 from tests.harness import ranks, same_as_one
-from tests.learners import learner
+from tests.learners import fitted, learner
 
-SWITCH = {"centres": False}
+SWITCH = {"centres": False, "inner": False}
 
 
 def test_only_a_model_with_no_code_of_the_user_s_is_spared_a_second_probe():
@@ -44,7 +44,24 @@ def test_a_change_between_two_calls_is_noticed(n):
             "a global": before_and_after(
                 Lambda(lambda x: x - x.mean(0) if SWITCH["centres"] else x), lambda _: SWITCH.update(centres=True)
             ),
+            "a global, behind a function of fastcore's": before_and_after(
+                Lambda(compose(torch.tanh, lambda x: x - x.mean(0) if SWITCH["inner"] else x)),
+                lambda _: SWITCH.update(inner=True),
+            ),
             "a patch": before_and_after(Flatten(), patch_flatten),
         }
 
-    same_as_one(scenario, n)
+    same_as_one(scenario, n, divides=False)  # counting rows patches the layers, which would then never be stock
+
+
+def test_remembered_verdicts_give_one_process_s_answer(n):
+    def scenario(w):
+        learn = learner(w, norm=True, train=50)
+        results = []
+        for _ in range(2):
+            results.append(deepcopy(fitted(w, learn, 1)))
+            with w.ctx(learn):
+                results.append([learn.validate(), learn.get_preds(with_loss=True)])
+        return results
+
+    same_as_one(scenario, n, divides=False)
