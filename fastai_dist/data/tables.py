@@ -23,6 +23,8 @@ def is_plain_table(dl: Any) -> bool:
     tabular = sys.modules.get("fastai.tabular.core")  # importing it would change pandas' options
     if tabular is None or not isinstance(dl, tabular.TabDataLoader) or dl.bs is None:
         return False
+    if not isinstance(dl.dataset, tabular.Tabular):
+        return False
     transforms = steps_of(dl.after_batch)
     code = dl.do_item, dl.create_batch, dl.do_batch, dl.retain, type(dl.dataset), dl.dataset.new
     return (

@@ -4,7 +4,7 @@ from fastai.tabular.all import *
 
 from tests.applications import ratings, tabular
 from tests.harness import ranks, same_as_one
-from tests.learners import at, fitted
+from tests.learners import at, fitted, learner
 
 
 def test_an_epoch_that_takes_several_reads_gives_one_process_s_answer(n):
@@ -40,3 +40,16 @@ def test_a_table_is_not_read_ahead_of_a_callback_that_could_change_it():
         return count_reads(), count_reads(at("after_batch", noop))
 
     assert ranks(scenario) == [[1, 10]] * 2
+
+
+def test_a_tabular_loader_may_have_a_dataset_of_another_kind():
+    def scenario(w):
+        def read(rows):
+            return tensor(rows[["size"]]).float(), tensor(rows[["size"]] * 2).float()
+
+        def dls():
+            return DataLoaders(*(TabDataLoader(ratings(), w.bs(4), after_batch=read) for _ in range(2)))
+
+        return fitted(w, learner(w, dls=dls, model=lambda: nn.Linear(1, 1), loss_func=MSELossFlat(), metrics=[]), 1)
+
+    same_as_one(scenario, 2)
