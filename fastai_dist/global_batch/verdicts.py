@@ -66,6 +66,7 @@ class Verdicts:
         self.obstacles: dict[nn.Module, str] = {}  # why a module cannot be divided as one piece, whatever it does
         self.has_unknown_hooks = False
         self.is_frozen = False  # the ranks are not in lockstep, so nothing can be probed
+        self.compares_results = False  # in the model's first probe. After that the ranks' weights may have drifted.
         self._learn = learn
         self._collectives = collectives
         self._placement = placement
@@ -183,6 +184,9 @@ class Verdicts:
         """Probe `func` on some rows of `value`, which is `(args, kwargs)`. Every rank must call this."""
         job = self._collectives.job
         partition, layout = sliced
+        compares = self.compares_results and owner is self._learn.model
+        if compares:
+            self.compares_results = False
         weights = sum(param.numel() for param in owner.parameters()) if isinstance(owner, nn.Module) else 0
         row_size = sum(tensor.numel() for tensor in tensor_leaves(value)) / (
             partition.total if is_whole else partition.local_rows or 1
@@ -211,8 +215,7 @@ class Verdicts:
         everyone = exchange("a probe", (verdict.reason, verdict.min_rows, verdict.reads_values, probe.magnitude))
         reasons, least, reads, magnitudes = zip(*everyone)
         reason = next(filter(None, reasons), None)
-        is_first = owner is self._learn.model and not self._findings[owner]  # so the ranks' weights are still equal
-        if is_first and reason is None and max(magnitudes) > min(magnitudes) * (1 + _ROUNDING):
+        if compares and reason is None and max(magnitudes) > min(magnitudes) * (1 + _ROUNDING):
             warn_once(job, _DIFFERENT_MODELS)
         verdict = verdict._replace(reason=reason, min_rows=max(least), reads_values=any(reads))
         if signature is not None and reason is None and not verdict.draws.sites:  # a site refers to its module

@@ -68,7 +68,9 @@ class Session:
         self.callbacks = CallbackCaller(learn, self.backend, self.is_quiet)
         self.loaders = WrappedLoaders(learn, self.backend, self.options, self.callbacks)
         self.state = GlobalBatchState(learn, collectives_of(self._job), self.placement) if self._job else None
-        self.callbacks.fields = self.state.fields if self.state else None
+        if self.state:
+            self.callbacks.fields = self.state.fields
+            self.state.verdicts.compares_results = self.options.checks
         self.is_announcing = False  # the summary of the first batch is yet to be logged
         self.recomputation = Recomputation(learn, self.backend) if self.options.recompute else None
         self.reducers = ReducerCache(self._make_reducer)

@@ -59,6 +59,20 @@ def test_a_setting_of_the_user_s_layer_that_differs_between_the_ranks_is_reporte
     assert len(different) == 1 and "a setting of one of your layers differs" in different[0]
 
 
+def test_the_models_are_not_compared_without_checks_nor_after_their_weights_may_have_drifted():
+    def scenario(w):
+        def drift(learn):
+            learn.model[-1].bias.data += w.rank
+            learn.model[-1].note = "a new setting, so the model is probed again"
+
+        model = lambda: nn.Sequential(mlp(), Lambda(lambda x: x * (1 + w.rank)))
+        drifting = learner(w, cbs=at("after_step", drift, lambda learn: learn.iter == 0))
+        unchecked = warnings_of(lambda: fitted(w, learner(w, model=model), 1, {"checks": False}))
+        return unchecked, [text.partition(",")[0] for text in warnings_of(lambda: fitted(w, drifting, 1))]
+
+    assert ranks(scenario)[0] == [[], ["The ranks' weights differed"]]
+
+
 def test_what_is_particular_to_a_rank_is_not_taken_for_a_hyperparameter():
     class Loss(nn.Module):
         def __init__(self, rank, temperature):
