@@ -2,8 +2,7 @@
 
 import sys
 import types
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import torch
 from fastai.callback import progress
@@ -11,18 +10,14 @@ from fastai.data.load import DataLoader
 from fastai.learner import Learner, Recorder
 from fastprogress.fastprogress import ConsoleMasterBar, ConsoleProgressBar, NBMasterBar, NBProgressBar
 
+from .patching import replaced
+
 _ORIGINAL_PREFIX = "_orig_"
 
 
-@contextmanager
-def keeping_history() -> Iterator[None]:
+def keeping_history() -> AbstractContextManager[None]:
     """Have a pickled Recorder keep its losses. fastai leaves them out, which suits an export but not a plot."""
-    left_out = Recorder._stateattrs
-    Recorder._stateattrs = ()
-    try:
-        yield
-    finally:
-        Recorder._stateattrs = left_out
+    return replaced(Recorder, "_stateattrs", ())
 
 
 def uses_notebook_bars() -> bool:

@@ -1,7 +1,7 @@
 """Our hooks in a Learner's loop, kept outermost when a subclass or another library replaces the same methods."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any
 
@@ -9,7 +9,7 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.foundation import L
 
-from .patching import Function, patched_attributes
+from .patching import Function, patched_attributes, replaced
 
 _hooks: dict[str, Function] = {}
 
@@ -41,17 +41,12 @@ def restore_hooks(learn: Learner) -> None:
 @contextmanager
 def subclass_as_written(learn: Learner) -> Iterator[None]:
     """Remove the hooks from the Learner's subclass for a while, since cloudpickle stores it with its methods."""
-    subclasses = [kind for kind in type(learn).__mro__ if kind is not Learner]
-    hooked = [
-        (kind, name, vars(kind)[name]) for kind in subclasses for name in _hooks if _is_hook(vars(kind).get(name))
-    ]
-    for kind, name, method in hooked:
-        setattr(kind, name, method.__wrapped__)
-    try:
+    with ExitStack() as stack:
+        for kind in type(learn).__mro__:
+            for name in _hooks:
+                if kind is not Learner and _is_hook(vars(kind).get(name)):
+                    stack.enter_context(replaced(kind, name, vars(kind)[name].__wrapped__))
         yield
-    finally:
-        for kind, name, method in hooked:
-            setattr(kind, name, method)
 
 
 def _is_hook(method: object) -> bool:

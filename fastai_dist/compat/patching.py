@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from typing import Any
 
@@ -54,7 +54,21 @@ def patched_attributes(obj: object, **values: Any) -> Iterator[None]:
 
 
 @contextmanager
-def replaced_on_this_thread(owner: object, name: str, replacement: Function) -> Iterator[None]:
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set `owner.name` for the length of a block. Unlike `patched_attributes`, this works on a class."""
+    inherited = name not in vars(owner)
+    stored = vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if inherited:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, stored)
+
+
+def replaced_on_this_thread(owner: object, name: str, replacement: Function) -> AbstractContextManager[None]:
     """Replace the function `owner.name` for a while. Other threads still get the original.
 
     `replacement` is given the original as its first argument.
@@ -67,13 +81,4 @@ def replaced_on_this_thread(owner: object, name: str, replacement: Function) -> 
             return replacement(original, *args, **kwargs)
         return original(*args, **kwargs)
 
-    inherited = name not in vars(owner)
-    stored = vars(owner).get(name)
-    setattr(owner, name, staticmethod(dispatch) if isinstance(owner, type) else dispatch)
-    try:
-        yield
-    finally:
-        if inherited:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, stored)
+    return replaced(owner, name, staticmethod(dispatch) if isinstance(owner, type) else dispatch)

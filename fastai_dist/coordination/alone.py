@@ -3,9 +3,10 @@
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+from ..compat.patching import patched_attributes
 from ..process import rng
 from ..process.job import Job
 from ..process.state import as_one_process, backend, current_job
@@ -27,11 +28,8 @@ def run_alone() -> Iterator[None]:
                 learn.fit(1, lr)
                 learn.save(f"lr_{lr}")
     """
-    with ExitStack() as stack:
-        job = current_job()
-        stack.callback(rng.set_state, rng.get_state(backend()), backend())
-        if job:
-            stack.enter_context(_suspend(job))
+    job = current_job()
+    with rng.forked(backend()), _suspend(job) if job else nullcontext():
         yield
 
 
@@ -39,12 +37,10 @@ def run_alone() -> Iterator[None]:
 def _suspend(job: Job) -> Iterator[None]:
     global _suspended
     _suspended = job
-    job.monitor.status.alone = True
     try:
-        with as_one_process():
+        with patched_attributes(job.monitor.status, alone=True), as_one_process():
             yield
     finally:
-        job.monitor.status.alone = False
         _suspended = None
 
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import tee
@@ -19,6 +19,7 @@ from ..common.batching import batch_count
 from ..common.declarations import is_per_rank
 from ..common.rows import assume_layout, count_rows, take
 from ..compat.fastai_internals import is_fastai_code, worker_settings
+from ..compat.patching import patched_attributes
 from ..errors import DistributedError
 from ..process.rng import EpochRng
 from .collating import Collated, Collator, pack, unpack
@@ -37,20 +38,14 @@ def is_sliceable(dl: object) -> bool:
     )
 
 
-@contextmanager
-def resized(dl: DataLoader, size: int | None) -> Iterator[None]:
+def resized(dl: DataLoader, size: int | None) -> AbstractContextManager[None]:
     """Give `dl` another batch size for a while. `dl.new` would drop a subclass's state, and draw random numbers."""
     changes = {"bs": size}
     if isinstance(dl, LMDataLoader) and size:  # it lays its text out in `bs` rows when it is made
         row = (int(dl.chunks.totlen) - 1) // size
         batches = batch_count(row, dl.seq_len)
         changes.update(bl=row, n_batches=batches, last_len=row - (batches - 1) * dl.seq_len, n=batches * size)
-    before = {name: vars(dl)[name] for name in changes}
-    vars(dl).update(changes)
-    try:
-        yield
-    finally:
-        vars(dl).update(before)
+    return patched_attributes(dl, **changes)
 
 
 class ResampledMask(TensorMask):

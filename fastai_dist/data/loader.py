@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, SupportsIndex
 
 from fastai.torch_core import to_detach, to_device
 
 from ..common.batching import Shares
+from ..compat.patching import patched_attributes
 from ..process import rng
 from ..process.state import backend, current_job, process_state
 from . import fastai_loaders, tables, torch_loaders
@@ -143,16 +144,9 @@ class DistributedDL:
     def __len__(self) -> int:
         return self.source().real_steps() if self.steps is None else self.steps
 
-    @contextmanager
-    def serving(self, prefetcher: Prefetcher, batches: Iterator[Any]) -> Iterator[None]:
+    def serving(self, prefetcher: Prefetcher, batches: Iterator[Any]) -> AbstractContextManager[None]:
         """Give `batches` to the next loop over this loader, which is the Learner's."""
-        outer = self._prefetcher, self._batches
-        self._prefetcher = prefetcher
-        self._batches = batches
-        try:
-            yield
-        finally:
-            self._prefetcher, self._batches = outer
+        return patched_attributes(self, _prefetcher=prefetcher, _batches=batches)
 
     def __iter__(self) -> Iterator[Any]:
         batches = self._batches

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
 
+from ..compat.patching import patched_attributes
 from ..launchers.ranks.console import other_ranks
 from ..launchers.ranks.output import LineBuffer, format_lines, read_some
 from .channel import CallOutcome
@@ -52,11 +53,8 @@ def forwarding_warnings(outcomes: Mapping[int, CallOutcome], seen: set[str]) -> 
         seen.add(str(message))
         show(message, *args, **kwargs)  # type: ignore[arg-type]
 
-    warnings.showwarning = record
-    try:
+    with patched_attributes(warnings, showwarning=record):
         yield
-    finally:
-        warnings.showwarning = show
     if other_ranks() == "hide":
         return
     for rank, outcome in outcomes.items():

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import wraps
 from typing import Any
 
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+
+from ..patching import around
 
 
 class _Overridden:
@@ -23,11 +24,8 @@ def wrap_worker_start(starting: Callable[[Any], AbstractContextManager[dict[str,
 
     That context gives the values to use in place of the loader's own attributes. The loader is not changed.
     """
-    original = _MultiProcessingDataLoaderIter.__init__
 
-    @wraps(original)
-    def start_workers(iterator: _MultiProcessingDataLoaderIter, loader: Any) -> None:
+    @around(_MultiProcessingDataLoaderIter, "__init__")
+    def start_workers(original: Callable[..., None], iterator: _MultiProcessingDataLoaderIter, loader: Any) -> None:
         with starting(loader) as values:
             original(iterator, _Overridden(loader, values) if values else loader)
-
-    _MultiProcessingDataLoaderIter.__init__ = start_workers  # type: ignore[method-assign, assignment]

@@ -1,28 +1,24 @@
 """The private names of `nn.Module` that `recompute=True` uses. It leaves nothing on a model, which may be copied."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from typing import Any
 
 from torch import nn
 
+from ..patching import replaced
 from .torch_internals import plain_attributes
 
 
-@contextmanager
-def _wrapped(owner: type, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+def _wrapped(owner: type, name: str, replacement: Callable[..., Any]) -> AbstractContextManager[None]:
     original = getattr(owner, name)
 
     @wraps(original)
     def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return replacement(original, module, *args, **kwargs)
 
-    setattr(owner, name, method)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+    return replaced(owner, name, method)
 
 
 @contextmanager

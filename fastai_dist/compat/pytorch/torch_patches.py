@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ..patching import patched_attributes, replaced_on_this_thread
+from ..patching import patched_attributes, replaced, replaced_on_this_thread
 
 original_batch_norm = F.batch_norm
 
@@ -45,8 +45,7 @@ def collectives_intercepted(notify: Callable[[], None]) -> AbstractContextManage
     return replaced_on_this_thread(dist.distributed_c10d, "_check_single_tensor", check)
 
 
-@contextmanager
-def gradient_reads_intercepted(notify: Callable[[], None]) -> Iterator[None]:
+def gradient_reads_intercepted(notify: Callable[[], None]) -> AbstractContextManager[None]:
     """Call `notify` ahead of each read of a Parameter's `grad`."""
     stored: Any = Tensor.grad
 
@@ -54,11 +53,7 @@ def gradient_reads_intercepted(notify: Callable[[], None]) -> Iterator[None]:
         notify()
         return stored.__get__(param)
 
-    torch.nn.Parameter.grad = property(read, stored.__set__, stored.__delete__)  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        del torch.nn.Parameter.grad
+    return replaced(torch.nn.Parameter, "grad", property(read, stored.__set__, stored.__delete__))
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ...compat.import_warnings import without_jit_deprecation
+from ...compat.patching import patched_attributes
 from ...compat.stdlib_internals import renew
 from ..ranks.program import Program
 from .devices import GPU_FILES
@@ -123,11 +124,8 @@ def _recording_temporary_folders() -> Iterator[list[str]]:
         made.append(mkdtemp(*args, **kwargs))
         return made[-1]
 
-    tempfile.mkdtemp = record
-    try:
+    with patched_attributes(tempfile, mkdtemp=record):
         yield made
-    finally:
-        tempfile.mkdtemp = mkdtemp
 
 
 def _open_files() -> set[str]:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Literal, NoReturn
 
 from ... import settings
+from ...compat.patching import patched_attributes
 from ...errors import DistributedError
 from .console import set_up_rank
 from .scratch import Scratch
@@ -86,10 +87,8 @@ class Program:
 
 def _keep_sockets_in_scratch() -> None:
     """Put multiprocessing's temporary folder inside the job's, which is deleted even if this rank is killed."""
-    before = tempfile.tempdir
-    tempfile.tempdir = os.path.dirname(os.path.dirname(os.environ[settings.REPORT_FILE]))
-    folder = Path(multiprocessing.util.get_temp_dir())
-    tempfile.tempdir = before
+    with patched_attributes(tempfile, tempdir=os.path.dirname(os.path.dirname(os.environ[settings.REPORT_FILE]))):
+        folder = Path(multiprocessing.util.get_temp_dir())
     scratch = Scratch(folder.parent)
 
     def restore() -> None:
