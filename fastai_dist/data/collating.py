@@ -14,7 +14,6 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from ..backends.cpu import CpuBackend
 from ..common.nested import plain
 from ..common.rows import Layout, NotRowWise, distance, infer_layout, take
 from ..common.snapshot import Snapshot
@@ -55,9 +54,8 @@ class Collator:
 
     def _probe(self, items: list[Any]) -> None:
         """Check that each half of the items gives its rows of the whole, with no random draw and no change of state."""
-        backend = CpuBackend()
         state = Snapshot(data=[self._collate])
-        before = rng.get_state(backend)
+        before = rng.get_state()
         halves = range(len(items) // 2), range(len(items) // 2, len(items))
         try:
             packed = pack(items)  # it may change the items that it is given
@@ -69,9 +67,9 @@ class Collator:
                     raise NotRowWise
         except Exception:  # if that is a fault, the call on the global batch will raise it
             self._is_row_wise = False
-        if state.restore() or rng.get_state(backend) != before:
+        if state.restore() or rng.get_state() != before:
             self._is_row_wise = False
-            rng.set_state(before, backend)
+            rng.set_state(before)
 
 
 class _ItemPickler(cloudpickle.Pickler):

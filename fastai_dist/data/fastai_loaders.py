@@ -21,9 +21,9 @@ from ..common.rows import assume_layout, count_rows, take
 from ..compat.fastai_internals import is_fastai_code, worker_settings
 from ..compat.patching import patched_attributes
 from ..errors import DistributedError
-from ..process.rng import EpochRng
+from ..process.rng import EpochRng, draw_seed
 from .collating import Collated, Collator, pack, unpack
-from .source import AllGather, LocalBatch, Source, Stage, Start, Task, draw_base_seed
+from .source import AllGather, LocalBatch, Source, Stage, Start, Task
 from .workers import load_in_workers
 
 
@@ -112,7 +112,7 @@ class FastaiSource(Source):
             dl.before_iter()
             order = dl.get_idxs()
             self._order = self.agree_on_order(order if isinstance(order, list) else list(order), dl.n)
-            self._base_seed = draw_base_seed()
+            self._base_seed = draw_seed()
         self._stop = len(self._order)
         if dl.drop_last and self._epoch_bs:
             self._stop -= self._stop % self._epoch_bs

@@ -14,11 +14,11 @@ from ..common.digest import digest
 from ..common.nested import tensor_leaves, to_host
 from ..common.rows import DUMMY_ROWS, assume_layout, count_rows, take
 from ..compat.pytorch.torch_internals import reconfigure
-from ..process.rng import EpochRng, get_state, set_state
+from ..process.rng import EpochRng, draw_seed, get_state, set_state
 from ..process.state import as_one_process, backend
 from .collating import pack, unpack
 from .fastai_loaders import resized
-from .source import AllGather, LocalBatch, Source, Start, draw_base_seed, short_digest
+from .source import AllGather, LocalBatch, Source, Start, short_digest
 from .torch_loaders import distributed_sampler, has_batch_size
 
 
@@ -156,7 +156,7 @@ class PreshardedSource(Source):
 
     def open(self, epoch_rng: EpochRng, start: Start) -> Iterator[LocalBatch]:
         with epoch_rng.shared():
-            draw_base_seed()  # so that the next epoch's private seeds are new
+            draw_seed()  # so that the next epoch's private seeds are new
         return self._read(epoch_rng, start.position)
 
     def _read(self, epoch_rng: EpochRng, start: int) -> Iterator[LocalBatch]:

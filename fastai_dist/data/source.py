@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..common.batching import Shares, batch_count, batch_span, rank_slice
-from ..common.generators import Generator
+from ..common.generators import Generator, generator_state, set_generator_state
 from ..common.rows import DUMMY_ROWS, Layout, Rows, parts_of
 from ..common.snapshot import generators_in
 from ..process.rng import EpochRng
@@ -229,7 +229,7 @@ def loader_state(dl: Any) -> dict[str, Any]:
     rng = vars(dl).get("rng")
     return {
         "rng": rng.getstate() if hasattr(rng, "getstate") else None,
-        "generators": [generator.get_state().numpy().tobytes() for generator in _generators(dl)],
+        "generators": [generator_state(generator) for generator in _generators(dl)],
     }
 
 
@@ -239,9 +239,4 @@ def set_loader_state(dl: Any, state: dict[str, Any]) -> None:
         dl.rng.setstate(state["rng"])
     if state.get("generators"):
         for generator, saved in zip(_generators(dl), state["generators"]):
-            generator.set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
-
-
-def draw_base_seed(generator: torch.Generator | None = None) -> int:
-    """Draw the one number that torch draws whenever a loader is iterated, so later shuffles are one process's."""
-    return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+            set_generator_state(generator, saved)

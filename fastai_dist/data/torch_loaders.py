@@ -20,13 +20,12 @@ from torch.utils.data import (
 
 from ..common.batching import batch_count
 from ..common.declarations import is_per_rank
-from ..common.generators import seed_generator
 from ..common.rows import count_rows
 from ..common.snapshot import generators_in
 from ..compat.pytorch.torch_internals import has_live_iterator, index_sampler, reconfigure
-from ..process.rng import EpochRng, seed_host, seed_of
+from ..process.rng import EpochRng, draw_seed, seed_each, seed_host
 from .collating import Collated, Collator, unpack
-from .source import LocalBatch, Source, Start, Task, draw_base_seed
+from .source import LocalBatch, Source, Start, Task
 
 
 def is_indexed(dl: object) -> bool:
@@ -104,8 +103,7 @@ def _start_worker(worker_init_fn: Callable[[int], None] | None, rank: int, worke
     if rank:
         info: Any = get_worker_info()
         seed = seed_host(info.seed, rank)
-        for index, generator in enumerate(generators_in(worker_init_fn, data=[info.dataset])):
-            seed_generator(generator, seed_of(seed, index))
+        seed_each(generators_in(worker_init_fn, data=[info.dataset]), seed)
 
 
 class TorchSource(Source):
@@ -145,7 +143,7 @@ class TorchSource(Source):
         vars(ours.loader).update(collate_fn=collate, worker_init_fn=start_worker)
         with epoch_rng.shared():
             if not (ours.started and self.dl.persistent_workers):
-                ours.loader.generator.manual_seed(draw_base_seed(self.dl.generator) + 1000 * self.rank)
+                ours.loader.generator.manual_seed(draw_seed(self.dl.generator) + 1000 * self.rank)
             ours.started = True
             order = self.agree_on_order(list(self._sampler), self._dataset_size())
         if self._drop_last:

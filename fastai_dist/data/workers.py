@@ -7,9 +7,8 @@ import torch
 from fastai.data.load import DataLoader
 
 from ..common.cgroups import usable_cores
-from ..common.generators import seed_generator
 from ..compat.fastai_internals import worker_settings
-from ..process.rng import seed_host, seed_of
+from ..process.rng import seed_each, seed_host
 from ..process.state import current_job
 from .source import Source, Task
 
@@ -56,8 +55,7 @@ class _TaskDataset(torch.utils.data.Dataset[Any]):
 
     def __getitem__(self, task: Task) -> Any:
         seed = seed_host(self.base_seed, self.source.rank, task.span.start)
-        for index, generator in enumerate(self.source.own_generators):
-            seed_generator(generator, seed_of(seed, index))
+        seed_each(self.source.own_generators, seed)
         return self.load(task)
 
 

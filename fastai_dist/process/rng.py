@@ -11,13 +11,15 @@ import numpy as np
 import torch
 
 from ..backends.base import Backend
+from ..backends.cpu import CpuBackend
 from ..common.generators import Generator, generator_state, seed_generator, set_generator_state
 
 State = dict[str, Any]  # plain values only: they can be compared, and stored without pickled code
+_HOST = CpuBackend()
 
 
-def get_state(backend: Backend) -> State:
-    """Return the state of all the generators."""
+def get_state(backend: Backend = _HOST) -> State:
+    """Return the state of all the generators. Without a `backend`, only the host's, which initialises no device."""
     numpy: Any = np.random.get_state()
     return {
         "python": random.getstate(),
@@ -27,7 +29,7 @@ def get_state(backend: Backend) -> State:
     }
 
 
-def set_state(state: State, backend: Backend) -> None:
+def set_state(state: State, backend: Backend = _HOST) -> None:
     """Restore what `get_state` gave. The device's generator is left alone if the state is of another device."""
     random.setstate(state["python"])
     kind, key, position, has_gauss, gauss = state["numpy"]
@@ -67,6 +69,17 @@ def seed_host(*parts: int | str) -> int:
     return seed
 
 
+def seed_each(generators: Sequence[Generator], seed: int) -> None:
+    """Give each of the user's generators a seed of its own, derived from `seed`."""
+    for index, generator in enumerate(generators):
+        seed_generator(generator, seed_of(seed, index))
+
+
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    """Draw a seed as torch does whenever a loader is iterated. After it, later shuffles are one process's."""
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+
+
 @contextmanager
 def forked(backend: Backend) -> Iterator[None]:
     """Restore all the generators after this block, as `torch.random.fork_rng` does for torch's."""
@@ -80,7 +93,7 @@ def forked(backend: Backend) -> Iterator[None]:
 @contextmanager
 def rank_draws(backend: Backend, rank: int) -> Iterator[None]:
     """Have torch draw numbers of this rank's own in this block. They are seeded by one draw from the shared state."""
-    seed = seed_of(int(torch.empty((), dtype=torch.int64).random_().item()), rank)
+    seed = seed_of(draw_seed(), rank)
     host = torch.get_rng_state()
     device = backend.rng_state()
     torch.default_generator.manual_seed(seed)
@@ -148,8 +161,7 @@ class EpochRng:
             self._backend.seed(seed)
             if shares_python:
                 random.seed(seed_of(self.seed, purpose, position))
-            for index, generator in enumerate(generators):
-                seed_generator(generator, seed_of(seed, index))
+            seed_each(generators, seed)
             try:
                 yield
             finally:

@@ -1,7 +1,7 @@
 """Temporary patches of torch, for the length of an epoch or a part of one."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..patching import patched_attributes, replaced, replaced_on_this_thread
+from .float32_precision import get_float32_precision, set_float32_precision
 
 original_batch_norm = F.batch_norm
 
@@ -58,25 +59,14 @@ def gradient_reads_intercepted(notify: Callable[[], None]) -> AbstractContextMan
 
 @contextmanager
 def exact_float32() -> Iterator[None]:
-    """Switch off TF32, whose rounding would hide small differences. torch has two sets of flags, which must agree."""
-    backends: Any = torch.backends
-    kinds = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul
-    before = [kind.fp32_precision for kind in kinds]
-    older = None
-    with suppress(RuntimeError):  # the script has set the newer flags only
-        older = torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32
-        torch.set_float32_matmul_precision("highest")
-        backends.cudnn.allow_tf32 = False
-    for kind in kinds:
-        kind.fp32_precision = "ieee"
+    """Switch off TF32, whose rounding would hide small differences."""
+    before = get_float32_precision()
+    old_switches = {"matmul_precision": "highest", "cudnn_allow_tf32": False}
+    set_float32_precision({name: old_switches.get(name, "ieee") for name in before})
     try:
         yield
     finally:
-        if older:
-            torch.set_float32_matmul_precision(older[0])
-            backends.cudnn.allow_tf32 = older[1]
-        for kind, precision in zip(kinds, before):
-            kind.fp32_precision = precision
+        set_float32_precision(before)
 
 
 def compiling_in_buckets(bucket_bytes: int) -> AbstractContextManager[None]:

@@ -25,10 +25,11 @@ import torch
 from ...common import ledger, pickling
 from ...compat.supported import check_can_start_ranks
 from ...errors import DistributedError
+from ...process import rng
 from ...process.state import current_job
 from ..ranks.console import other_ranks
 from ..ranks.output import open_terminal, read_some, write_all
-from ..transfer.caller_settings import set_random_state, worker_environment
+from ..transfer.caller_settings import worker_environment
 from ..transfer.caller_state import pack
 from ..transfer.unsendable import paths_to
 from .cell_output import CellOutput, find_frontend
@@ -94,7 +95,7 @@ def launch(
     result: LaunchResult = pickle.loads(received)
     del received
     value = _load(result.data)
-    set_random_state(result.random_state)  # or each call would repeat the last one's splits, weights and batches
+    rng.set_state(result.random_state)  # or each call would repeat the last one's splits, weights and batches
     for text in result.warnings:
         with suppress(UserWarning):  # not even a filter that makes warnings errors may lose the result
             warnings.warn(text, stacklevel=2)

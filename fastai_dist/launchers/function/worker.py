@@ -16,9 +16,9 @@ from fastai.learner import Learner
 from ...common import ledger
 from ...compat.launch_internals import keeping_history
 from ...compat.loop_hooks import hook
+from ...process import rng
 from ...process.state import process_state
 from ..transfer import drift, unsendable
-from ..transfer.caller_settings import HostRandomState, get_random_state
 from ..transfer.caller_state import CallerState, PickledCall, pack_error
 from .cell_output import Frontend
 
@@ -30,7 +30,7 @@ class LaunchResult(NamedTuple):
     """What rank 0 sends back."""
 
     data: bytes  # the function's result, pickled
-    random_state: HostRandomState
+    random_state: rng.State
     warnings: list[str]
 
 
@@ -116,4 +116,4 @@ def pack_result(result: object, trained: list[tuple[str, Learner]]) -> LaunchRes
                 f"launch: the function trained a copy of {name} and did not return it, so yours is as it was. Return "
                 "the Learner, or train it in place: `with learn.distrib_ctx(nprocs=2):`, without launch."
             )
-    return LaunchResult(file.getvalue(), get_random_state(), messages)
+    return LaunchResult(file.getvalue(), rng.get_state(), messages)

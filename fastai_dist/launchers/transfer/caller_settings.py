@@ -2,34 +2,20 @@
 
 import multiprocessing
 import os
-import random
 import sys
 import warnings
-from contextlib import suppress
-from operator import attrgetter
 from typing import Any
 
 import matplotlib
-import numpy as np
 import torch
 from fastcore.basics import defaults
 
+from ...compat.pytorch.float32_precision import get_float32_precision, set_float32_precision
+from ...process import rng
 from .drift import is_small_constant
 
-HostRandomState = tuple[tuple[Any, ...], Any, torch.Tensor]  # of Python, NumPy and torch
 _NOT_STYLE = ("backend", "backend_fallback", "interactive")  # of Matplotlib's rcParams
 _CUDNN = ("benchmark", "deterministic", "enabled")
-# The holders of torch's `fp32_precision` switches, under `torch`. Each comes before those that inherit from it.
-_PRECISION_HOLDERS = (
-    "backends",
-    "backends.cudnn",
-    "backends.cudnn.conv",
-    "backends.cudnn.rnn",
-    "backends.cuda.matmul",
-    "backends.mkldnn.conv",
-    "backends.mkldnn.rnn",
-    "backends.mkldnn.matmul",
-)
 
 
 def import_path() -> list[str]:
@@ -48,28 +34,15 @@ def worker_environment() -> dict[str, str]:
     return env
 
 
-def get_random_state() -> HostRandomState:
-    """Return the state of the host's generators. Reading a device's would initialise that device."""
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-
-def set_random_state(state: HostRandomState) -> None:
-    """Restore what `get_random_state` gave."""
-    python, numpy, host = state
-    random.setstate(python)
-    np.random.set_state(numpy)
-    torch.set_rng_state(host)
-
-
 def get_settings() -> dict[str, Any]:
     """Return the session's random state, its warning filters, and its settings of the libraries."""
     return {
         "seed": torch.initial_seed(),
-        "random": get_random_state(),
+        "random": rng.get_state(),
         "filters": _warning_filters(),
         "cudnn": {name: getattr(torch.backends.cudnn, name) for name in _CUDNN},
         "dtype": torch.get_default_dtype(),
-        "precision": _float32_precision(),
+        "precision": get_float32_precision(),
         "deterministic": _determinism(),
         "start method": multiprocessing.get_start_method(allow_none=True),
         "style": {name: matplotlib.rcParams[name] for name in matplotlib.rcParams if name not in _NOT_STYLE},
@@ -104,29 +77,6 @@ def _set_warning_filters(filters: list[tuple[Any, ...]]) -> None:
             warnings.filterwarnings(action, message, category, module, line)
 
 
-def _float32_precision() -> dict[str, Any]:
-    """Return torch's TF32 switches, old and new. An old one that a new one contradicts cannot be read."""
-    switches = {name: attrgetter(name)(torch).fp32_precision for name in _PRECISION_HOLDERS}
-    with suppress(RuntimeError):
-        switches["matmul_precision"] = torch.get_float32_matmul_precision()
-    with suppress(RuntimeError):
-        switches["cudnn_allow_tf32"] = torch.backends.cudnn.allow_tf32
-    return switches
-
-
-def _set_float32_precision(switches: dict[str, Any]) -> None:
-    """Set only the switches that differ, so that old and new are mixed only if the caller mixed them."""
-    own = _float32_precision()
-    if switches.get("matmul_precision") not in (None, own.get("matmul_precision")):
-        torch.set_float32_matmul_precision(switches["matmul_precision"])
-    if switches.get("cudnn_allow_tf32") not in (None, own.get("cudnn_allow_tf32")):
-        torch.backends.cudnn.allow_tf32 = switches["cudnn_allow_tf32"]
-    for name in _PRECISION_HOLDERS:
-        holder = attrgetter(name)(torch)
-        if holder.fp32_precision != switches[name]:
-            holder.fp32_precision = switches[name]
-
-
 def _is_class_or_list_of_classes(value: Any) -> bool:
     return isinstance(value, type) or (isinstance(value, list) and all(isinstance(item, type) for item in value))
 
@@ -136,7 +86,7 @@ def set_settings(settings: dict[str, Any]) -> None:
     for name, value in settings["cudnn"].items():
         setattr(torch.backends.cudnn, name, value)
     torch.set_default_dtype(settings["dtype"])
-    _set_float32_precision(settings["precision"])
+    set_float32_precision(settings["precision"])
     if settings["deterministic"] != _determinism():  # the call imports the compiler, which takes seconds
         torch.use_deterministic_algorithms(settings["deterministic"][0], warn_only=settings["deterministic"][1])
     if settings["start method"]:
@@ -145,4 +95,4 @@ def set_settings(settings: dict[str, Any]) -> None:
     matplotlib.rcParams.update({k: v for k, v in settings["style"].items() if matplotlib.rcParams.get(k, v) != v})
     _set_warning_filters(settings["filters"])
     torch.manual_seed(settings["seed"])  # for the devices
-    set_random_state(settings["random"])
+    rng.set_state(settings["random"])
