@@ -6,7 +6,7 @@ snapshot, generators     save and restore the state of the user's objects and ra
 pickling, replacing      pickle for another process; write a file atomically
 user_code, declarations  whether code is the user's, and whether it is `per_rank`
 ledger, cgroups          what a run remembers between fits; a container's limits
-wording                  phrases for messages
+wording, clock           phrases for messages; a clock that stands still while the job is suspended
 
 May import `compat`.
 """

@@ -85,26 +85,22 @@ def main_process_first(local: bool = False) -> Iterator[None]:
     if job is None:
         yield
         return
-    with matching_across_collectives(job):
-        yield from _leader_first(job, local)
-
-
-def _leader_first(job: Job, local: bool) -> Iterator[None]:
     what = "main_process_first"
     raised = None
     is_leader = job.rank == _leader(job, local)
-    job.all_gather_object(what, no_timeout=not is_leader)
-    try:
-        if is_leader:
+    with matching_across_collectives(job):
+        job.all_gather_object(what, no_timeout=not is_leader)
+        try:
+            if is_leader:
+                yield
+        except BaseException as error:
+            raised = PackedError.pack(error, job.rank, pickling.dumps)
+            raise
+        finally:
+            failures = job.all_gather_object(f"the end of {what}", raised, no_timeout=True)
+        _raise_first(job, failures)
+        if not is_leader:
             yield
-    except BaseException as error:
-        raised = PackedError.pack(error, job.rank, pickling.dumps)
-        raise
-    finally:
-        failures = job.all_gather_object(f"the end of {what}", raised, no_timeout=True)
-    _raise_first(job, failures)
-    if not is_leader:
-        yield
 
 
 def _leader(job: Job, local: bool) -> int:

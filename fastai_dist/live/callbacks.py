@@ -103,7 +103,7 @@ class _TensorVersion:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
-        self.version = 0 if tensor.is_inference() else version_of(tensor)
+        self.version = version_of(tensor)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _TensorVersion) and other.tensor is self.tensor and other.version == self.version

@@ -74,8 +74,7 @@ class ExitHooks:
         monitor = self.job.monitor
         if monitor.status.failed_run:  # the last heartbeats may be from before that run began
             time.sleep(1)
-        deadline = time.monotonic() + 2  # the last heartbeats may be from before the end of the run
-        self.job.poll(lambda: not monitor.others_in_run() or time.monotonic() > deadline)
+        monitor.poll(lambda: not monitor.others_in_run(), 2)  # the last heartbeats may be from before the run ended
         return not monitor.others_in_run()
 
     def leave(self) -> None:

@@ -275,12 +275,15 @@ class Job:
         return [value if rank == self.rank else pickle.loads(body) for rank, body in enumerate(bodies)]
 
     def host_group(self) -> Any:  # a ProcessGroupGloo, whose collectives torch's stubs leave out
-        """Return our own gloo group, for host tensors. The first call makes it, and every rank must make that call."""
+        """Return our own gloo group, for host tensors. The first call makes it, and every rank must make that call.
+
+        torch does not register it, so it needs no default group, and outlives the script's.
+        """
         if self._host_group is None:
             self._host_groups_made += 1
             with self._group_setup():
                 store = dist.PrefixStore(f"host group {self._host_groups_made}", self.store)
-                self._host_group = c10d_internals.new_gloo_group(store, self.rank, self.world_size, _NO_TIMEOUT)
+                self._host_group = dist.ProcessGroupGloo(store, self.rank, self.world_size, _NO_TIMEOUT)
         return self._host_group
 
     def _broadcast_bytes(self, data: bytes, message: StoreMessage, sender: int) -> bytearray:

@@ -1,6 +1,5 @@
 """Rendezvous: the ranks find the store, agree on a key prefix that is new for each attempt, and connect to rank 0."""
 
-import json
 import os
 import socket
 import sys
@@ -14,6 +13,7 @@ from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 
+from ..common.clock import AwakeClock
 from ..errors import DistributedError
 from ..network.addresses import (
     EVERY_INTERFACE,
@@ -26,12 +26,14 @@ from ..network.addresses import (
     resolves,
 )
 from ..network.refusals import RefusalLog, refuse_self
+from ..network.signed_store import SignedStore
 from ..network.signing import BadSignature, Signer
 from ..watchdog.stalls import name_ranks, warn_after
 from .rank_info import LOOPBACK, RankInfo
 
 _START_UP_SECONDS = 10.0  # on top of the timeout: ranks import at different speeds
 _LONGEST_POLL = 5.0  # a longer gap between two polls means that the job was suspended
+_SCOPE = "handshake"  # of the signatures, before the job has an id
 _GREETING = "rank 0"
 _FIELD_BYTES = 16  # of a rank's number or an IPv4 address, on a connection
 
@@ -105,13 +107,10 @@ def _wait(
 ) -> None:
     """Poll until `missing()` returns None. Until then it names what is waited for, for the warning and the error."""
     warning_seconds = warn_after(timeout) if warning_seconds is None else warning_seconds
-    last_poll = time.monotonic()
-    waited = 0.0
+    clock = AwakeClock(_LONGEST_POLL)
     warned = False
     while who := missing():
-        now = time.monotonic()
-        waited += min(now - last_poll, _LONGEST_POLL)
-        last_poll = now
+        waited = clock.now()
         text = f"rank {info.rank} has waited {waited:.0f} s for {who} to join the job"
         if waited > timeout + _START_UP_SECONDS:
             raise DistributedError(
@@ -122,14 +121,6 @@ def _wait(
             print(f"fastai_dist: {text}", file=sys.stderr, flush=True)
             warned = True
         time.sleep(min(0.05, 0.002 + waited / 10))
-
-
-def _set_signed(store: dist.Store, key: str, text: str) -> None:
-    store.set(key, Signer().sign(text.encode(), f"handshake/{key}"))  # type: ignore[arg-type]
-
-
-def _get_signed(store: dist.Store, key: str) -> str:
-    return Signer().verified(store.get(key), f"handshake/{key}").decode()
 
 
 def _field(value: object, attempt: str) -> bytes:
@@ -149,6 +140,7 @@ def _accept_ranks(handshake: dist.Store, info: RankInfo, timeout: float) -> tupl
     connections: dict[int, socket.socket] = {}
     pending: dict[socket.socket, bytes] = {}  # what each new connection has sent so far
     refusals = RefusalLog(info.port)
+    signed = SignedStore(handshake, Signer(_SCOPE))
 
     def read_hello(connection: socket.socket) -> None:
         with suppress(OSError, BadSignature):
@@ -166,8 +158,8 @@ def _accept_ranks(handshake: dist.Store, info: RankInfo, timeout: float) -> tupl
 
     with socket.create_server((address, 0), backlog=4096) as listener:
         listener.setblocking(False)
-        reply = json.dumps([attempt, address, listener.getsockname()[1], info.world_size])
-        _set_signed(handshake, _GREETING, "")
+        reply = attempt, address, listener.getsockname()[1], info.world_size
+        signed.set(_GREETING, None)
 
         def missing() -> str | None:
             with suppress(OSError):
@@ -181,7 +173,7 @@ def _accept_ranks(handshake: dist.Store, info: RankInfo, timeout: float) -> tupl
             for rank in absent:
                 with suppress(BadSignature):
                     if handshake.check([f"nonce/{rank}"]):
-                        _set_signed(handshake, _get_signed(handshake, f"nonce/{rank}"), reply)
+                        signed.set(signed.get(f"nonce/{rank}")[0], reply)
             return name_ranks(absent) if absent else None
 
         _wait(missing, info, timeout)
@@ -199,15 +191,16 @@ def _connect_to_rank0(
     handshake: dist.Store, info: RankInfo, timeout: float
 ) -> tuple[str, dict[int, socket.socket], str]:
     """On other ranks: put a nonce in the store, and connect to the port that rank 0 replies with."""
+    signed = SignedStore(handshake, Signer(_SCOPE))
     _wait(lambda: None if handshake.check([_GREETING]) else "rank 0", info, timeout)
     try:
-        _get_signed(handshake, _GREETING)
+        signed.get(_GREETING)
     except BadSignature:  # no nonce has been written yet, so the job is not disturbed
         raise SystemExit(f"fastai_dist: {refuse_self(handshake, info.port)}") from None
     nonce = f"{os.getpid()}-{uuid.uuid4().hex}"
-    _set_signed(handshake, f"nonce/{info.rank}", nonce)
+    signed.set(f"nonce/{info.rank}", nonce)
     _wait(lambda: None if handshake.check([nonce]) else "rank 0", info, timeout)
-    attempt, address, port, world_size = json.loads(_get_signed(handshake, nonce))
+    attempt, address, port, world_size = signed.get(nonce)[0]
     if world_size != info.world_size:
         raise DistributedError(
             f"Rank {info.rank} has a world size of {info.world_size}, but rank 0 has {world_size}. Give every rank "

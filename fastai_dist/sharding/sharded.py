@@ -1,6 +1,5 @@
 """What the two sharded placements share: gathering their state takes every rank, even after an exception."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from weakref import WeakValueDictionary
@@ -54,13 +53,12 @@ class ShardedPlacement(Placement):
         """Return whether all ranks come here within a short wait. The first to stop waiting decides for all."""
         store = self.job.store
         key = f"abandoned/{self.job.run_number}"
-        deadline = time.monotonic() + _WAIT_FOR_OTHER_FAILURES
 
         def all_arrived() -> bool:
             return store.add(key, 0) == self.job.world_size
 
         store.add(key, 1)
-        self.job.poll(lambda: all_arrived() or time.monotonic() > deadline)
+        self.job.monitor.poll(all_arrived, _WAIT_FOR_OTHER_FAILURES)
         decision = store.compare_set(f"{key}/decision", "", "all" if all_arrived() else "some")
         return decision == b"all"
 

@@ -4,6 +4,7 @@ Each rank has a TCP connection to rank 0. The kernel closes it when a process di
 so a rank that is only busy is never taken for dead. The store is not used: its host may be the rank that is stuck.
 """
 
+import math
 import os
 import selectors
 import socket
@@ -92,10 +93,10 @@ class Monitor:
         self.status.ended = True
         self._send(self._heartbeat(replace(self.status)))
 
-    def poll(self, done: Callable[[], object]) -> None:
-        """Wait until `done()` is true, or until the watchdog ends this process."""
+    def poll(self, done: Callable[[], object], seconds: float = math.inf) -> None:
+        """Wait until `done()` is true, for at most `seconds`, or until the watchdog ends this process."""
         start = time.monotonic()
-        while not done():
+        while not done() and time.monotonic() - start <= seconds:
             time.sleep(min(0.02, 1e-4 + (time.monotonic() - start) / 20))
             if self.failure_reported.is_set() and not self.is_exiting:
                 time.sleep(10)  # the watchdog is ending this process, and a call on a dead store would fill stderr

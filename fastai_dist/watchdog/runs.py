@@ -4,7 +4,6 @@ The script may catch that exception, and would catch the errors that it causes o
 never raised: the other ranks wait, and the watchdog ends the job with the first error.
 """
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -50,8 +49,7 @@ def running(monitor: Monitor, what: str, number: int) -> Iterator[None]:
 
 
 def _peer_left_with_error(monitor: Monitor) -> bool:
-    deadline = time.monotonic() + _REPORT_SECONDS
-    monitor.poll(lambda: monitor.ended or time.monotonic() > deadline)
+    monitor.poll(lambda: monitor.ended, _REPORT_SECONDS)
     return any(is_abandoned(monitor.status, run) for run in list(monitor.failed_runs))
 
 

@@ -31,7 +31,7 @@ def test_c10d_get_default_store_gives_the_groups_store():
 
 
 def test_c10d_process_group_gloo_stands_alone_and_broadcasts_by_rank():
-    group = c10d_internals.new_gloo_group(dist.HashStore(), 0, 1, timedelta(seconds=30))
+    group = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, timedelta(seconds=30))
     assert group.broadcast(torch.ones(1), 0).wait() and not dist.is_initialized()
 
 

@@ -6,7 +6,6 @@ import pickle
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from types import SimpleNamespace
 from typing import IO, Any
 
@@ -38,11 +37,6 @@ def abort_process_groups() -> None:
 def default_store() -> dist.Store:
     """Return the store behind the default process group."""
     return dist.distributed_c10d._get_default_store()
-
-
-def new_gloo_group(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> dist.ProcessGroupGloo:
-    """Make a gloo group that torch does not register: it needs no default group, and outlives the script's."""
-    return dist.ProcessGroupGloo(store, rank, world_size, timeout)
 
 
 def collectives_begun(group: dist.ProcessGroupGloo) -> int:

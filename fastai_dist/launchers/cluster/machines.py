@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 
 from ... import settings
+from ...common.clock import AwakeClock
 from ...compat.pytorch.elastic_internals import tune_rendezvous
 from ...errors import DistributedError
-from ..ranks.clock import AwakeClock
 from ..ranks.launch_options import LaunchOptions
 from ..ranks.output import say
 from .endpoint import POLL_SECONDS

@@ -1,7 +1,6 @@
 """One rank of `launch(fn)`: it loads the call, runs the function, and sends back the result or the exception."""
 
 import io
-import os
 import pickle
 import warnings
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from fastai.callback.schedule import LRFinder
 from fastai.learner import Learner
 
 from ...common import ledger
+from ...common.replacing import replacing
 from ...compat.launch_internals import keeping_history
 from ...compat.loop_hooks import hook
 from ...process import rng
@@ -50,11 +50,9 @@ def work(folder: Path) -> None:
             changed = [(name, learn) for name, learn in caller.learners if id(learn.model) in trained]
             (folder / RESULT).write_bytes(pickle.dumps(pack_result(result, changed)))
     except Exception as error:
-        raised = pack_error(error, state.rank)
-        temporary = folder / f"draft-{os.getpid()}"
-        with suppress(OSError):  # on a full disk, the launcher's report has to do
-            temporary.write_bytes(pickle.dumps(raised))
-            temporary.rename(folder / f"raised-{state.rank}")
+        # On a full disk, the launcher's report has to do.
+        with suppress(OSError), replacing(folder / f"raised-{state.rank}") as temporary:
+            temporary.write_bytes(pickle.dumps(pack_error(error, state.rank)))
         raise
 
 

@@ -3,7 +3,7 @@
 import math
 
 from ... import settings
-from ..ranks.clock import AwakeClock
+from ...common.clock import AwakeClock
 
 GRACE_SECONDS = 30.0  # as under torchrun
 

@@ -2,19 +2,18 @@
 
 import time
 
-_LONGEST_GAP = 2.0
-
 
 class AwakeClock:
-    """Counts the seconds in which this process ran. Read it often: a long gap counts as a short one."""
+    """Counts the seconds in which this process ran. Read it often: no gap counts for more than `longest_gap`."""
 
-    def __init__(self) -> None:
+    def __init__(self, longest_gap: float = 2.0) -> None:
+        self._longest_gap = longest_gap
         self._seconds = 0.0
         self._last_reading = time.monotonic()
 
     def now(self) -> float:
         """Return the seconds since the clock was made, without the time spent suspended."""
         reading = time.monotonic()
-        self._seconds += min(reading - self._last_reading, _LONGEST_GAP)
+        self._seconds += min(reading - self._last_reading, self._longest_gap)
         self._last_reading = reading
         return self._seconds
