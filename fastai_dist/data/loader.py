@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol, SupportsIndex
 
 from fastai.torch_core import to_detach, to_device
+from torch.types import Device
 
 from ..common.batching import Shares
 from ..compat.patching import patched_attributes
@@ -87,7 +88,7 @@ class DistributedDL:
         "_target",
     )
 
-    def __init__(self, dl: Any, rank: int | None = None, world_size: int | None = None, device: Any = None) -> None:
+    def __init__(self, dl: Any, rank: int | None = None, world_size: int | None = None, device: Device = None) -> None:
         self.dl = unwrap(dl)
         self._target = device
         self.rank = process_state().rank if rank is None else rank

@@ -81,7 +81,7 @@ def compiling_in_buckets(bucket_bytes: int) -> AbstractContextManager[None]:
 def all_gather_replaced(gather: Callable[[Tensor], tuple[Tensor, ...]]) -> AbstractContextManager[None]:
     """Replace the differentiable `all_gather` on the default group. torch's aborts if the ranks' rows differ."""
 
-    def apply(original: Callable[..., Any], group: Any, tensor: Tensor) -> Any:
+    def apply(original: Callable[..., Any], group: dist.ProcessGroup | None, tensor: Tensor) -> Any:
         return gather(tensor) if group in (None, dist.group.WORLD) else original(group, tensor)
 
     return replaced_on_this_thread(differentiable_collectives._AllGather, "apply", apply)

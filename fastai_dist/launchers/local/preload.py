@@ -95,7 +95,7 @@ def preload(program: Program) -> Preloaded:
         objects = gc.get_objects() if kept else []
         folders = [obj for obj in objects if type(obj) is tempfile.TemporaryDirectory and obj.name in kept]
     except Exception:
-        return Preloaded()  # the ranks will meet the error themselves, at the program's own line
+        return Preloaded()  # the ranks will raise the error themselves, at the program's own line
     finally:
         gc.freeze()  # or each rank's collector would write to, and so copy, every page
         gc.enable()
