@@ -8,17 +8,20 @@ lead to one tensor.
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
 from ...common.nested import map_leaves, map_tensors, tensors_in
+from ...compat.patching import Function, around
 from ...compat.pytorch.meta_internals import observe_meta_calls
 from ...compat.pytorch.torch_internals import version_of
 
 _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "new_empty")
+_SKIP_META = ("trunc_normal_", "orthogonal_", "dirac_", "sparse_")  # these initialisers return at once
+_DATA: Any = Tensor.data  # the descriptor
 _NAN_BYTE = 0xFF  # in every floating-point type
 
 
@@ -63,6 +66,26 @@ _numbers = itertools.count()
 def start() -> None:
     """Record what is built on the meta device from now on."""
     observe_meta_calls(_record)
+    for name in _SKIP_META:
+        around(nn.init, name)(_count_as_write)
+
+
+# A write after the block is found by the tensor's version counter. Two kinds of write would not move that.
+
+
+def _count_as_write(initializer: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(tensor, Tensor) and tensor.device.type == "meta":
+        torch.autograd.graph.increment_version(tensor)
+    return initializer(tensor, *args, **kwargs)
+
+
+def _counted_data(param: nn.Parameter) -> Tensor:
+    """Return `param.data`, which shares the version counter of a meta parameter. It is in place while there are any."""
+    if not _histories:
+        del nn.Parameter.data
+    elif _is_tracked(param):
+        return param.detach()
+    return cast(Tensor, _DATA.__get__(param))
 
 
 def _is_tracked(tensor: Tensor) -> bool:
@@ -95,6 +118,8 @@ def _record(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     results = {place: tensor for place, tensor in enumerate(tensors_in(result)) if _is_tracked(tensor)}
     outputs = {place: _view(t) for place, t in results.items() if t.untyped_storage() not in _histories}
     written.update(view.history for view in outputs.values())
+    if written and "data" not in vars(nn.Parameter):
+        nn.Parameter.data = property(_counted_data, _DATA.__set__)  # type: ignore[assignment]
     if written:
         arguments = map_tensors(lambda tensor: views.get(id(tensor), tensor), (args, kwargs))
         call = _RecordedCall(next(_numbers), func, arguments, torch.get_default_dtype(), read, outputs)

@@ -6,6 +6,7 @@ import zipfile
 import pytest
 from fastai.vision.all import *
 from safetensors.torch import save_file
+from torch.nn.init import orthogonal_
 
 import fastai_dist  # noqa: F401 - it records what is built on meta
 from tests.harness import assert_close
@@ -217,6 +218,32 @@ def test_what_was_not_recorded_is_reset_with_a_warning_or_refused():
         filled(on_meta(lambda: nn.ParameterList([torch.empty(3)])))
     with pytest.raises(RuntimeError, match="Nothing gives a value to table"):
         filled(on_meta(Custom).double(), Custom().state_dict())
+
+
+@pytest.mark.parametrize(
+    "initialise",
+    [
+        lambda weight: nn.init.trunc_normal_(weight),
+        orthogonal_,
+        lambda weight: nn.init.sparse_(weight[:4], 0.5),
+        lambda weight: weight.data.mul_(0.1),
+        lambda weight: nn.init.trunc_normal_(weight.data),
+    ],
+)
+def test_an_initialiser_works_inside_the_block_and_is_refused_after_it(initialise):
+    def build():
+        model = mlp()
+        initialise(model[0].weight)
+        return model
+
+    set_seed(0)
+    default = filled(on_meta(mlp))
+    set_seed(0)
+    assert not torch.equal(filled(on_meta(build))[0].weight, default[0].weight)
+    late = on_meta(mlp)
+    initialise(late[0].weight)
+    with pytest.raises(RuntimeError, match="What was done to 0.weight after"):
+        filled(late)
 
 
 def test_a_random_buffer_that_the_file_lacks_is_named(state):
