@@ -76,6 +76,17 @@ def test_the_result_is_that_of_one_process(n):
     same_as_one(scenario, n, machines=n - 1)
 
 
+def test_a_patched_callback_of_fastai_s_may_write_to_every_row():
+    def scenario(w):
+        @patch
+        def before_step(self: GradientClip):
+            decay_through_data(self.learn)
+
+        return trained(w, cbs=GradientClip())
+
+    same_as_one(scenario, 2)
+
+
 def test_autograd_grad_and_hooks_are_given_the_dense_gradient():
     def scenario(w):
         seen = []

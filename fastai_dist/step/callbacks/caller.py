@@ -28,6 +28,7 @@ from ...model import optimizers
 from ...process.state import alone, current_job
 from .cancels import Handler, HandlerId
 
+_EVENTS = frozenset(name for name in vars(events) if not name.startswith("_"))
 # The events within a batch, in the order of the loop.
 BATCH_EVENTS = (
     *("before_batch", "after_pred", "after_loss", "before_backward", "after_cancel_backward", "after_backward"),
@@ -57,9 +58,10 @@ def has_user_handler(callback: Callback, event: str) -> bool:
 
 
 def _is_all_fastai(callback: Callback) -> bool:
-    return is_fastai_code(type(callback)) and not any(
-        name in vars(callback) for name in vars(events) if not name.startswith("_")
-    )
+    """Return whether the callback's class and all its handlers are fastai's. `@patch` can replace or add a handler."""
+    kind = type(callback)
+    handlers = (vars(base)[event] for base in kind.__mro__ for event in _EVENTS.intersection(vars(base)))
+    return is_fastai_code(kind) and _EVENTS.isdisjoint(vars(callback)) and all(map(is_fastai_code, handlers))
 
 
 class CallbackCaller:
