@@ -7,6 +7,7 @@ original; and many models and callbacks cannot be copied at all.
 import io
 import random
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -28,7 +29,8 @@ from .user_code import is_user_module
 _MAX_DATA_ENTRIES = 256  # a longer list in a dataset is data: its order is kept, and its entries are not looked into
 _MAX_DATA_BYTES = 1 << 20  # and a larger array there is not copied
 # An object that holds something of these modules is shared with other threads, which may change it at any time.
-_CONCURRENT = {"threading", "_thread", "queue", "_queue", "concurrent", "socket"}
+# An executor is no such sign: its holder hands work out, and may well keep a counter that a trial must not advance.
+_CONCURRENT = {"threading", "_thread", "queue", "_queue", "socket"}
 _CONTAINERS = (list, dict, set, deque, tuple, SimpleNamespace)
 _STATE = (*_CONTAINERS, Tensor, np.ndarray, nn.Module, FunctionType, type, Generator)  # globals to follow
 _ATOMS = (str, bytes, int, float, type(None), ModuleType)
@@ -223,7 +225,7 @@ def has_restorable_attributes(obj: Any) -> bool:
 @cache
 def _is_resource(kind: type) -> bool:
     packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
-    return issubclass(kind, io.IOBase) or not packages.isdisjoint(_CONCURRENT)
+    return issubclass(kind, io.IOBase) or not (packages.isdisjoint(_CONCURRENT) or issubclass(kind, threading.local))
 
 
 def _global_names(code: CodeType) -> set[str]:

@@ -1,6 +1,7 @@
 """What the loss and the callbacks own is in a checkpoint, with or without a `state_dict`."""
 
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from fastai.vision.all import *
@@ -169,3 +170,28 @@ def test_frozen_weights_are_stored_once_for_all_folds_and_their_best_models(coun
     loaded, trained, size = values(job(scenario, count))[0]
     assert_close(loaded, trained, 0)
     assert 1.4e6 < size < 2e6
+
+
+def test_a_callback_s_helper_that_has_a_thread_pool_gets_its_state_back():
+    class Uploader:
+        def __init__(self):
+            self.pool, self.sent = ThreadPoolExecutor(1), 0
+
+    class Uploads(Callback):
+        def __init__(self):
+            self.uploader = Uploader()
+
+        def after_step(self):
+            self.uploader.sent += 1
+
+    def scenario(w):
+        def attempt(stop=None):
+            crash = at("before_epoch", throw(KeyError(0)), lambda learn: learn.epoch == stop)
+            fitted(w, learner(w, train=8, valid=4), 3, cbs=[w.fd.CheckpointCallback("ck"), uploads := Uploads(), crash])
+            return uploads.uploader.sent
+
+        with pytest.raises(KeyError):
+            attempt(stop=2)
+        return attempt()
+
+    assert values(job(scenario, 1)) == [6]

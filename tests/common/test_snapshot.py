@@ -17,12 +17,12 @@ def test_an_object_that_threads_share_is_not_rolled_back():
     def scenario(w):
         from fastai_dist.common.snapshot import Snapshot
 
-        guards = [threading.Lock, threading.Condition, threading.Semaphore, queue.SimpleQueue, ThreadPoolExecutor, list]
-        counters = [Counter(guard()) for guard in guards]
+        shared = [threading.Lock, threading.Condition, threading.Semaphore, queue.SimpleQueue]
+        counters = [Counter(guard()) for guard in (*shared, ThreadPoolExecutor, threading.local, list)]
         snapshot = Snapshot(counters)
         for counter in counters:
             counter.count = 1
         snapshot.restore()
         return [counter.count for counter in counters]
 
-    assert ranks(scenario) == [[1, 1, 1, 1, 1, 0]] * 2
+    assert ranks(scenario) == [[1, 1, 1, 1, 0, 0, 0]] * 2
