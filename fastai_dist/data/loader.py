@@ -87,6 +87,14 @@ class DistributedDL:
         "_batches",
         "_target",
     )
+    # These are defaults of the class, since a loader that was pickled with 0.1.0 lacks some.
+    split_batches = False
+    shares: Shares = None
+    steps: int | None = None  # of an epoch in a Learner's loop, dummy batches included
+    most_rows: int | None = None  # of a global batch, for a check that wants small ones
+    callback_context: CallbackContext | None = None  # in a Learner's loop
+    _prefetcher: Prefetcher | None = None
+    _batches: Iterator[Any] | None = None
 
     def __init__(self, dl: Any, rank: int | None = None, world_size: int | None = None, device: Device = None) -> None:
         self.dl = unwrap(dl)
@@ -95,13 +103,6 @@ class DistributedDL:
         self.world_size = process_state().world_size if world_size is None else max(world_size, 1)
         if not 0 <= self.rank < self.world_size:
             raise ValueError(f"DistributedDL: rank must be from 0 to {self.world_size - 1}, not {self.rank}.")
-        self.split_batches = False
-        self.shares: Shares = None
-        self.steps: int | None = None  # of an epoch in a Learner's loop, dummy batches included
-        self.most_rows: int | None = None  # of a global batch, for a check that wants small ones
-        self.callback_context: CallbackContext | None = None  # in a Learner's loop
-        self._prefetcher: Prefetcher | None = None
-        self._batches: Iterator[Any] | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name in self._OWN or name.startswith("__"):
