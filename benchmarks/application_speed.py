@@ -135,7 +135,7 @@ def _on_two_ranks(scenario, *args):
 
 
 def _takes_part(contender, name):
-    return "sync_bn" not in contender or name in ("vision frozen", "vision", "tabular")
+    return "sync_bn" not in contender or name.startswith(("vision", "tabular"))
 
 
 def training(rounds, names):
